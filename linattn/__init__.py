@@ -1,0 +1,23 @@
+"""Gated DeltaNet, short convolution and softmax attention layers on OpenCL and Vulkan."""
+
+from linattn.api import ops, run
+from linattn.arrays import Array, asarray
+from linattn.errors import BackendError, Error, InputError, StateError
+from linattn.executor.device import Device
+from linattn.executor.selection import device, devices
+from linattn.recording import record
+
+__all__ = [
+    "Array",
+    "BackendError",
+    "Device",
+    "Error",
+    "InputError",
+    "StateError",
+    "asarray",
+    "device",
+    "devices",
+    "ops",
+    "record",
+    "run",
+]

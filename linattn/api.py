@@ -1,0 +1,133 @@
+"""`run`: from a user's arguments to a cached plan on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from linattn import recording
+from linattn.arrays import Array, to_host
+from linattn.errors import InputError, StateError
+from linattn.executor.device import Device
+from linattn.executor.runtime import as_bytes
+from linattn.executor.selection import Backend, resolve
+from linattn.layers.base import OPS, Call, Request, Spec
+from linattn.state.base import LayerState
+
+_PLANNED_CALLS = 256
+
+
+def ops() -> dict[str, dict[str, Any]]:
+    """Each op's `description`, `inputs`, `outputs` and `parameters`, by name."""
+    return {name: op.describe() for name, op in OPS.items()}
+
+
+def _plan(
+    name: str, device: Device, values: Mapping[str, Any], params: Mapping[str, Any], state: Any
+) -> Call:
+    if not isinstance(name, str) or name not in OPS:
+        raise InputError(f"op is {name!r}; expected one of {', '.join(OPS)}")
+    op = OPS[name]
+    if state is not None and not (op.state and isinstance(state, op.state)):
+        expected = f"a {op.state.__name__}" if op.state else "no state"
+        raise StateError(f"state is a {type(state).__name__}; {name} takes {expected}")
+    specs = {key: Spec(value.shape, value.dtype) for key, value in values.items()}
+    return op.plan(Request(op, device, specs, params, values.get("cu_seqlens"), state is not None))
+
+
+def run(
+    op: str, inputs: Mapping[str, Any], backend: Backend = "auto", *, state: Any = None, **params: Any
+) -> dict[str, Any]:
+    """Runs an op and returns its outputs by name. The inputs are never changed.
+
+    If any input is an `Array` the outputs are too, and the call returns without waiting. With a
+    `state`, that is advanced in place and only `out` is returned.
+    """
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
+        raise InputError(f"inputs is a {type(inputs).__name__}; expected a dict of arrays by name")
+    values: dict[str, Any] = {}
+    signature: list[Any] = [op, type(state), *params.items(), *map(type, params.values())]
+    resident = None
+    for name, value in inputs.items():
+        if type(value) is Array and name != "cu_seqlens":
+            resident = value.device
+        elif value is None:
+            continue
+        else:
+            if type(value) is Array:
+                resident = value.device
+            value = to_host(name, value, saturate=name == "mask")
+            if name == "cu_seqlens":  # the plan depends on its values
+                signature.append(value.tobytes())
+        values[name] = value
+        signature += (name, value.shape, value.dtype)
+
+    home = state._device if isinstance(state, LayerState) else None
+    device = backend if type(backend) is Device else resolve(backend, home or resident)
+    runtime = device.runtime
+    if home is not None and home.runtime is not runtime:
+        raise StateError(
+            f"state is on {home.spec} ({home.name}); the call is on {device.spec} ({device.name})"
+        )
+
+    with runtime.lock:
+        key = tuple(signature)
+        try:
+            call = device.calls.get(key)
+        except TypeError:  # an unhashable argument, which planning refuses by name
+            call = None
+        if call is None:
+            call = _plan(op, device, values, params, state)
+            if len(device.calls) >= _PLANNED_CALLS:
+                del device.calls[next(iter(device.calls))]
+            device.calls[key] = call
+        values.pop("cu_seqlens", None)
+        if resident is None:
+            return _run_from_host(call, values, state)
+        return _run_on_device(call, values, state)
+
+
+def _run_on_device(call: Call, values: Mapping[str, Any], state: Any) -> dict[str, Array]:
+    device = call.device
+    runtime = device.runtime
+    buffers = {}
+    for name, value in values.items():
+        if type(value) is not Array:
+            buffers[name] = runtime.upload(value)
+        elif value.device.runtime is runtime:
+            buffers[name] = value._buffer
+        else:
+            raise InputError(
+                f"{name} is on {value.device.spec} and the call is on {device.spec}: move it with asarray"
+            )
+    results = {}
+    for name, slot, shape, dtype, nbytes in call.outputs:
+        buffers[slot] = buffer = runtime.pool.take(nbytes)
+        results[name] = Array(device, buffer, shape, dtype)
+    recording.execute(runtime, ((call, buffers, state),))
+    return results
+
+
+def _run_from_host(call: Call, values: Mapping[str, np.ndarray], state: Any) -> dict[str, np.ndarray]:
+    """The call is waited for, so a device that shares the host's memory can use it in place."""
+    recording.refuse_host_call()
+    runtime = call.device.runtime
+    pool = runtime.pool
+    buffers = {
+        name: pool.borrow(as_bytes(value), False) or runtime.upload(value) for name, value in values.items()
+    }
+    results, targets = {}, []
+    for name, slot, shape, dtype, nbytes in call.outputs:
+        results[name] = np.empty(shape, dtype)
+        target = as_bytes(results[name])
+        buffers[slot] = pool.borrow(target, True) or pool.take(nbytes)
+        targets.append((buffers[slot], target))
+    try:
+        recording.execute(runtime, ((call, buffers, state),))
+        for buffer, target in targets:
+            runtime.read_into(buffer, target)
+    finally:
+        runtime.driver.synchronize()  # nothing may still be using the host's arrays
+    return results

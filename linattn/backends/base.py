@@ -1,0 +1,123 @@
+"""What a backend provides: limits, memory and launches. Backends know no ops."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+VENDORS = {0x1002: "amd", 0x10DE: "nvidia", 0x8086: "intel", 0x13B5: "arm", 0x5143: "qualcomm"}
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device that was found. `spec` is a string that `backend=` accepts."""
+
+    spec: str
+    backend: str
+    name: str
+    kind: str
+    driver: str = ""
+    rank: int = field(default=0, repr=False)  # among devices of one kind, the highest is preferred
+    handle: Any = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What plans may rely on. The defaults are the minimums of the Vulkan specification."""
+
+    language: str  # the form of kernel that the device runs: "opencl", "spirv" or "host"
+    vendor: str = ""
+    # "cpu": wide-vector OpenCL kernels; "subgroup": shuffles; "matrix": matrix units.
+    features: frozenset[str] = frozenset()
+    subgroup_size: int = 0
+    matrix_tile: int = 0  # side of the square float16 tile, with float32 sums
+    max_groups: int = 65535  # along one axis
+    max_group_size: int = 128
+    max_shared_bytes: int = 16384
+    max_binding_bytes: int = 2**27
+    max_allocation_bytes: int = 2**30
+    max_allocations: int = 4096
+    max_push_bytes: int = 128
+    max_buffers: int = 16  # in one launch
+    alignment: int = 256  # of a binding's offset; 0 if only whole buffers can be bound
+    max_loop: int = 2**31 - 1  # iterations of all loops together in one invocation
+    max_work: float = 2e10  # floating-point operations in one submission
+
+
+class Program(NamedTuple):
+    """One kernel with its compile-time constants fixed."""
+
+    name: str
+    code: Any  # OpenCL C text, SPIR-V bytes or a host function, as `Capabilities.language` says
+    constants: tuple[int, ...]  # SPIR-V specialization constants, by id
+    group_size: int
+    buffers: int
+    push_bytes: int
+    full_subgroups: bool
+
+
+class Dispatch(NamedTuple):
+    """One launch, ready for a driver."""
+
+    pipeline: Any
+    bindings: list[tuple[Any, int, int]]  # memory handle, offset and size in bytes
+    push: bytes
+    groups: tuple[int, int]
+    barrier: bool  # whether it depends on an earlier dispatch of its batch
+
+
+class Driver(ABC):
+    """One opened device. Writes, batches and reads take effect in the order of the calls.
+
+    Not thread-safe: the executor holds a lock. Failures are raised as `BackendError`.
+    """
+
+    caps: Capabilities
+    shares_host_memory = False
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """Returns a handle to uninitialised device memory, or raises `OutOfMemoryError`."""
+
+    @abstractmethod
+    def free(self, handle: Any) -> None:
+        """Releases memory once the submitted work no longer needs it."""
+
+    def wrap(self, data: np.ndarray, writable: bool) -> Any:
+        """Returns a handle to host bytes, without a copy. Only where `shares_host_memory`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def write(self, handle: Any, offset: int, data: np.ndarray) -> None:
+        """Copies bytes to the device. The caller may change `data` afterwards."""
+
+    @abstractmethod
+    def read(self, handle: Any, offset: int, out: np.ndarray) -> None:
+        """Waits for submitted work and copies bytes from the device."""
+
+    @abstractmethod
+    def compile(self, program: Program) -> Any:
+        """Returns the pipeline that a `Dispatch` names."""
+
+    def prepare(self, dispatches: Sequence[Dispatch]) -> Any:
+        """Returns a batch that can be submitted any number of times."""
+        return dispatches
+
+    @abstractmethod
+    def submit(self, batch: Any) -> None:
+        """Starts a batch and returns without waiting for it."""
+
+    def discard(self, batch: Any) -> None:  # noqa: B027
+        """Releases a batch once the submitted work no longer needs it."""
+
+    @abstractmethod
+    def time(self, dispatches: Sequence[Dispatch], each: bool) -> list[float]:
+        """Runs and waits. Returns device seconds: one figure per dispatch, or one for all."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all submitted work."""

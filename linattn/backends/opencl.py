@@ -1,0 +1,207 @@
+"""OpenCL 1.2 through pyopencl: one in-order queue for each device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from linattn.backends.base import VENDORS, Capabilities, DeviceInfo, Dispatch, Driver, Program
+from linattn.errors import BackendError, OutOfMemoryError
+
+_INSTALL = (
+    "install your GPU's OpenCL driver, or PoCL for the CPU: "
+    "`pip install 'pyopencl[pocl]'` or `apt install pocl-opencl-icd`"
+)
+
+try:
+    import pyopencl as cl
+except ImportError as missing:
+    raise BackendError(f"pyopencl cannot be imported ({missing}): `pip install pyopencl`") from missing
+
+_NO_MEMORY = {
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+}
+_WRITES_IN_FLIGHT = 64
+
+
+def describe(device: Any, spec: str) -> DeviceInfo:
+    kind = "cpu" if device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU else "gpu"
+    driver = f"{device.platform.name} {device.driver_version}".strip()
+    # Among GPUs, one with memory of its own comes first.
+    rank = 0 if device.host_unified_memory else 1
+    return DeviceInfo(spec, "opencl", device.name.strip(), kind, driver, rank, device)
+
+
+def discover() -> list[DeviceInfo]:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    found = []
+    for platform in platforms:
+        try:
+            found += [d for d in platform.get_devices() if d.available and d.compiler_available]
+        except cl.Error:
+            continue
+    if not found:
+        raise BackendError(f"no OpenCL device was found: {_INSTALL}")
+    return [describe(device, f"opencl:{index}") for index, device in enumerate(found)]
+
+
+def connect(info: DeviceInfo) -> Driver:
+    try:
+        return OpenCLDriver(cl.CommandQueue(cl.Context([info.handle])), info.kind)
+    except cl.Error as error:
+        raise _failure(f"opening {info.name}", error) from error
+
+
+def _failure(doing: str, error: Any) -> BackendError:
+    kind = OutOfMemoryError if getattr(error, "code", None) in _NO_MEMORY else BackendError
+    return kind(f"OpenCL failed while {doing}: {error}")
+
+
+def _capabilities(device: Any, kind: str) -> Capabilities:
+    features = {"cpu"} if kind == "cpu" else set()
+    # NVIDIA's OpenCL has no subgroup or matrix extension, but accepts inline PTX for both.
+    ptx = device.compute_capability_major_nv if "cl_nv_device_attribute_query" in device.extensions else 0
+    if ptx >= 5:
+        features.add("subgroup")
+    if ptx >= 8:
+        features.add("matrix")
+    return Capabilities(
+        "opencl",
+        vendor=VENDORS.get(device.vendor_id, "") if kind == "gpu" else "",
+        features=frozenset(features),
+        subgroup_size=32 if "subgroup" in features else 0,
+        matrix_tile=16 if "matrix" in features else 0,
+        max_groups=2**31 - 1,
+        max_group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        max_shared_bytes=device.local_mem_size,
+        max_binding_bytes=device.max_mem_alloc_size,
+        max_allocation_bytes=device.max_mem_alloc_size,
+        max_allocations=2**31 - 1,
+        max_push_bytes=device.max_parameter_size - 8 * 32,
+        max_buffers=32,
+        alignment=0,
+        max_work=max(2e10, 2e9 * device.max_compute_units),
+    )
+
+
+@dataclass
+class _Pipeline:
+    kernel: Any
+    group_size: int
+    arguments: list[Any]  # as last set: setting one costs more than comparing it
+
+
+class OpenCLDriver(Driver):
+    def __init__(self, queue: Any, kind: str) -> None:
+        self.queue = queue
+        self.caps = _capabilities(queue.device, kind)
+        self.shares_host_memory = kind == "cpu"
+        self._context = queue.context
+        self._timed_queue: Any = None
+        self._writes: list[Any] = []
+
+    def allocate(self, nbytes: int) -> Any:
+        try:
+            handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+            if not self.shares_host_memory:
+                # Drivers allocate on first use. Using it now makes a shortage surface here,
+                # before any launch has changed a state.
+                cl.enqueue_fill_buffer(self.queue, handle, np.uint32(0), 0, 4)
+        except cl.Error as error:
+            raise _failure(f"allocating {nbytes} bytes", error) from error
+        return handle
+
+    def free(self, handle: Any) -> None:
+        handle.release()
+
+    def wrap(self, data: np.ndarray, writable: bool) -> Any:
+        access = cl.mem_flags.READ_WRITE if writable else cl.mem_flags.READ_ONLY
+        try:
+            return cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=data)
+        except cl.Error as error:
+            raise _failure(f"sharing {data.size} bytes", error) from error
+
+    def write(self, handle: Any, offset: int, data: np.ndarray) -> None:
+        # A small write goes from a private copy, so that it need not wait for the queue.
+        blocking = data.size > 2**16 or len(self._writes) >= _WRITES_IN_FLIGHT
+        try:
+            source = data if blocking else data.copy()
+            event = cl.enqueue_copy(self.queue, handle, source, dst_offset=offset, is_blocking=blocking)
+        except cl.Error as error:
+            raise _failure("copying to the device", error) from error
+        if blocking:
+            self._writes.clear()
+        else:
+            self._writes.append(event)
+
+    def read(self, handle: Any, offset: int, out: np.ndarray) -> None:
+        try:
+            cl.enqueue_copy(self.queue, out, handle, src_offset=offset)
+        except cl.Error as error:
+            raise _failure("copying from the device", error) from error
+        self._writes.clear()
+
+    def compile(self, program: Program) -> _Pipeline:
+        try:
+            built = cl.Program(self._context, program.code).build(["-w"], devices=[self.queue.device])
+            kernel = cl.Kernel(built, program.name)
+        except cl.Error as error:
+            raise _failure(f"compiling {program.name}", error) from error
+        return _Pipeline(kernel, program.group_size, [None] * (program.buffers + 1))
+
+    def prepare(self, dispatches: Sequence[Dispatch]) -> list[tuple[Any, ...]]:
+        batch = []
+        for pipeline, bindings, push, (across, down), _ in dispatches:
+            arguments = [handle for handle, _, _ in bindings] + [push]
+            size = pipeline.group_size
+            batch.append((pipeline, arguments, (across * size, down), (size, 1)))
+        return batch
+
+    def _enqueue(self, queue: Any, batch: list[tuple[Any, ...]]) -> list[Any]:
+        events = []
+        try:
+            for pipeline, arguments, grid, group in batch:
+                kernel, current = pipeline.kernel, pipeline.arguments
+                if current is not arguments:
+                    pipeline.arguments = [None] * len(arguments)
+                    for index, argument in enumerate(arguments):
+                        if argument is not current[index]:
+                            kernel.set_arg(index, argument)
+                    pipeline.arguments = arguments
+                events.append(cl.enqueue_nd_range_kernel(queue, kernel, grid, group))
+            queue.flush()
+        except cl.Error as error:
+            raise _failure(f"launching {pipeline.kernel.function_name}", error) from error
+        return events
+
+    def submit(self, batch: list[tuple[Any, ...]]) -> None:
+        self._enqueue(self.queue, batch)
+
+    def time(self, dispatches: Sequence[Dispatch], each: bool) -> list[float]:
+        self.synchronize()
+        try:
+            if self._timed_queue is None:
+                # Profiling slows every launch, so it has a queue of its own.
+                profiling = cl.command_queue_properties.PROFILING_ENABLE
+                self._timed_queue = cl.CommandQueue(self._context, self.queue.device, profiling)
+            events = self._enqueue(self._timed_queue, self.prepare(dispatches))
+            self._timed_queue.finish()
+            seconds = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+        except cl.Error as error:
+            raise _failure("timing launches", error) from error
+        return seconds if each else [sum(seconds)]
+
+    def synchronize(self) -> None:
+        try:
+            self.queue.finish()
+        except cl.Error as error:
+            raise _failure("waiting for the device", error) from error
+        self._writes.clear()

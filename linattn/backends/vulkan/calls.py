@@ -1,0 +1,65 @@
+"""The Vulkan binding, called below its wrappers, which cost more than a launch does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from linattn.errors import BackendError, OutOfMemoryError
+
+INSTALL = (
+    "install the Vulkan loader and your GPU's driver, or lavapipe for the CPU: "
+    "`apt install libvulkan1 mesa-vulkan-drivers`"
+)
+
+try:
+    import vulkan as vk
+except (ImportError, OSError) as missing:
+    raise BackendError(f"Vulkan cannot be loaded ({missing}): {INSTALL}") from missing
+
+ffi, lib = vk.ffi, vk.lib
+NULL = ffi.NULL
+
+_NO_MEMORY = (vk.VK_ERROR_OUT_OF_HOST_MEMORY, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY)
+
+
+def check(result: int, doing: str) -> None:
+    """Raises unless a call succeeded."""
+    if result != vk.VK_SUCCESS:
+        prefixes = ("VK_ERROR_", "VK_TIMEOUT", "VK_INCOMPLETE")
+        names = [name for name, value in vars(vk).items() if name.startswith(prefixes) and value == result]
+        kind = OutOfMemoryError if result in _NO_MEMORY else BackendError
+        raise kind(f"Vulkan failed while {doing}: {names[0] if names else result}")
+
+
+def create(kind: str, parent: Any, info: Any, doing: str = "") -> Any:
+    """Calls `vkCreate<kind>` and returns the new handle."""
+    handle = ffi.new(f"Vk{kind}*")
+    result = getattr(lib, f"vkCreate{kind}")(parent, ffi.addressof(info), NULL, handle)
+    check(result, doing or f"creating a Vk{kind}")
+    return handle[0]
+
+
+def enumerate_all(function: Any, kind: str, *arguments: Any, structure_type: int = 0) -> Any:
+    """Makes both calls of Vulkan's count-then-fill pattern and returns the filled array."""
+    count = ffi.new("uint32_t*")
+    function(*arguments, count, NULL)
+    items = ffi.new(f"{kind}[]", count[0])
+    if structure_type:
+        for item in items:
+            item.sType = structure_type
+    if count[0]:
+        function(*arguments, count, items)
+    return items
+
+
+def chain(*structures: Any) -> Any:
+    """Links structures through `pNext` and returns a pointer to the first. The caller keeps them alive."""
+    head = NULL
+    for structure in reversed(structures):
+        structure.pNext = head
+        head = ffi.addressof(structure)
+    return head
+
+
+def text(characters: Any) -> str:
+    return ffi.string(characters).decode(errors="replace")

@@ -1,0 +1,1 @@
+"""The commands linattn-check and linattn-bench."""

@@ -1,0 +1,1 @@
+"""Turns an op's graph of launches into work on a device."""

@@ -1,0 +1,182 @@
+"""Everything that one opened device keeps: memory, pipelines and recorded batches."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from linattn.backends.base import Capabilities, Dispatch, Driver
+from linattn.executor import sources
+from linattn.executor.graph import Launch
+from linattn.executor.memory import Buffer, Pool
+from linattn.executor.plan import Plan, submissions
+
+_RECORDED_BATCHES = 1024
+_NO_VALUES: Mapping[str, Any] = {}
+
+
+@dataclass
+class Profile:
+    """Device time, as (kernel name, seconds) for each launch or for each submission."""
+
+    each: bool
+    times: list[tuple[str, float]] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return sum(seconds for _, seconds in self.times)
+
+
+def as_bytes(data: np.ndarray) -> np.ndarray:
+    return data.reshape(-1).view(np.uint8)
+
+
+class Runtime:
+    """Launches wait in `pending` until `flush` submits them together. Hold `lock` across both."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.lock = threading.RLock()
+        self.pool = Pool(driver, self.lock)
+        self.serials = itertools.count()
+        self.pending: list[tuple[Plan, list[Buffer], tuple[Any, ...]]] = []
+        self.pipelines: dict[tuple[Any, ...], Any] = {}
+        self.submitted = 0  # submissions so far
+        self._scratch: list[Buffer | None] = []
+        self._absent = self.pool.take(256, reuse=False)
+        self._recorded: OrderedDict[tuple[Any, ...], list[Any]] = OrderedDict()
+        self._profile: Profile | None = None
+
+    def pipeline(self, launch: Launch, caps: Capabilities) -> Any:
+        key = (launch.kernel, launch.constants, launch.features)
+        with self.lock:
+            if key not in self.pipelines:
+                program = sources.program(launch.kernel, caps, launch.constants, launch.features)
+                self.pipelines[key] = self.driver.compile(program)
+            return self.pipelines[key]
+
+    def upload(self, data: np.ndarray, reuse: bool = True) -> Buffer:
+        """A new buffer that holds a copy of a contiguous array."""
+        with self.lock:
+            buffer = self.pool.take(data.nbytes, reuse)
+            if data.size:
+                self.driver.write(buffer.memory.handle, buffer.offset, as_bytes(data))
+            return buffer
+
+    def write(self, buffer: Buffer, data: np.ndarray, offset: int = 0) -> None:
+        """Copies a contiguous array into a buffer, after all launches so far."""
+        with self.lock:
+            self.flush()
+            if data.size:
+                self.driver.write(buffer.memory.handle, buffer.offset + offset, as_bytes(data))
+
+    def read(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype, offset: int = 0) -> np.ndarray:
+        """A host copy of a buffer from a byte offset on, after all launches so far."""
+        out = np.empty(shape, dtype)
+        self.read_into(buffer, as_bytes(out), offset)
+        return out
+
+    def read_into(self, buffer: Buffer, out: np.ndarray, offset: int = 0) -> None:
+        with self.lock:
+            self.flush()
+            if out.size:
+                self.driver.read(buffer.memory.handle, buffer.offset + offset, out)
+
+    def launch(
+        self, plan: Plan, buffers: Mapping[str, Buffer], values: Mapping[str, Any] = _NO_VALUES
+    ) -> None:
+        """Queues a plan with its external buffers and the values of its `Var`s."""
+        bound = [buffers[name] for name in plan.externals]
+        if plan.scratch_sizes:
+            bound += [self._scratch_slot(slot, nbytes) for slot, nbytes in enumerate(plan.scratch_sizes)]
+        self.pending.append((plan, bound, tuple([values[name] for name in plan.variables])))
+
+    def _scratch_slot(self, slot: int, nbytes: int) -> Buffer:
+        """All plans share the scratch slots, which only grow, so that recorded batches stay valid."""
+        self._scratch += [None] * (slot + 1 - len(self._scratch))
+        buffer = self._scratch[slot]
+        if buffer is None or buffer.nbytes < nbytes:
+            buffer = self._scratch[slot] = None
+            buffer = self._scratch[slot] = self.pool.take(nbytes, reuse=False)
+        return buffer
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._scratch if buffer)
+
+    def _submissions(self, pending: list[Any]) -> list[tuple[list[str], list[Dispatch]]]:
+        steps = (
+            step for plan, bound, values in pending for step in plan.dispatches(bound, values, self._absent)
+        )
+        return submissions(steps, min(plan.caps.max_work for plan, _, _ in pending))
+
+    def flush(self) -> None:
+        """Submits the pending launches, from recorded batches if the same ones ran before."""
+        pending = self.pending
+        if not pending:
+            return
+        self.pending = []
+        driver = self.driver
+        if self._profile is not None:
+            for names, dispatches in self._submissions(pending):
+                labels = names if self._profile.each else [" ".join(dict.fromkeys(names))]
+                self._profile.times += zip(labels, driver.time(dispatches, self._profile.each), strict=True)
+            return
+        key = tuple(
+            [(plan.serial, values, *[buffer.key for buffer in bound]) for plan, bound, values in pending]
+        )
+        batches = self._recorded.get(key)
+        if batches is not None:
+            self._recorded.move_to_end(key)
+            self._submit(batches)
+            return
+        batches = [driver.prepare(dispatches) for _, dispatches in self._submissions(pending)]
+        self._recorded[key] = batches
+        try:
+            self._submit(batches)
+        finally:
+            if any(buffer.memory.serial < 0 for _, bound, _ in pending for buffer in bound):
+                self._forget(key)
+            elif len(self._recorded) > _RECORDED_BATCHES:
+                self._forget(next(iter(self._recorded)))
+
+    def _submit(self, batches: list[Any]) -> None:
+        for batch in batches:
+            self.driver.submit(batch)
+        self.submitted += len(batches)
+
+    def _forget(self, key: tuple[Any, ...]) -> None:
+        for batch in self._recorded.pop(key):
+            self.driver.discard(batch)
+
+    def synchronize(self) -> None:
+        with self.lock:
+            self.flush()
+            self.driver.synchronize()
+            self.pool.collect()
+
+    def trim(self) -> None:
+        """Returns scratch memory, idle buffers and recorded batches to the driver."""
+        with self.lock:
+            self.flush()
+            self._scratch = []
+            for key in list(self._recorded):
+                self._forget(key)
+            self.pool.trim()
+
+    @contextmanager
+    def profile(self, each: bool = True) -> Iterator[Profile]:
+        """Within the block every submission is timed on the device, and waited for."""
+        with self.lock:
+            self._profile = Profile(each)
+            try:
+                yield self._profile
+            finally:
+                self._profile = None

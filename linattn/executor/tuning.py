@@ -1,0 +1,91 @@
+"""Tuning parameters and the tables that set them for a device.
+
+A value comes from the first of these that has it: the user's table for this device and driver,
+the shipped table for this device, for its vendor, for its kind, and the parameter's default.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from linattn.backends.base import Capabilities, DeviceInfo
+
+# Every declared parameter, by name.
+KNOBS: dict[str, Knob] = {}
+
+_SHIPPED = Path(__file__).with_name("tables")
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Knob:
+    """A choice that changes speed and never results beyond rounding. Plans fit it to the device's limits.
+
+    `workloads` names the benchmark workloads whose time it affects; `needs`, the device features
+    without which it has no effect.
+    """
+
+    name: str
+    default: int
+    candidates: tuple[int, ...]
+    workloads: tuple[str, ...]
+    needs: str = ""
+
+    def __post_init__(self) -> None:
+        KNOBS[self.name] = self
+
+
+def user_table(info: DeviceInfo) -> Path:
+    """The file that `linattn-bench --tune` writes for this device and driver."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "linattn"
+    name = re.sub(r"[^a-z0-9.]+", "-", f"{info.backend} {info.name} {info.driver}".lower()).strip("-")
+    return Path(os.environ.get("LINATTN_CACHE_DIR") or cache) / f"{name[:200]}.json"
+
+
+def _user_values(path: Path) -> dict[str, int]:
+    try:
+        table = json.loads(path.read_text())
+        if table["format"] != _FORMAT:
+            raise ValueError(f"its format is {table['format']}, not {_FORMAT}")
+        return {
+            name: value
+            for name, value in table["values"].items()
+            if name in KNOBS and type(value) is int and value in KNOBS[name].candidates
+        }
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        warnings.warn(f"the tuning table {path} is ignored: {error!r}", stacklevel=2)
+        return {}
+
+
+def load(info: DeviceInfo, caps: Capabilities) -> dict[str, int]:
+    """The values that differ from the defaults on this device."""
+    facts = {"backend": info.backend, "kind": info.kind, "vendor": caps.vendor, "name": info.name}
+    tables = [table for path in sorted(_SHIPPED.glob("*.json")) for table in json.loads(path.read_text())]
+    matching = [t for t in tables if all(part in facts[fact] for fact, part in t["match"].items())]
+    values: dict[str, int] = {}
+    for table in sorted(
+        matching, key=lambda t: [fact in t["match"] for fact in ("name", "vendor", "backend")]
+    ):
+        values |= table["values"]
+    return values | _user_values(user_table(info))
+
+
+def store(info: DeviceInfo, values: Mapping[str, int]) -> Path:
+    """Adds values to the user's table for a device."""
+    path = user_table(info)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    merged = _user_values(path) | dict(values)
+    table = {"format": _FORMAT, "device": info.name, "driver": info.driver, "values": merged}
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".tmp", delete=False) as file:
+        json.dump(table, file, indent=2, sort_keys=True)
+    os.replace(file.name, path)
+    return path

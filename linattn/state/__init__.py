@@ -1,0 +1,1 @@
+"""What layers keep between calls, and the files it is saved in."""

@@ -1,0 +1,72 @@
+#!/usr/bin/env python3
+"""Writes shaders/*.comp from the kernel declarations and compiles the stale ones to SPIR-V.
+
+Usage: tools/build_shaders.py [KERNEL]...   It needs glslang 13 or later, on PATH or in $GLSLANG.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from linattn.executor import sources
+from linattn.executor.kernel import KERNELS, Kernel
+
+SHADERS = sources.ROOT / "shaders"
+
+
+def shader_kernels() -> list[Kernel]:
+    """The kernels that Vulkan runs: all but those for CPU OpenCL."""
+    return [kernel for kernel in KERNELS.values() if "cpu" not in kernel.needs]
+
+
+def builds(kernel: Kernel) -> Iterator[tuple[Path, str]]:
+    """Each SPIR-V file of a kernel with the complete GLSL that it is compiled from."""
+    head, body = sources.expand(SHADERS / f"{kernel.name}.comp").split("#version 450\n")
+    optional = sorted(kernel.uses - {"cpu"})
+    for count in range(len(optional) + 1):
+        for chosen in itertools.combinations(optional, count):
+            features = kernel.needs | set(chosen)
+            defines = "".join(f"#define HAS_{feature.upper()} 1\n" for feature in sorted(features))
+            yield sources.spirv_path(kernel, features), f"{head}#version 450\n{defines}{body}"
+
+
+def stamp(text: str, binary: bytes) -> str:
+    """Ties a SPIR-V file to its source."""
+    return hashlib.sha256(text.encode() + binary).hexdigest() + "\n"
+
+
+def is_current(path: Path, text: str) -> bool:
+    record = path.with_suffix(".sha256")
+    return path.exists() and record.exists() and record.read_text() == stamp(text, path.read_bytes())
+
+
+def compile_glsl(text: str, path: Path) -> None:
+    command = [os.environ.get("GLSLANG", "glslang"), "--stdin", "-S", "comp", "--target-env", "vulkan1.1"]
+    result = subprocess.run([*command, "-g0", "-o", str(path)], input=text, capture_output=True, text=True)
+    if result.returncode:
+        lines = text.splitlines()
+        numbers = [part for line in result.stdout.splitlines() for part in line.split(":")[2:3]]
+        quoted = [f"{n}: {lines[int(n) - 1]}" for n in dict.fromkeys(numbers) if n.isdecimal()]
+        raise SystemExit("\n".join([f"{path.name}:", result.stdout + result.stderr, *quoted]))
+
+
+def main(names: list[str]) -> None:
+    for kernel in [KERNELS[name] for name in names] or shader_kernels():
+        (SHADERS / f"{kernel.name}.comp").write_text(sources.glsl_source(kernel))
+        for path, text in builds(kernel):
+            if not is_current(path, text):
+                compile_glsl(text, path)
+                path.with_suffix(".sha256").write_text(stamp(text, path.read_bytes()))
+                print(path.relative_to(sources.ROOT))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
