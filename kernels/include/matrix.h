@@ -1,0 +1,159 @@
+// Matrix units: TILE x TILE tiles of 16-bit operands with float32 sums, each held by one subgroup.
+// Vulkan reaches them through VK_KHR_cooperative_matrix, and NVIDIA's OpenCL through inline PTX.
+//
+// A kernel declares `needs="subgroup matrix"` and the constant LAYOUT (see linattn/layers/matrix.py).
+// Operands are float16, or bfloat16 if it also needs "bfloat". Whole subgroups make every call.
+//
+// Tiles lie in shared uint4 arrays, eight elements to a quad. `at` is the tile's first quad and
+// `stride` the quads from one row to the next; an odd stride avoids bank conflicts.
+//   LOAD_A(a, array, at, stride)      a[i][k] is row i, element k     LOAD_A_T: row k, element i
+//   LOAD_B(b, array, at, stride)      b[k][j] is row k, element j     LOAD_B_T: row j, element k
+//   STORE_C(c, array, at, stride)     rounds c to the operand type; a barrier must precede a load
+//   c = matrix_mad(a, b, c)           a b + c
+//   c = matrix_fill(x)
+//   ELEMENT(c, e)                     this lane's element e < ELEMENTS, to read or assign; unroll over e
+//   matrix_row(e), matrix_column(e)   its place in the tile
+//   ROW_SLOT(e)                       the lane's first element in the same row: indexes per-row values
+//   row_max(x), row_sum(x)            over the lanes that share this lane's rows
+// matrix_operand.h turns an accumulator into an A operand.
+
+#define ELEMENTS (TILE * TILE / SUBGROUP)
+#define TILE_QUADS (TILE / 8)
+#define LANE_ID (LOCAL_ID & (SUBGROUP - 1))
+#define SUBGROUP_ID (LOCAL_ID / SUBGROUP)
+
+#ifdef HAS_BFLOAT
+#define OPERAND_TYPE TYPE_BF16
+#else
+#define OPERAND_TYPE TYPE_F16
+#endif
+
+// An element's position is lane * ELEMENTS + e. Octal digits 0 to 3 of LAYOUT say which bits of the
+// position make up its column, and digits 4 to 7 its row. Digit 8 is 1 if A operands lie the same way.
+#define LAYOUT_DIGIT(i) ((LAYOUT >> (3 * (i))) & 7)
+#define ROW_BITS (1 << LAYOUT_DIGIT(4) | 1 << LAYOUT_DIGIT(5) | 1 << LAYOUT_DIGIT(6) | 1 << LAYOUT_DIGIT(7))
+#define ROW_SLOT(e) ((e) & ROW_BITS)
+
+INLINE int layout_index(int position, int digit) {
+    int index = 0;
+    UNROLL for (int i = 0; i < 4; i++) index |= ((position >> LAYOUT_DIGIT(digit + i)) & 1) << i;
+    return index;
+}
+
+// The lane's part and the element's part are added, so that the second folds into a constant.
+INLINE int matrix_column(int e) { return layout_index(LANE_ID * ELEMENTS, 0) + layout_index(e, 0); }
+INLINE int matrix_row(int e) { return layout_index(LANE_ID * ELEMENTS, 4) + layout_index(e, 4); }
+
+INLINE float row_max(float x) {
+    UNROLL for (int i = 0; i < 6; i++)
+        if (1 << i < SUBGROUP && (ELEMENTS << i & ROW_BITS) == 0) x = fmax(x, shuffle_xor(x, 1 << i));
+    return x;
+}
+
+INLINE float row_sum(float x) {
+    UNROLL for (int i = 0; i < 6; i++)
+        if (1 << i < SUBGROUP && (ELEMENTS << i & ROW_BITS) == 0) x += shuffle_xor(x, 1 << i);
+    return x;
+}
+
+#ifdef GLSL
+
+#ifdef HAS_BFLOAT
+#extension GL_EXT_bfloat16 : require
+#define Operand bfloat16_t
+#else
+#define Operand float16_t
+#endif
+
+#define MatrixA coopmat<Operand, gl_ScopeSubgroup, TILE, TILE, gl_MatrixUseA>
+#define MatrixB coopmat<Operand, gl_ScopeSubgroup, TILE, TILE, gl_MatrixUseB>
+#define MatrixC coopmat<float, gl_ScopeSubgroup, TILE, TILE, gl_MatrixUseAccumulator>
+#define ELEMENT(c, e) c[e]
+#define matrix_fill(x) MatrixC(x)
+#define matrix_mad(a, b, c) coopMatMulAdd(a, b, c)
+#define pack_operands(first, second) pack2(OPERAND_TYPE, first, second)
+
+#define LOAD_A(a, array, at, stride) coopMatLoad(a, array, at, stride, gl_CooperativeMatrixLayoutRowMajor)
+#define LOAD_A_T(a, array, at, stride) coopMatLoad(a, array, at, stride, gl_CooperativeMatrixLayoutColumnMajor)
+#define LOAD_B LOAD_A
+#define LOAD_B_T LOAD_A_T
+#define QUAD_WORD(array, quad, word) array[quad][word]
+
+#else
+
+#ifdef HAS_BFLOAT
+#define PTX_OPERAND "bf16"
+#else
+#define PTX_OPERAND "f16"
+#endif
+
+// Each word of an operand is an 8 x 8 block: top left, bottom left, top right, bottom right.
+#define MatrixA uint4
+#define MatrixB uint4
+typedef struct { float element[8]; } MatrixC;
+#define ELEMENT(c, e) (c).element[e]
+
+INLINE MatrixC matrix_fill(float x) {
+    MatrixC c;
+    UNROLL for (int e = 0; e < 8; e++) ELEMENT(c, e) = x;
+    return c;
+}
+
+INLINE MatrixC matrix_mad(MatrixA a, MatrixB b, MatrixC c) {
+    UNROLL for (int e = 0; e < 8; e += 4)
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." PTX_OPERAND "." PTX_OPERAND ".f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(ELEMENT(c, e)), "+f"(ELEMENT(c, e + 1)), "+f"(ELEMENT(c, e + 2)), "+f"(ELEMENT(c, e + 3))
+                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(e ? b.z : b.x), "r"(e ? b.w : b.y));
+    return c;
+}
+
+INLINE uint pack_operands(float first, float second) {
+    uint word;
+    asm("cvt.rn." PTX_OPERAND "x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+    return word;
+}
+
+#define SHARED_ADDRESS(array, at) ((uint)(size_t)(array) + 16u * (uint)(at))
+
+// Lanes 8n to 8n + 7 name the rows of word n. `across` swaps the second block with the third.
+INLINE uint4 load_blocks(uint address, int stride, bool across, bool transposed) {
+    const uint lane = LANE_ID;
+    address += 16u * (across ? (lane % 8 + lane / 16 * 8) * stride + lane / 8 % 2 : lane % 16 * stride + lane / 16);
+    uint x, y, z, w;
+    if (transposed)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"(address) : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"(address) : "memory");
+    return make_uint4(x, y, z, w);
+}
+
+#define LOAD_A(a, array, at, stride) a = load_blocks(SHARED_ADDRESS(array, at), stride, false, false)
+#define LOAD_A_T(a, array, at, stride) a = load_blocks(SHARED_ADDRESS(array, at), stride, true, true)
+#define LOAD_B(b, array, at, stride) b = load_blocks(SHARED_ADDRESS(array, at), stride, false, true)
+#define LOAD_B_T(b, array, at, stride) b = load_blocks(SHARED_ADDRESS(array, at), stride, true, false)
+// The type may alias, so that the compiler orders these stores with loads of whole quads.
+typedef uint __attribute__((may_alias)) QuadWord;
+#define QUAD_WORD(array, quad, word) ((__local QuadWord*)(array))[4 * (quad) + (word)]
+
+#endif
+
+// The position bit that tells an even column from the odd one beside it.
+#define PAIR_BIT (1 << LAYOUT_DIGIT(0))
+
+// Element e and its right-hand neighbour as one word. It has a meaning only where e's column is even.
+INLINE uint matrix_pair(MatrixC c, int e) {
+    const float own = ELEMENT(c, e);
+    if (PAIR_BIT < ELEMENTS) return pack_operands(own, ELEMENT(c, (e | PAIR_BIT) % ELEMENTS));
+    return pack_operands(own, shuffle_xor(own, PAIR_BIT / ELEMENTS));
+}
+
+#define STORE_C(c, array, at, stride)                                                              \
+    UNROLL for (int e_ = 0; e_ < ELEMENTS; e_++) {                                                 \
+        const uint pair_ = matrix_pair(c, e_);                                                     \
+        const int column_ = matrix_column(e_);                                                     \
+        if (((LANE_ID * ELEMENTS | e_) & PAIR_BIT) == 0)                                           \
+            QUAD_WORD(array, (at) + matrix_row(e_) * (stride) + (column_ >> 3), column_ >> 1 & 3) = pair_; \
+    }
