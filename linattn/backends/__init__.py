@@ -11,7 +11,7 @@ import importlib
 
 from linattn.backends.base import DeviceInfo, Driver
 
-NAMES = ("opencl", "vulkan", "numpy")
+NAMES = ("opencl", "vulkan", "kompute", "numpy")
 
 
 @functools.cache

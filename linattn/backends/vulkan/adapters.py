@@ -39,7 +39,8 @@ def _instance() -> Any:
 class Adapter:
     """A physical device of Vulkan 1.1 or later."""
 
-    def __init__(self, physical: Any, version: int, family: int, timestamp_bits: int) -> None:
+    def __init__(self, index: int, physical: Any, version: int, family: int, timestamp_bits: int) -> None:
+        self.index = index  # among all of the loader's devices
         self.physical = physical
         self.family = family
         self.timestamp_bits = timestamp_bits
@@ -88,6 +89,10 @@ class Adapter:
             rank=int(discrete or "llvmpipe" in text(properties.deviceName)),
             handle=self,
         )
+
+    def seconds(self, start: int, end: int) -> float:
+        """The time between two timestamps."""
+        return (end - start) % 2**self.timestamp_bits * self.properties.limits.timestampPeriod * 1e-9
 
     def _subgroup_size(self) -> int:
         """The width that every subgroup is certain to have, or 0 if there is none."""
@@ -175,7 +180,8 @@ class Adapter:
 
 def discover() -> list[DeviceInfo]:
     adapters = []
-    for physical in enumerate_all(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", _instance()):
+    devices = enumerate_all(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", _instance())
+    for index, physical in enumerate(devices):
         properties = ffi.new("VkPhysicalDeviceProperties*")
         lib.vkGetPhysicalDeviceProperties(physical, properties)
         families = enumerate_all(
@@ -184,7 +190,7 @@ def discover() -> list[DeviceInfo]:
         compute = [i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
         if compute and properties.apiVersion >= _VERSION_1_1:
             bits = families[compute[0]].timestampValidBits
-            adapters.append(Adapter(physical, properties.apiVersion, compute[0], bits))
+            adapters.append(Adapter(index, physical, properties.apiVersion, compute[0], bits))
     if not adapters:
         raise BackendError(f"no device with Vulkan 1.1 or later was found: {INSTALL}")
     return [adapter.describe(index) for index, adapter in enumerate(adapters)]

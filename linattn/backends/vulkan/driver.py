@@ -150,11 +150,7 @@ class VulkanDriver(Driver):
         result = lib.vkGetQueryPoolResults(self._device, clock, 0, count, 8 * count, ticks, 8, flags)
         lib.vkDestroyQueryPool(self._device, clock, NULL)
         check(result, "reading timestamps")
-        period = self._adapter.properties.limits.timestampPeriod * 1e-9
-        return [
-            (end - start) % 2**self._adapter.timestamp_bits * period
-            for start, end in itertools.pairwise(ticks)
-        ]
+        return [self._adapter.seconds(start, end) for start, end in itertools.pairwise(ticks)]
 
     def synchronize(self) -> None:
         if self._copies is not None:
