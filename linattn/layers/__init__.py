@@ -3,4 +3,4 @@
 Importing a module here declares its ops, kernels and tuning parameters.
 """
 
-from linattn.layers import copy, matrix  # noqa: F401
+from linattn.layers import copy, matrix, probes  # noqa: F401
