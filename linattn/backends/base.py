@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 VENDORS = {0x1002: "amd", 0x10DE: "nvidia", 0x8086: "intel", 0x13B5: "arm", 0x5143: "qualcomm"}
+# Older versions of Mesa's software device end an invocation's loops after 65,535 iterations, with no error.
+LLVMPIPE_LOOPS = 60000
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Capabilities:
 
     language: str  # the form of kernel that the device runs: "opencl", "spirv" or "host"
     vendor: str = ""
-    # "cpu": wide-vector OpenCL kernels; "subgroup": shuffles; "matrix": matrix units.
+    # "cpu": wide-vector OpenCL kernels; "subgroup": shuffles; "matrix": matrix units for float16;
+    # "bfloat": those take bfloat16 too, at the same tile.
     features: frozenset[str] = frozenset()
     subgroup_size: int = 0
     matrix_tile: int = 0  # side of the square float16 tile, with float32 sums
@@ -42,7 +45,7 @@ class Capabilities:
     max_allocation_bytes: int = 2**30
     max_allocations: int = 4096
     max_push_bytes: int = 128
-    max_buffers: int = 16  # in one launch
+    max_buffers: int = 16  # in one launch; the specification allows 4, which is too few for most kernels
     alignment: int = 256  # of a binding's offset; 0 if only whole buffers can be bound
     max_loop: int = 2**31 - 1  # iterations of all loops together in one invocation
     max_work: float = 2e10  # floating-point operations in one submission

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from linattn.backends.base import VENDORS, Capabilities, DeviceInfo, Dispatch, Driver, Program
+from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, DeviceInfo, Dispatch, Driver, Program
 from linattn.errors import BackendError, OutOfMemoryError
 
 _INSTALL = (
@@ -37,19 +37,26 @@ def describe(device: Any, spec: str) -> DeviceInfo:
     return DeviceInfo(spec, "opencl", device.name.strip(), kind, driver, rank, device)
 
 
+def _is_usable(device: Any) -> bool:
+    """Leaves out OpenCL 1.1 and older, and devices such as FPGA emulators that would pass for a GPU."""
+    is_old = device.opencl_c_version.startswith(("OpenCL C 1.0", "OpenCL C 1.1"))
+    is_processor = device.type & (cl.device_type.CPU | cl.device_type.GPU)
+    return all((device.available, device.compiler_available, device.endian_little, is_processor, not is_old))
+
+
 def discover() -> list[DeviceInfo]:
     try:
         platforms = cl.get_platforms()
     except cl.Error:
         platforms = []
-    found = []
+    found: list[Any] = []
     for platform in platforms:
         try:
-            found += [d for d in platform.get_devices() if d.available and d.compiler_available]
+            found += filter(_is_usable, platform.get_devices())
         except cl.Error:
             continue
     if not found:
-        raise BackendError(f"no OpenCL device was found: {_INSTALL}")
+        raise BackendError(f"no device with OpenCL 1.2 or later was found: {_INSTALL}")
     return [describe(device, f"opencl:{index}") for index, device in enumerate(found)]
 
 
@@ -66,13 +73,15 @@ def _failure(doing: str, error: Any) -> BackendError:
 
 
 def _capabilities(device: Any, kind: str) -> Capabilities:
-    features = {"cpu"} if kind == "cpu" else set()
+    is_llvmpipe = "llvmpipe" in device.name  # a CPU that runs kernels as a GPU would
+    features = {"cpu"} if kind == "cpu" and not is_llvmpipe else set()
     # NVIDIA's OpenCL has no subgroup or matrix extension, but accepts inline PTX for both.
-    ptx = device.compute_capability_major_nv if "cl_nv_device_attribute_query" in device.extensions else 0
+    is_nvidia = "NVIDIA" in device.platform.name and "cl_nv_device_attribute_query" in device.extensions
+    ptx = device.compute_capability_major_nv if is_nvidia else 0
     if ptx >= 5:
         features.add("subgroup")
     if ptx >= 8:
-        features.add("matrix")
+        features |= {"matrix", "bfloat"}
     return Capabilities(
         "opencl",
         vendor=VENDORS.get(device.vendor_id, "") if kind == "gpu" else "",
@@ -88,6 +97,7 @@ def _capabilities(device: Any, kind: str) -> Capabilities:
         max_push_bytes=device.max_parameter_size - 8 * 32,
         max_buffers=32,
         alignment=0,
+        max_loop=LLVMPIPE_LOOPS if is_llvmpipe else 2**31 - 1,
         max_work=max(2e10, 2e9 * device.max_compute_units),
     )
 
@@ -114,7 +124,7 @@ class OpenCLDriver(Driver):
             if not self.shares_host_memory:
                 # Drivers allocate on first use. Using it now makes a shortage surface here,
                 # before any launch has changed a state.
-                cl.enqueue_fill_buffer(self.queue, handle, np.uint32(0), 0, 4)
+                cl.enqueue_fill_buffer(self.queue, handle, np.zeros(1, np.uint32), 0, 4)
         except cl.Error as error:
             raise _failure(f"allocating {nbytes} bytes", error) from error
         return handle

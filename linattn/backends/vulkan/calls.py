@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from linattn.errors import BackendError, OutOfMemoryError
@@ -18,6 +19,7 @@ except (ImportError, OSError) as missing:
 
 ffi, lib = vk.ffi, vk.lib
 NULL = ffi.NULL
+VERSION_1_1, VERSION_1_2, VERSION_1_3 = (vk.VK_MAKE_VERSION(1, minor, 0) for minor in (1, 2, 3))
 
 _NO_MEMORY = (vk.VK_ERROR_OUT_OF_HOST_MEMORY, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY)
 
@@ -63,3 +65,20 @@ def chain(*structures: Any) -> Any:
 
 def text(characters: Any) -> str:
     return ffi.string(characters).decode(errors="replace")
+
+
+@functools.cache
+def instance() -> Any:
+    available = enumerate_all(lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL)
+    # Without this extension the loader hides layered drivers such as MoltenVK.
+    wanted = {"VK_KHR_portability_enumeration"} & {text(item.extensionName) for item in available}
+    application = vk.VkApplicationInfo(pApplicationName="linattn", apiVersion=VERSION_1_3)
+    info = vk.VkInstanceCreateInfo(
+        flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if wanted else 0,
+        pApplicationInfo=application,
+        ppEnabledExtensionNames=sorted(wanted),
+    )
+    handle = ffi.new("VkInstance*")
+    if lib.vkCreateInstance(ffi.addressof(info), NULL, handle) != vk.VK_SUCCESS:
+        raise BackendError(f"no Vulkan driver was found: {INSTALL}")
+    return handle[0]

@@ -33,7 +33,9 @@ class VulkanDriver(Driver):
         self._heap = Heap(self._adapter, self._device)
         self._queue = Queue(self._device, self._adapter.family)
         self._layouts: dict[tuple[int, int], pipelines.Layout] = {}
-        self._staging, self._staged_bytes = self._heap.staging(_STAGING_BYTES)
+        self._staging, self._staged_bytes = self._heap.staging(_STAGING_BYTES + 4)
+        # A wait on a lost device may report success, so each read also has the device write this word.
+        self._receipt = self._staged_bytes[_STAGING_BYTES:].view(np.uint32)
         self._staged = 0  # bytes of the staging buffer that queued copies still use
         self._copies: Any = None  # the command buffer of copies that go with the next submission
 
@@ -72,8 +74,12 @@ class VulkanDriver(Driver):
             start = self._stage(part.size)
             region = ffi.new("VkBufferCopy*", (offset + done, start, part.size))
             lib.vkCmdCopyBuffer(self._copies, handle.buffer, self._staging, 1, region)
+            self._receipt[0] = 0
+            lib.vkCmdFillBuffer(self._copies, self._staging, _STAGING_BYTES, 4, 1)
             host_barrier(self._copies)
             self.synchronize()
+            if not self._receipt[0]:
+                self._queue.check(vk.VK_ERROR_DEVICE_LOST, "copying from the device")
             part[:] = self._staged_bytes[start : start + part.size]
 
     def compile(self, program: Program) -> pipelines.Pipeline:

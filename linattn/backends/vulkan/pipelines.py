@@ -10,6 +10,7 @@ from linattn.backends.vulkan.calls import NULL, chain, check, create, ffi, lib, 
 
 _COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 _STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+_REQUIRE_FULL_SUBGROUPS = 0x2  # a flag of a shader stage, which the binding lacks
 _SETS_PER_POOL = 64
 
 
@@ -82,9 +83,9 @@ def build(adapter: Adapter, device: Any, layout: Layout, program: Program) -> Pi
     stage.sType = vk.VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO
     stage.stage, stage.module, stage.pName = _COMPUTE, module, entry_point
     stage.pSpecializationInfo = constants
-    if program.full_subgroups and adapter.fixes_width:
-        stage.flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
-        stage.pNext = chain(width)
+    if program.full_subgroups:
+        stage.flags = _REQUIRE_FULL_SUBGROUPS
+        stage.pNext = chain(width) if adapter.features.max_subgroups else NULL
     handle = ffi.new("VkPipeline*")
     result = lib.vkCreateComputePipelines(device, NULL, 1, ffi.addressof(info), NULL, handle)
     lib.vkDestroyShaderModule(device, module, NULL)

@@ -67,7 +67,7 @@ class Queue:
         full_barrier(commands)
         return commands
 
-    def _check(self, result: int, doing: str) -> None:
+    def check(self, result: int, doing: str) -> None:
         """A lost or hung device never recovers, so later calls fail at once instead of waiting."""
         try:
             check(result, doing)
@@ -90,7 +90,7 @@ class Queue:
         self._commands[0], self._commands[1] = commands[0], commands[-1]
         self._submit.commandBufferCount = len(commands)
         if result := lib.vkQueueSubmit(self._queue, 1, self._submit, fence[0]):
-            self._check(result, "submitting work")
+            self.check(result, "submitting work")
         self._in_flight.append((self._spare_fences.pop(), []))
 
     def after(self, action: Callable[[], None]) -> None:
@@ -103,10 +103,10 @@ class Queue:
     def _retire(self) -> None:
         fence, actions = self._in_flight[0]
         if result := lib.vkWaitForFences(self._device, 1, fence, 1, _TIMEOUT_SECONDS * 10**9):
-            self._check(result, "waiting for the device")
+            self.check(result, "waiting for the device")
         self._in_flight.popleft()
         if result := lib.vkResetFences(self._device, 1, fence):
-            self._check(result, "resetting a fence")
+            self.check(result, "resetting a fence")
         self._spare_fences.append(fence)
         for action in actions:
             action()

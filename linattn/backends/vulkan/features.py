@@ -1,0 +1,138 @@
+"""The optional parts of Vulkan that shaders use: which of them a device has, and how to enable them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from linattn.backends.vulkan.calls import (
+    NULL,
+    VERSION_1_3,
+    chain,
+    enumerate_all,
+    ffi,
+    instance,
+    lib,
+    text,
+    vk,
+)
+
+_SHUFFLES = (
+    vk.VK_SUBGROUP_FEATURE_BASIC_BIT
+    | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+    | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
+)
+_COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+_WIDTH_EXTENSION = "VK_EXT_subgroup_size_control"  # part of Vulkan 1.3
+_MATRIX_EXTENSION = "VK_KHR_cooperative_matrix"
+_BFLOAT_EXTENSION = "VK_KHR_shader_bfloat16"
+_PORTABILITY_EXTENSION = "VK_KHR_portability_subset"
+_BFLOAT = 1000141000  # both the extension's structure type and its component type
+
+
+def _bfloat_features(enabled: int) -> Any:
+    """The binding predates the extension, so a structure of the same layout stands in.
+
+    Its first and third flags are shaderBFloat16Type and shaderBFloat16CooperativeMatrix.
+    """
+    return vk.VkPhysicalDeviceMultiviewFeatures(
+        sType=_BFLOAT, multiview=enabled, multiviewTessellationShader=enabled
+    )
+
+
+def _square_tiles(physical: Any) -> set[tuple[int, int]]:
+    """The side and operand type of each square subgroup tile that sums in float32."""
+    name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+    shapes = enumerate_all(
+        ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance(), name.encode())),
+        "VkCooperativeMatrixPropertiesKHR",
+        physical,
+        structure_type=vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR,
+    )
+    return {
+        (shape.MSize, shape.AType)
+        for shape in shapes
+        if shape.MSize == shape.NSize == shape.KSize
+        and shape.AType == shape.BType
+        and shape.CType == shape.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        and shape.scope == vk.VK_SCOPE_SUBGROUP_KHR
+    }
+
+
+class Features:
+    """`names` are those of `Capabilities.features`. Without any, only core Vulkan 1.1 is used."""
+
+    def __init__(self, physical: Any, version: int) -> None:
+        self.names: set[str] = set()
+        self.subgroup_size = 0
+        self.matrix_tile = 0
+        self.max_subgroups = 0  # in a group; set only where pipelines must ask for their subgroup size
+        self._physical = physical
+        self._version = version
+        listed = enumerate_all(
+            lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", physical, NULL
+        )
+        self._extensions = {text(item.extensionName) for item in listed}
+        if version >= VERSION_1_3 or _WIDTH_EXTENSION in self._extensions:
+            self._find_subgroups()
+        if self.subgroup_size and version >= VERSION_1_3 and _MATRIX_EXTENSION in self._extensions:
+            self._find_matrices()
+
+    def _query(self, structure: Any) -> Any:
+        root = vk.VkPhysicalDeviceFeatures2()
+        lib.vkGetPhysicalDeviceFeatures2(self._physical, chain(root, structure))
+        return structure
+
+    def _find_subgroups(self) -> None:
+        """Shaders need full subgroups of a known width, which only subgroup size control promises."""
+        root, subgroup = vk.VkPhysicalDeviceProperties2(), vk.VkPhysicalDeviceSubgroupProperties()
+        widths = vk.VkPhysicalDeviceSubgroupSizeControlProperties()
+        lib.vkGetPhysicalDeviceProperties2(self._physical, chain(root, subgroup, widths))
+        control = self._query(vk.VkPhysicalDeviceSubgroupSizeControlFeatures())
+        shuffles = (
+            subgroup.supportedStages & _COMPUTE and subgroup.supportedOperations & _SHUFFLES == _SHUFFLES
+        )
+        if not (control.computeFullSubgroups and shuffles and subgroup.subgroupSize >= 4):
+            return
+        self.names.add("subgroup")
+        self.subgroup_size = subgroup.subgroupSize
+        if control.subgroupSizeControl and widths.requiredSubgroupSizeStages & _COMPUTE:
+            self.subgroup_size = min(max(32, widths.minSubgroupSize), widths.maxSubgroupSize)
+            self.max_subgroups = widths.maxComputeWorkgroupSubgroups
+
+    def _find_matrices(self) -> None:
+        core = self._query(vk.VkPhysicalDeviceVulkan12Features())
+        matrix = self._query(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR())
+        needed = (core.shaderFloat16, core.vulkanMemoryModel, core.vulkanMemoryModelDeviceScope)
+        if not (matrix.cooperativeMatrix and all(needed)):
+            return
+        tiles = _square_tiles(self._physical)
+        self.matrix_tile = next((n for n in (16, 8) if (n, vk.VK_COMPONENT_TYPE_FLOAT16_KHR) in tiles), 0)
+        if self.matrix_tile:
+            self.names.add("matrix")
+        if _BFLOAT_EXTENSION in self._extensions and (self.matrix_tile, _BFLOAT) in tiles:
+            bfloat = self._query(_bfloat_features(0))
+            if bfloat.multiview and bfloat.multiviewTessellationShader:
+                self.names.add("bfloat")
+
+    def request(self) -> tuple[list[str], list[Any]]:
+        """The extensions and feature structures with which to create the device."""
+        extensions, structures = sorted({_PORTABILITY_EXTENSION} & self._extensions), []
+        if "subgroup" in self.names:
+            extensions += [_WIDTH_EXTENSION] * (self._version < VERSION_1_3)
+            structures.append(
+                vk.VkPhysicalDeviceSubgroupSizeControlFeatures(
+                    subgroupSizeControl=int(self.max_subgroups > 0), computeFullSubgroups=1
+                )
+            )
+        if "matrix" in self.names:
+            extensions.append(_MATRIX_EXTENSION)
+            structures += [
+                vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=1),
+                vk.VkPhysicalDeviceVulkan12Features(
+                    shaderFloat16=1, vulkanMemoryModel=1, vulkanMemoryModelDeviceScope=1
+                ),
+            ]
+        if "bfloat" in self.names:
+            extensions.append(_BFLOAT_EXTENSION)
+            structures.append(_bfloat_features(1))
+        return extensions, structures
