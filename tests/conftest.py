@@ -1,40 +1,61 @@
 """The devices that tests run on."""
 
-import os
-
+import machine
 import pytest
 
-import linattn
+machine.add_vulkan_drivers()
 
-# Each is a backend and the capabilities to take away from it, so that kernels which a CPU would
-# not choose run too.
+
+def _portable(spec):
+    """The device without its features, so that kernels which it would not choose run too."""
+    return machine.open_device(spec).variant(features=frozenset())
+
+
 TARGETS = {
-    "numpy": ("numpy", {}),
-    "opencl": ("opencl", {}),
-    "opencl-portable": ("opencl", {"features": frozenset()}),
-    "vulkan": ("vulkan", {}),
-    "vulkan-portable": ("vulkan", {"features": frozenset()}),
+    "numpy": lambda: machine.open_device("numpy"),
+    "opencl": lambda: machine.open_device("opencl"),
+    "opencl-portable": lambda: _portable("opencl"),
+    "vulkan": lambda: machine.open_device("vulkan"),
+    "vulkan-portable": lambda: _portable("vulkan"),
+    "swiftshader": lambda: machine.open_device("vulkan:swiftshader"),
+    "vulkan-matrix": lambda: machine.lavapipe(matrix=True),
+    "kompute": lambda: machine.open_device("kompute"),
 }
+_PEERS = ("torch", "transformers", "onnx")
+_KOMPUTE = pytest.param("kompute", marks=pytest.mark.kompute)
 
 
 def open_target(name):
-    spec, caps = TARGETS[name]
-    try:
-        device = linattn.device(spec)
-    except linattn.BackendError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
-    return device.variant(**caps) if caps else device
+    return TARGETS[name]()
 
 
-@pytest.fixture(scope="session", params=TARGETS)
+def pytest_addoption(parser):
+    parser.addoption("--kompute", action="store_true", help="run only the Kompute tests, which need kp")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kompute: runs under --kompute, in an environment with kp and NumPy 1")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The Kompute environment lacks the peers, so it reads no test file that names one."""
+    if config.getoption("kompute") and collection_path.suffix == ".py":
+        text = collection_path.read_text()
+        return any(f"{verb} {peer}" in text for verb in ("import", "from") for peer in _PEERS) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("kompute")
+    items[:] = [item for item in items if bool(item.get_closest_marker("kompute")) == wanted]
+
+
+@pytest.fixture(scope="session", params=[*(name for name in TARGETS if name != "kompute"), _KOMPUTE])
 def device(request):
-    """Every backend with every family of kernels."""
+    """Every backend and driver, with every family of kernels."""
     return open_target(request.param)
 
 
-@pytest.fixture(scope="session", params=["numpy", "opencl", "vulkan"])
+@pytest.fixture(scope="session", params=["numpy", "opencl", "vulkan", _KOMPUTE])
 def backend(request):
     """Every backend, as a user gets it."""
     return open_target(request.param)
@@ -44,3 +65,11 @@ def backend(request):
 def api(request):
     """Both device APIs, as a user gets them."""
     return open_target(request.param)
+
+
+@pytest.fixture
+def no_drivers(tmp_path):
+    """Environment variables under which a new process finds no OpenCL or Vulkan driver."""
+    (tmp_path / "no-drivers").mkdir()
+    nowhere = str(tmp_path / "no-drivers")
+    return {"OCL_ICD_VENDORS": nowhere, "VK_DRIVER_FILES": nowhere, "VK_ICD_FILENAMES": nowhere}

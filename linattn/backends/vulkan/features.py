@@ -66,6 +66,7 @@ class Features:
         self.subgroup_size = 0
         self.matrix_tile = 0
         self.max_subgroups = 0  # in a group; set only where pipelines must ask for their subgroup size
+        self._votes = False  # whether subgroups are used and can vote, as matrix kernels need
         self._physical = physical
         self._version = version
         listed = enumerate_all(
@@ -74,7 +75,7 @@ class Features:
         self._extensions = {text(item.extensionName) for item in listed}
         if version >= VERSION_1_3 or _WIDTH_EXTENSION in self._extensions:
             self._find_subgroups()
-        if self.subgroup_size and version >= VERSION_1_3 and _MATRIX_EXTENSION in self._extensions:
+        if self._votes and version >= VERSION_1_3 and _MATRIX_EXTENSION in self._extensions:
             self._find_matrices()
 
     def _query(self, structure: Any) -> Any:
@@ -95,6 +96,7 @@ class Features:
             return
         self.names.add("subgroup")
         self.subgroup_size = subgroup.subgroupSize
+        self._votes = bool(subgroup.supportedOperations & vk.VK_SUBGROUP_FEATURE_VOTE_BIT)
         if control.subgroupSizeControl and widths.requiredSubgroupSizeStages & _COMPUTE:
             self.subgroup_size = min(max(32, widths.minSubgroupSize), widths.maxSubgroupSize)
             self.max_subgroups = widths.maxComputeWorkgroupSubgroups

@@ -1,0 +1,77 @@
+"""One case: a call with its inputs, how to run it on a device and what it should give."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from linattn.api import run
+from linattn.executor.device import Device
+from linattn.layers.base import OPS
+
+Arrays = dict[str, np.ndarray]
+
+# The inputs that have a token axis, which is axis 1 of each.
+_PER_TOKEN = ("q", "k", "v", "g", "beta", "qkv", "bcx")
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One call of an op. `make` draws its inputs. A `full` case runs only under `--full`."""
+
+    op: str
+    name: str
+    make: Callable[[np.random.Generator], Arrays]
+    params: Mapping[str, Any] = field(default_factory=dict)
+    full: bool = False
+
+    def inputs(self) -> Arrays:
+        """The same values on every device and in every run."""
+        return self.make(np.random.default_rng(zlib.crc32(f"{self.op} {self.name}".encode())))
+
+    def run(self, inputs: Arrays, device: Device) -> Arrays:
+        return run(self.op, inputs, device, **self.params)
+
+    def expected(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        """The float64 reference for what `run` returned as `outputs`."""
+        op = OPS[self.op]
+        params = {name: self.params.get(name, param.default) for name, param in op.params.items()}
+        params.pop("mode", None)
+        return op.reference(**inputs, **params)
+
+    def tolerances(self) -> dict[str, float]:
+        """The outputs that are not held to the tolerance of the first input's type."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class StatefulCase(Case):
+    """The tokens go through a state in `steps`, and must give what one call on all of them gives.
+
+    A negative step rewinds the state.
+    """
+
+    steps: tuple[int, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def run(self, inputs: Arrays, device: Device) -> Arrays:
+        return {"out": self._advance(inputs, device)[0]}
+
+    def _advance(self, inputs: Arrays, device: Device) -> tuple[np.ndarray, Any]:
+        kind = OPS[self.op].state
+        assert kind is not None
+        state = kind(**self.settings)
+        parts: list[np.ndarray] = []
+        for start, stop in itertools.pairwise(itertools.accumulate(self.steps, initial=0)):
+            if stop < start:
+                state.rewind(start - stop)
+                parts = [np.concatenate(parts, axis=1)[:, :stop]]
+                continue
+            step = {name: x[:, start:stop] if name in _PER_TOKEN else x for name, x in inputs.items()}
+            parts.append(run(self.op, step, device, state=state, **self.params)["out"])
+        return np.concatenate(parts, axis=1), state

@@ -1,0 +1,164 @@
+"""Runs the check through worker processes. No driver is loaded here, so none can end the report."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import queue
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from linattn import backends
+from linattn.check.trial import Result
+from linattn.errors import BackendError
+
+_CRASHES_PER_DEVICE = 3
+_START_SECONDS = 60  # at least this long is allowed outside a case
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which cases to run. Empty `ops` and `cases` mean all."""
+
+    ops: Sequence[str] = ()
+    cases: Sequence[str] = ()
+    full: bool = False
+    inputs: str | None = None
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+    def command(self, result: Result) -> str:
+        """The command that runs one case again."""
+        words = ["linattn-check", "--backend", result.device, "--op", result.op, "--case", result.case]
+        words += ["--inputs", self.inputs] if self.inputs else []
+        for name, value in self.params.items():
+            words += ["--param", f"{name}={json.dumps(value)}"]
+        return shlex.join(words)
+
+
+@dataclass
+class Report:
+    devices: list[dict[str, Any]] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # what kept a device from being checked
+    absent: dict[str, str] = field(default_factory=dict)  # what to install, for each backend with no device
+
+    @property
+    def exit_code(self) -> int:
+        if any(result.status == "mismatch" for result in self.results):
+            return 1
+        return 2 if self.problems or not all(result.ok for result in self.results) else 0
+
+
+class _Crashed(BackendError):
+    """The worker died."""
+
+
+class _Hung(BackendError):
+    """The worker stopped answering."""
+
+
+def _ending(code: int) -> str:
+    names = {-number: number.name for number in signal.Signals}
+    return f"the process that ran the driver crashed ({names.get(code, f'exit status {code}')})"
+
+
+def _events(timeout: float, **job: Any) -> Iterator[dict[str, Any]]:
+    """Runs a job in a new process and yields what it reports."""
+    start = f"import sys; sys.path[:] = {sys.path!r}; from linattn.check.worker import main; main()"
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", start], stdin=pipe, stdout=pipe) as worker:
+
+        def forward() -> None:
+            for line in worker.stdout or ():
+                lines.put(line)
+            lines.put(b"")
+
+        try:
+            assert worker.stdin is not None
+            worker.stdin.write(json.dumps(job).encode())
+            worker.stdin.close()
+            threading.Thread(target=forward, daemon=True).start()
+            patience = max(timeout, _START_SECONDS)
+            while line := lines.get(timeout=patience):
+                event = json.loads(line)
+                if "done" in event:
+                    return
+                if "refused" in event:
+                    raise BackendError(event["refused"])
+                patience = timeout if "started" in event else max(timeout, _START_SECONDS)
+                yield event
+            raise _Crashed(_ending(worker.wait(patience)))
+        except (queue.Empty, subprocess.TimeoutExpired):
+            raise _Hung(f"the driver gave no answer in {patience:g} s and was stopped") from None
+        finally:
+            worker.kill()
+
+
+def survey(specs: Sequence[str], timeout: float) -> Report:
+    """A report with the devices that `specs` name or, given none, with every device."""
+    report = Report()
+    for spec in specs or backends.NAMES:
+        try:
+            found = [event["device"] for event in _events(timeout, task="list", spec=spec, every=not specs)]
+            report.devices += [device for device in found if device not in report.devices]
+        except BackendError as error:
+            if specs or isinstance(error, _Crashed | _Hung):
+                report.problems.append(f"{spec}: {error}")
+            else:
+                report.absent[spec] = str(error)
+    return report
+
+
+def describe(report: Report, timeout: float) -> None:
+    """Opens each device and adds its capabilities."""
+    for device in report.devices:
+        try:
+            for event in _events(timeout, task="describe", spec=device["spec"]):
+                device.update(event)
+        except BackendError as error:
+            report.problems.append(f"{device['spec']}: {error}")
+
+
+def check(
+    report: Report,
+    device: dict[str, Any],
+    selection: Selection,
+    timeout: float,
+    progress: Callable[[int, int], None],
+) -> list[Result]:
+    """Adds one device's results. After a crash it goes on with the next case; after a hang it stops."""
+    results: list[Result] = []
+    total, spec = 0, device["spec"]
+    job = {"task": "check", "spec": spec, "selection": dataclasses.asdict(selection)}
+    for crashes in range(1, _CRASHES_PER_DEVICE + 1):
+        running = None
+        try:
+            for event in _events(timeout, skip=len(results), **job):
+                total = event.get("total", total)
+                running = Result(**event["started"]) if "started" in event else None
+                results += [Result(**event["result"])] if "result" in event else []
+                device.update(event if "capabilities" in event else {})
+                progress(len(results), total)
+            break
+        except BackendError as error:
+            if running is None:
+                report.problems.append(f"{spec}: {error}")
+                break
+            running.message, running.stage = str(error), " or ".join(running.kernels)
+            results.append(running)
+            if len(results) == total:
+                break
+            if isinstance(error, _Hung) or crashes == _CRASHES_PER_DEVICE:
+                report.problems.append(f"{spec}: its last {total - len(results)} cases were not run")
+                break
+    for result in results:
+        result.command = None if result.ok else selection.command(result)
+    report.results += results
+    return results

@@ -1,0 +1,103 @@
+"""Runs a failing case again, one launch at a time, to find the first that goes wrong."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.accuracy import relative_error
+from linattn.backends.base import Dispatch
+from linattn.backends.numpy import NumpyDriver
+from linattn.check.guards import GuardedRuntime
+from linattn.executor import sources
+from linattn.executor.device import Device
+from linattn.executor.graph import Launch
+
+# Two right quantisers may round a tie differently.
+_CODE_TOLERANCE = 2e-2
+
+
+class Divergence(NamedTuple):
+    stage: str
+    detail: str
+
+
+def worst_index(result: np.ndarray, reference: np.ndarray) -> tuple[int, ...]:
+    """Where two arrays differ most. A NaN counts as the largest difference."""
+    with np.errstate(all="ignore"):
+        distance = np.abs(result.astype(np.float64) - reference.astype(np.float64))
+    return tuple(int(i) for i in np.unravel_index(np.argmax(distance), distance.shape))
+
+
+class TracingRuntime(GuardedRuntime):
+    """Holds each launch to its guards and, given the same inputs, to its kernel's NumPy form."""
+
+    def __init__(self, device: Device, tolerance: float) -> None:
+        super().__init__(device)
+        self._tolerance = tolerance
+        self._first: Divergence | None = None
+        self._launched: list[Launch] = []
+
+    def divergence(self) -> Divergence:
+        """The first launch seen to be wrong; failing that, the kernels that could not be compared."""
+        if self._first:
+            return self._first
+        fused = [launch.kernel.name for launch in self._launched if launch.kernel.host is None]
+        if fused:
+            return Divergence(" or ".join(dict.fromkeys(fused)), "")
+        return Divergence("unknown", "each launch is right when it runs alone")
+
+    def flush(self) -> None:
+        pending, self.pending = self.pending, []
+        for plan, bound, values in pending:
+            for launch, dispatch, *_ in plan.dispatches(bound, values, self._absent):
+                self._launched.append(launch)
+                self._step(launch, self.widened(dispatch))
+
+    def _contents(self, dispatch: Dispatch) -> list[np.ndarray]:
+        """Host copies of the bindings. Those that share memory on the device share it here."""
+        copies: dict[int, np.ndarray] = {}
+        for handle, _, _ in dispatch.bindings:
+            if id(handle) not in copies:
+                copies[id(handle)] = np.empty(self.pool.blocks[id(handle)].nbytes, np.uint8)
+                self.driver.read(handle, 0, copies[id(handle)])
+        return [copies[id(handle)][base : base + size // 4 * 4] for handle, base, size in dispatch.bindings]
+
+    def _step(self, launch: Launch, dispatch: Dispatch) -> None:
+        before = [] if self._first else self._contents(dispatch)
+        batch = self.driver.prepare([dispatch])
+        self.driver.submit(batch)
+        self.driver.discard(batch)
+        if before and (fault := self._overrun(launch, dispatch) or self._mismatch(launch, dispatch, before)):
+            self._first = Divergence(launch.kernel.name, fault)
+
+    def _overrun(self, launch: Launch, dispatch: Dispatch) -> str | None:
+        for name, (handle, _, _) in zip(launch.kernel.buffers, dispatch.bindings, strict=True):
+            if damage := self.pool.damage(self.pool.blocks[id(handle)]):
+                return f"it wrote {damage} of its buffer {name}"
+        return None
+
+    def _mismatch(self, launch: Launch, dispatch: Dispatch, expected: list[np.ndarray]) -> str | None:
+        kernel = launch.kernel
+        if kernel.host is None:
+            return None
+        before = [memory.copy() for memory in expected]
+        with np.errstate(all="ignore"):
+            program = sources.program(kernel, NumpyDriver.caps, launch.constants, launch.features)
+            program.code(expected, dispatch.push)
+        scalars = dict(zip(kernel.int_fields, kernel.push.unpack(dispatch.push), strict=False))
+        buffers = zip(kernel.buffers, launch.refs, before, expected, self._contents(dispatch), strict=True)
+        for name, ref, *memories in buffers:
+            if ref is None or name in kernel.reads:
+                continue
+            old, want, got = (memory.view(ref.dtype)[scalars[f"{name}_at"] :] for memory in memories)
+            # Only what the NumPy form wrote counts: a kernel may also fill padding that nothing reads.
+            bits = f"u{ref.dtype.itemsize}"
+            written = np.flatnonzero((old.view(bits) != want.view(bits)) & np.isfinite(want.astype(float)))
+            tolerance = max(self._tolerance, dtypes.TOLERANCES.get(ref.dtype, _CODE_TOLERANCE))
+            if relative_error(got[written], want[written]) > tolerance:
+                at = written[worst_index(got[written], want[written])]
+                return f"element {at} of its buffer {name} is {float(got[at]):g}, not {float(want[at]):g}"
+        return None

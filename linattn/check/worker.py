@@ -1,0 +1,75 @@
+"""The process that loads a driver. It reads one job and answers with a stream of JSON lines."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from linattn import backends
+from linattn.check import trial, variants
+from linattn.check.case import Case
+from linattn.check.cases import CASES
+from linattn.check.inputs import cases_from
+from linattn.check.supervisor import Selection
+from linattn.errors import Error, InputError
+from linattn.executor.device import Device
+from linattn.executor.selection import device, find
+
+Events = Iterator[dict[str, Any]]
+
+
+def _list(spec: str, every: bool) -> Events:
+    for info in backends.discover(spec) if every else [find(spec)]:
+        facts = ("spec", "backend", "name", "kind", "driver")
+        yield {"device": {name: getattr(info, name) for name in facts}}
+
+
+def _describe(spec: str) -> Events:
+    caps = device(spec).caps
+    yield {"capabilities": dataclasses.asdict(caps) | {"features": sorted(caps.features)}}
+
+
+def _chosen(selection: Selection, opened: Device) -> list[tuple[Case, str]]:
+    if selection.inputs:
+        cases = cases_from(Path(selection.inputs), selection.ops, selection.params)
+    else:
+        cases = [case for case in CASES if case.op in selection.ops or not selection.ops]
+    if not selection.cases:
+        cases = [case for case in cases if selection.full or not case.full]
+        return list(variants.schedule(cases, opened, selection.full))
+    forms = variants.variants(opened)
+    chosen = [(case, form) for case in cases for form in forms if trial.label(case, form) in selection.cases]
+    if unknown := set(selection.cases) - {trial.label(*pair) for pair in chosen}:
+        raise InputError(f"--case is {min(unknown)!r}; this device has no such case for the ops given")
+    return chosen
+
+
+def _check(spec: str, selection: dict[str, Any], skip: int) -> Events:
+    yield from _describe(spec)
+    opened = device(spec)
+    forms = variants.variants(opened)
+    chosen = _chosen(Selection(**selection), opened)
+    yield {"total": len(chosen)}
+    for case, form in chosen[skip:]:
+        result = trial.announce(case, form, forms[form])
+        yield {"started": dataclasses.asdict(result)}
+        yield {"result": dataclasses.asdict(trial.judge(result, case, forms[form]))}
+
+
+def main() -> None:
+    # Drivers print to standard output, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    job = json.load(sys.stdin)
+    tasks: dict[str, Any] = {"list": _list, "describe": _describe, "check": _check}
+    try:
+        for event in tasks[job.pop("task")](**job):
+            print(json.dumps(event), file=answers)
+    except Error as error:
+        print(json.dumps({"refused": str(error)}), file=answers)
+    print(json.dumps({"done": True}), file=answers)
