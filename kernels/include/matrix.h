@@ -15,6 +15,7 @@
 //   matrix_row(e), matrix_column(e)   its place in the tile
 //   ROW_SLOT(e)                       the lane's first element in the same row: indexes per-row values
 //   row_max(x), row_sum(x)            over the lanes that share this lane's rows
+//   any_lane(condition)               whether it holds anywhere in the subgroup
 // matrix_operand.h turns an accumulator into an A operand.
 
 #define ELEMENTS (TILE * TILE / SUBGROUP)
@@ -58,6 +59,9 @@ INLINE float row_sum(float x) {
 
 #ifdef GLSL
 
+#extension GL_KHR_shader_subgroup_vote : require
+#define any_lane subgroupAny
+
 #ifdef HAS_BFLOAT
 #extension GL_EXT_bfloat16 : require
 #define Operand bfloat16_t
@@ -86,6 +90,13 @@ INLINE float row_sum(float x) {
 #else
 #define PTX_OPERAND "f16"
 #endif
+
+INLINE bool any_lane(bool condition) {
+    uint found;
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.any.pred p, p, -1; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(found) : "r"((uint)condition));
+    return found != 0;
+}
 
 // Each word of an operand is an 8 x 8 block: top left, bottom left, top right, bottom right.
 #define MatrixA uint4

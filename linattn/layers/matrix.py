@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
-
 import numpy as np
 
 from linattn import dtypes
+from linattn.backends.base import DeviceInfo
 from linattn.executor.device import Device
 from linattn.executor.graph import Graph
 from linattn.executor.kernel import Kernel
 from linattn.executor.plan import Plan
-from linattn.executor.runtime import Runtime
 from linattn.executor.tuning import Knob
 
 _SAME_OPERAND = 1 << 24
@@ -32,7 +30,7 @@ MATRIX_PROBE = Kernel(
     needs="subgroup matrix",
 )
 
-_probed: weakref.WeakKeyDictionary[Runtime, int] = weakref.WeakKeyDictionary()
+_probed: dict[DeviceInfo, int] = {}
 
 
 def encode(summed: np.ndarray, operand: np.ndarray) -> int:
@@ -65,7 +63,7 @@ def layout(device: Device) -> int:
     caps = device.caps
     if not {"subgroup", "matrix"} <= caps.features or caps.matrix_tile**2 < caps.subgroup_size:
         return 0
-    if device.runtime not in _probed:
-        _probed[device.runtime] = _PTX_LAYOUT if caps.language == "opencl" else probe(device)
-    found = _probed[device.runtime]
+    if device.info not in _probed:
+        _probed[device.info] = _PTX_LAYOUT if caps.language == "opencl" else probe(device)
+    found = _probed[device.info]
     return found if device.knob(IN_REGISTERS) else found & ~_SAME_OPERAND
