@@ -6,6 +6,8 @@ from linattn.errors import BackendError, Error, InputError, StateError
 from linattn.executor.device import Device
 from linattn.executor.selection import device, devices
 from linattn.recording import record
+from linattn.state.recurrent import RecurrentState
+from linattn.state.kv_cache import KVCache
 
 __all__ = [
     "Array",
@@ -13,6 +15,8 @@ __all__ = [
     "Device",
     "Error",
     "InputError",
+    "KVCache",
+    "RecurrentState",
     "StateError",
     "asarray",
     "device",

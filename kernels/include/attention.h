@@ -65,6 +65,12 @@ INLINE Tile find_tile(CONTEXT int group) {
 // The page that holds keys index * PAGE on. Only pages that overlap first_key..end_key are listed.
 INLINE int page_at(CONTEXT Tile t, int index) { return LDI(pages, t.page_list + index); }
 
+// The first block of `size` keys that is in sight and is this split's, which takes every p.splits-th.
+INLINE int first_block(CONTEXT Tile t, int size) {
+    const int block = t.first_key / size;
+    return block + (t.split + p.splits - block % p.splits) % p.splits;
+}
+
 // Of the tile's row r: its query in the sequence, its row in q, result and partial, and its mask.
 INLINE int query_of(CONTEXT Tile t, int r) { return (t.first_row + r) / p.share; }
 INLINE int row_of(CONTEXT Tile t, int r) {
@@ -107,4 +113,15 @@ INLINE float score_of(CONTEXT Tile t, int r, int key, float product) {
     const float bias = mask_bias(PASS t, mask_of(PASS t, r), key);
     if (as_uint(bias) == 0xff800000u) return HIDDEN;
     return (p.softcap != 0.0f ? capped(product * p.scale, p.softcap) : product * p.scale) + bias;
+}
+
+// Ends a launch for columns i to i + 3 of row r. Column 0 brings the row's top and total along.
+INLINE void store_row4(CONTEXT Tile t, int r, int i, float4 acc, float top, float total) {
+    const int row = row_of(PASS t, r), at = partial_at(PASS row, t.split);
+    if (p.direct != 0) {
+        store_output4(PASS row, i, acc * output_factor(PASS row, top, total));
+    } else {
+        ST4(partial, at + i, acc);
+        if (i == 0) ST4(partial, at + PARTIAL_STATS, make4(top, total, 0.0f, 0.0f));
+    }
 }

@@ -14,6 +14,7 @@
 #define DP ((D + 15) / 16 * 16)
 #define DVP ((DV + 15) / 16 * 16)
 #define QUANTISED(type) ((type) >= TYPE_I8)
+#define SMALLEST_RANGE 1e-30f  // what a quantiser divides by for a row of zeros
 #define K_WORDS (DP * TYPE_BYTES(K_TYPE) / 4)  // in a row
 #define V_WORDS (DVP * TYPE_BYTES(V_TYPE) / 4)
 

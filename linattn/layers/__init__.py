@@ -3,4 +3,5 @@
 Importing a module here declares its ops, kernels and tuning parameters.
 """
 
-from linattn.layers import copy, matrix, probes  # noqa: F401
+from linattn.layers import attention, copy, matrix, probes  # noqa: F401
+from linattn.layers.delta import stage_ops  # noqa: F401

@@ -1,0 +1,181 @@
+"""Planned attention calls: append the keys to pages, then run the queries against them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from linattn.errors import StateError
+from linattn.executor.device import Device
+from linattn.executor.memory import Buffer
+from linattn.layers.attention.append import KV_CACHE_UPDATE, Mover
+from linattn.layers.attention.attend import Attender, Pass, Query
+from linattn.layers.attention.steps import Step, backed
+from linattn.layers.base import Call, Spec
+from linattn.state.kv_cache import Contents, KVCache
+from linattn.state.page_format import FORMATS, PAGE, PageFormat
+from linattn.state.pages import ScratchStore, segment_pages
+
+_MAX_LENGTH = 2**30
+
+
+def page_format(
+    specs: Mapping[str, Spec], formats: tuple[str | None, str | None] = (None, None)
+) -> PageFormat:
+    k, v = specs["k"], specs["v"]
+    k_type, v_type = (FORMATS[name] if name else x.dtype for name, x in zip(formats, (k, v), strict=True))
+    return PageFormat(k.shape[2], k.shape[3], v.shape[3], k_type, v_type)
+
+
+class _Planned(NamedTuple):
+    """What a call needs for caches of one format."""
+
+    layout: PageFormat
+    mover: Mover
+    attender: Attender | None
+
+
+class _Schedule(NamedTuple):
+    """A call's launches on one cache. They serve `repeats` more such calls while `epoch` is the store's."""
+
+    planned: _Planned
+    appends: list[Step]
+    passes: list[Pass]
+    repeats: int
+    epoch: int
+
+
+class CachedCall(Call):
+    """Appends to a `KVCache`, and attends if `query` is given. That is planned for each format met."""
+
+    def __init__(
+        self,
+        device: Device,
+        outputs: Mapping[str, Spec],
+        specs: Mapping[str, Spec],
+        offsets: tuple[int, ...],
+        query: Callable[[PageFormat], Query] | None,
+    ) -> None:
+        super().__init__(device, outputs)
+        self._specs = {name: specs[name] for name in "kv"}
+        self._offsets = offsets
+        self._query = query
+        self._planned: dict[Any, _Planned] = {}
+
+    def _plan_for(self, formats: tuple[str | None, str | None]) -> _Planned:
+        layout = page_format(self._specs, formats)
+        segment_pages(self.device, layout)
+        attender = self._query and Attender(self.device, self._query(layout))
+        mover = Mover(self.device, KV_CACHE_UPDATE, layout, self._specs, self._offsets)
+        planned = self._planned[formats] = _Planned(layout, mover, attender)
+        return planned
+
+    def execute(self, buffers: dict[str, Buffer], state: KVCache) -> None:
+        planned = self._planned.get(state._formats) or self._plan_for(state._formats)
+        layout, mover, attender = planned
+        data = state._data
+        schedule = data and data.schedule
+        is_repeat = (
+            schedule is not None
+            and schedule.planned is planned
+            and data.step < schedule.repeats
+            and schedule.epoch == data.store.epoch
+        )
+        if not is_repeat:
+            data = state._open(self.device, layout, len(mover.counts))
+        lengths = tuple(map(operator.add, data.lengths, mover.counts))
+        longest = max(lengths, default=0)
+        if attender and attender.query.mask:
+            attender.query.mask.check(longest, self._specs["k"].shape[1])
+        if is_repeat:
+            data = Contents(data.device, data.store, lengths, data.pages, schedule, data.step + 1)
+            for step in schedule.appends:
+                step.launch(self.device.runtime, buffers, step=data.step)
+        else:
+            data = self._append(planned, data, lengths, buffers)
+        if attender:
+            attender.launch(data.schedule.passes, data.store, buffers, data.step, longest)
+        state._data = data
+
+    def _append(
+        self, planned: _Planned, data: Contents, lengths: tuple[int, ...], buffers: dict[str, Buffer]
+    ) -> Contents:
+        layout, mover, attender = planned
+        store = data.store
+        if max(lengths, default=0) > _MAX_LENGTH:
+            raise StateError(
+                f"state would hold {max(lengths)} tokens of a sequence; the limit is {_MAX_LENGTH}"
+            )
+        if store.segment_pages > segment_pages(self.device, layout):
+            raise StateError("state was made with a larger binding limit than this call's device has")
+        pages = [list(own) for own in data.pages]
+        parts = []
+        for part in mover.extend(data, pages):
+            parts.append(part)
+            for step in part:
+                step.launch(self.device.runtime, buffers, step=0)
+        passes = attender.passes(store, lengths, pages) if attender else []
+        # A repeat must find room in the one page that each sequence has just written.
+        growing = [
+            (start % PAGE, count) for start, count in zip(data.lengths, mover.counts, strict=True) if count
+        ]
+        repeats = min(((PAGE - slot) // count - 1 for slot, count in growing), default=PAGE)
+        if len(parts) > 1 or sum(step.values["runs"] for part in parts for step in part) > len(growing):
+            repeats = 0
+        schedule = _Schedule(planned, parts[0] if parts else [], passes, repeats, store.epoch)
+        return Contents(data.device, store, lengths, tuple(map(tuple, pages)), schedule)
+
+
+class ScratchPages:
+    """Pages that live for one call, and the launches that fill them."""
+
+    def __init__(self, device: Device, layout: PageFormat, sequences: int) -> None:
+        self.store = ScratchStore(device, layout)
+        self.data = Contents.empty(self.store, sequences)
+        self.steps: list[Step] = []
+
+    def append(self, specs: dict[str, Spec], offsets: tuple[int, ...]) -> None:
+        mover = Mover(self.store.device, KV_CACHE_UPDATE, self.store.layout, specs, offsets)
+        pages = [list(own) for own in self.data.pages]
+        self.steps += [step for part in mover.extend(self.data, pages) for step in part]
+        lengths = tuple(map(operator.add, self.data.lengths, mover.counts))
+        self.data = self.data._replace(lengths=lengths, pages=tuple(map(tuple, pages)))
+
+    def run(self, buffers: dict[str, Buffer], then: Callable[[], None] | None = None) -> None:
+        """Queues `steps`, and what `then` queues, while the pages have memory."""
+        runtime = self.store.device.runtime
+        with backed(runtime, self.store.segments(), self.store.page_bytes):
+            for step in self.steps:
+                step.launch(runtime, buffers, step=0)
+            if then:
+                then()
+
+
+class UncachedCall(Call):
+    """Attends to the call's own keys. They go through pages too, so that kernels know one layout."""
+
+    def __init__(
+        self,
+        device: Device,
+        outputs: Mapping[str, Spec],
+        specs: Mapping[str, Spec],
+        offsets: tuple[int, ...],
+        query: Callable[[PageFormat], Query],
+    ) -> None:
+        super().__init__(device, outputs)
+        layout = page_format(specs)
+        self._attender = Attender(device, query(layout))
+        if mask := self._attender.query.mask:
+            mask.check(specs["k"].shape[1], specs["k"].shape[1])
+        self._pages = ScratchPages(device, layout, len(offsets) - 1)
+        self._pages.append({name: specs[name] for name in "kv"}, offsets)
+        data = self._pages.data
+        self._passes = self._attender.passes(data.store, data.lengths, data.pages)
+        self._longest = max(data.lengths, default=0)
+
+    def execute(self, buffers: dict[str, Buffer], state: None) -> None:
+        store = self._pages.store
+        self._pages.run(
+            buffers, lambda: self._attender.launch(self._passes, store, buffers, 0, self._longest)
+        )

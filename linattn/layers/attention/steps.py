@@ -1,0 +1,70 @@
+"""Launches on pages: a plan, with the table and the segments that one launch of it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.executor.device import Device
+from linattn.executor.graph import Graph, Ref
+from linattn.executor.memory import Buffer
+from linattn.executor.plan import Plan
+from linattn.executor.runtime import Runtime
+from linattn.executor.tuning import Knob
+from linattn.layers.attention.fold import SEGMENTS
+from linattn.state.pages import Segment
+
+SEGMENT_SLOTS = Knob("attention_segments", 8, (1, 2, 4, 8), ("attention-decode-f16",))
+_OTHER_BUFFERS = 7
+
+
+def segment_slots(device: Device) -> int:
+    """How many segments a launch binds."""
+    # Software Vulkan runs every arm of the branch that picks a segment.
+    default = 1 if (device.kind, device.caps.language) == ("cpu", "spirv") else SEGMENT_SLOTS.default
+    return max(
+        1, min(device.knobs.get(SEGMENT_SLOTS.name, default), device.caps.max_buffers - _OTHER_BUFFERS)
+    )
+
+
+def page_refs(graph: Graph) -> dict[str, Ref]:
+    """The table `pages` and the segments. A binding ends with its buffer, so one plan takes any size."""
+    names = ("pages", *SEGMENTS[: segment_slots(graph.device)])
+    return {name: graph.external(name, dtypes.INT32, graph.capacity(dtypes.INT32)) for name in names}
+
+
+class Step(NamedTuple):
+    plan: Plan
+    table: Buffer
+    segments: tuple[tuple[str, Segment], ...]
+    values: dict[str, Any]
+
+    @classmethod
+    def new(cls, device: Device, plan: Plan, table: Any, segments: Iterable[Segment], **values: Any) -> Step:
+        """Spare slots repeat a segment, so that more segments need no other kernel."""
+        used = list(segments)
+        used += used[:1] * (segment_slots(device) - len(used))
+        uploaded = device.runtime.upload(np.array(table, np.int32))
+        return cls(plan, uploaded, tuple(zip(SEGMENTS, used, strict=False)), values)
+
+    def launch(self, runtime: Runtime, buffers: dict[str, Buffer], **values: Any) -> None:
+        buffers["pages"] = self.table
+        for name, segment in self.segments:
+            buffers[name] = segment.buffer
+        runtime.launch(self.plan, buffers, self.values | values)
+
+
+@contextmanager
+def backed(runtime: Runtime, segments: Sequence[Segment], page_bytes: int) -> Iterator[None]:
+    """Lends pooled memory to scratch segments. Queued launches keep it for as long as they need it."""
+    try:
+        for segment in segments:
+            segment.buffer = runtime.pool.take(segment.count * page_bytes)
+        yield
+    finally:
+        for segment in segments:
+            segment.buffer = None
