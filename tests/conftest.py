@@ -1,5 +1,7 @@
 """The devices that tests run on."""
 
+import shutil
+
 import machine
 import pytest
 
@@ -73,3 +75,24 @@ def no_drivers(tmp_path):
     (tmp_path / "no-drivers").mkdir()
     nowhere = str(tmp_path / "no-drivers")
     return {"OCL_ICD_VENDORS": nowhere, "VK_DRIVER_FILES": nowhere, "VK_ICD_FILENAMES": nowhere}
+
+
+@pytest.fixture
+def plant(tmp_path):
+    """Changes a kernel in a copy of the checkout. Returns how to run a command there."""
+    for folder in ("linattn", "kernels", "shaders", "tools"):
+        shutil.copytree(machine.ROOT / folder, tmp_path / folder)
+    there = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path)}}
+
+    def change(kernel, old, new, backend="opencl"):
+        machine.open_device(backend)
+        path = tmp_path / f"kernels/{kernel}.cl"
+        assert path.read_text().count(old) == 1
+        path.write_text(path.read_text().replace(old, new))
+        if backend != "opencl":
+            glslang = {"GLSLANG": machine.vulkan_tool("glslang")}
+            built = machine.python("tools/build_shaders.py", kernel, cwd=tmp_path, env=glslang)
+            assert built.returncode == 0, built.stderr
+        return there
+
+    return change

@@ -15,6 +15,7 @@ from linattn.executor.device import Device
 from linattn.layers.base import OPS
 
 Arrays = dict[str, np.ndarray]
+Maker = Callable[[np.random.Generator], Arrays]
 
 # The inputs that have a token axis, which is axis 1 of each.
 _PER_TOKEN = ("q", "k", "v", "g", "beta", "qkv", "bcx")
@@ -26,7 +27,7 @@ class Case:
 
     op: str
     name: str
-    make: Callable[[np.random.Generator], Arrays]
+    make: Maker
     params: Mapping[str, Any] = field(default_factory=dict)
     full: bool = False
 

@@ -72,6 +72,8 @@ class GuardedRuntime(Runtime):
 
         Many Vulkan drivers drop a write outside the binding, which would hide it.
         """
+        if self.driver.caps.language == "host":  # NumPy refuses such a write itself
+            return dispatch
         limit = self.driver.caps.max_binding_bytes
         bindings = [
             (handle, base, min(size + GUARD_BYTES, self.pool.blocks[id(handle)].nbytes - base, limit))

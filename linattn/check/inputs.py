@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from linattn.api import run
 from linattn.arrays import to_host
 from linattn.check.case import Arrays, Case
+from linattn.check.variants import launches
 from linattn.errors import InputError
+from linattn.executor.selection import device
 from linattn.layers.base import OPS
 
 
@@ -52,20 +53,23 @@ def _ops_taking(names: set[str]) -> list[str]:
 def cases_from(path: Path, ops: Sequence[str], params: Mapping[str, Any]) -> list[Case]:
     """The file's arrays as the inputs of each op, and its scalars, then `params`, as the parameters.
 
-    With no `ops`, the op is the one whose inputs have those names and shapes.
+    With no `ops`, they go to every op whose inputs have those names and shapes.
     """
     contents = _read(path)
     arrays = {name: to_host(name, x, saturate=name == "mask") for name, x in contents.items() if x.ndim}
     params = {name: x.item() for name, x in contents.items() if not x.ndim} | dict(params)
+    if reserved := params.keys() & {"op", "inputs", "backend", "state"}:
+        raise InputError(f"{min(reserved)!r} is no parameter of an op")
     fitting, refusals = [], []
     for op in ops or _ops_taking(set(arrays)):
+        case = Case(op, "inputs", lambda _: arrays, params)
         try:
-            run(op, arrays, "numpy", **params)
-            fitting.append(op)
+            launches(case, arrays, device("numpy"))
+            fitting.append(case)
         except InputError as error:
             refusals.append(f"{op}: {error}")
     if refusals and (ops or not fitting):
         raise InputError(f"{path} does not fit {'; '.join(refusals)}")
     if not fitting:
         raise InputError(f"{path} holds {', '.join(arrays) or 'no array'}; no op has inputs of those names")
-    return [Case(op, "inputs", lambda _: arrays, params) for op in fitting]
+    return fitting

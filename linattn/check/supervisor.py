@@ -11,15 +11,21 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from linattn import backends
+from linattn.check.case import Case
+from linattn.check.cases import CASES
+from linattn.check.inputs import cases_from
 from linattn.check.trial import Result
-from linattn.errors import BackendError
+from linattn.errors import BackendError, InputError
 
 _CRASHES_PER_DEVICE = 3
 _START_SECONDS = 60  # at least this long is allowed outside a case
+_EXIT_SECONDS = 10  # for a driver to finish writing its cache of kernels
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,12 @@ class Selection:
     full: bool = False
     inputs: str | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
+
+    def candidates(self) -> list[Case]:
+        """The cases of the chosen ops, or those of the user's file."""
+        if self.inputs is not None:
+            return cases_from(Path(self.inputs), self.ops, self.params)
+        return [case for case in CASES if case.op in self.ops or not self.ops]
 
     def command(self, result: Result) -> str:
         """The command that runs one case again."""
@@ -89,6 +101,8 @@ def _events(timeout: float, **job: Any) -> Iterator[dict[str, Any]]:
             while line := lines.get(timeout=patience):
                 event = json.loads(line)
                 if "done" in event:
+                    with suppress(subprocess.TimeoutExpired):
+                        worker.wait(_EXIT_SECONDS)
                     return
                 if "refused" in event:
                     raise BackendError(event["refused"])
@@ -99,6 +113,15 @@ def _events(timeout: float, **job: Any) -> Iterator[dict[str, Any]]:
             raise _Hung(f"the driver gave no answer in {patience:g} s and was stopped") from None
         finally:
             worker.kill()
+
+
+def refusal(selection: Selection) -> Report | None:
+    """A report of why the user's file cannot be checked on any device, if that is so."""
+    try:
+        selection.candidates()
+    except InputError as error:
+        return Report(problems=[str(error)])
+    return None
 
 
 def survey(specs: Sequence[str], timeout: float) -> Report:

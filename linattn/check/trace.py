@@ -11,6 +11,7 @@ from linattn.accuracy import relative_error
 from linattn.backends.base import Dispatch
 from linattn.backends.numpy import NumpyDriver
 from linattn.check.guards import GuardedRuntime
+from linattn.errors import BackendError
 from linattn.executor import sources
 from linattn.executor.device import Device
 from linattn.executor.graph import Launch
@@ -38,23 +39,21 @@ class TracingRuntime(GuardedRuntime):
         super().__init__(device)
         self._tolerance = tolerance
         self._first: Divergence | None = None
-        self._launched: list[Launch] = []
+        self._uncompared: list[str] = []
 
     def divergence(self) -> Divergence:
         """The first launch seen to be wrong; failing that, the kernels that could not be compared."""
         if self._first:
             return self._first
-        fused = [launch.kernel.name for launch in self._launched if launch.kernel.host is None]
-        if fused:
-            return Divergence(" or ".join(dict.fromkeys(fused)), "")
+        if self._uncompared:
+            return Divergence(" or ".join(dict.fromkeys(self._uncompared)), "")
         return Divergence("unknown", "each launch is right when it runs alone")
 
     def flush(self) -> None:
         pending, self.pending = self.pending, []
         for plan, bound, values in pending:
             for launch, dispatch, *_ in plan.dispatches(bound, values, self._absent):
-                self._launched.append(launch)
-                self._step(launch, self.widened(dispatch))
+                self._step(launch, dispatch)
 
     def _contents(self, dispatch: Dispatch) -> list[np.ndarray]:
         """Host copies of the bindings. Those that share memory on the device share it here."""
@@ -63,11 +62,11 @@ class TracingRuntime(GuardedRuntime):
             if id(handle) not in copies:
                 copies[id(handle)] = np.empty(self.pool.blocks[id(handle)].nbytes, np.uint8)
                 self.driver.read(handle, 0, copies[id(handle)])
-        return [copies[id(handle)][base : base + size // 4 * 4] for handle, base, size in dispatch.bindings]
+        return [copies[id(handle)][base : base + size] for handle, base, size in dispatch.bindings]
 
     def _step(self, launch: Launch, dispatch: Dispatch) -> None:
         before = [] if self._first else self._contents(dispatch)
-        batch = self.driver.prepare([dispatch])
+        batch = self.driver.prepare([self.widened(dispatch)])
         self.driver.submit(batch)
         self.driver.discard(batch)
         if before and (fault := self._overrun(launch, dispatch) or self._mismatch(launch, dispatch, before)):
@@ -81,12 +80,14 @@ class TracingRuntime(GuardedRuntime):
 
     def _mismatch(self, launch: Launch, dispatch: Dispatch, expected: list[np.ndarray]) -> str | None:
         kernel = launch.kernel
-        if kernel.host is None:
-            return None
         before = [memory.copy() for memory in expected]
-        with np.errstate(all="ignore"):
-            program = sources.program(kernel, NumpyDriver.caps, launch.constants, launch.features)
-            program.code(expected, dispatch.push)
+        try:
+            with np.errstate(all="ignore"):
+                program = sources.program(kernel, NumpyDriver.caps, launch.constants, launch.features)
+                program.code(expected, dispatch.push)
+        except (BackendError, NotImplementedError):  # there is no NumPy form, or none for this launch
+            self._uncompared.append(kernel.name)
+            return None
         scalars = dict(zip(kernel.int_fields, kernel.push.unpack(dispatch.push), strict=False))
         buffers = zip(kernel.buffers, launch.refs, before, expected, self._contents(dispatch), strict=True)
         for name, ref, *memories in buffers:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from linattn.backends.base import Capabilities, Dispatch, Driver, Program
-from linattn.check.case import Case
+from linattn.check.case import Arrays, Case
 from linattn.errors import Error
 from linattn.executor.device import Device
 from linattn.executor.graph import Launch
@@ -82,42 +82,70 @@ class _PlanningRuntime(Runtime):
     def flush(self) -> None:
         pending, self.pending = self.pending, []
         for plan, bound, values in pending:
-            self.launches += [step[0] for step in plan.dispatches(bound, values, self._absent)]
+            steps = plan.dispatches(bound, values, self._absent)
+            self.launches += [launch._replace(work=work) for launch, *_, work in steps]
 
 
-def launches(case: Case, inputs: dict[str, np.ndarray], device: Device) -> list[Launch]:
+class _WatchedKnobs(dict[str, int]):
+    """Notes which tuning parameters the plans depend on."""
+
+    def __init__(self, values: dict[str, int]) -> None:
+        super().__init__(values)
+        self.consulted: set[str] = set()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.consulted.add(name)
+        return super().get(name, default)
+
+
+class _Planner(Device):
+    """Plans as a device does, and runs nothing."""
+
+    runtime: _PlanningRuntime
+    knobs: _WatchedKnobs
+
+    def __init__(self, device: Device) -> None:
+        matrix.layout(device)  # measured once on the real device, since plans depend on it
+        super().__init__(device.info, _PlanningRuntime(device.caps), device.caps, device.knobs)
+        self.knobs = _WatchedKnobs(device.knobs)
+
+
+def launches(case: Case, inputs: Arrays, device: Device) -> list[Launch]:
     """What a case would launch on a device. None of it is compiled or run."""
-    matrix.layout(device)  # measured once on the real device, since plans depend on it
-    runtime = _PlanningRuntime(device.caps)
-    case.run(inputs, Device(device.info, runtime, device.caps, device.knobs))
-    return runtime.launches
+    planner = _Planner(device)
+    case.run(inputs, planner)
+    return planner.runtime.launches
 
 
 def schedule(cases: Iterable[Case], device: Device, full: bool) -> Iterator[tuple[Case, str]]:
     """Each case with the name of a variant to run it on.
 
     Every case runs on the device as it is. Compiling is what takes the time, so a case runs on another
-    variant only if it reaches a kernel there that none has before. With `full`, new constants are reason
-    enough, though only once for each tuning value.
+    variant only if it reaches a kernel there that none has before. With `full`, the default cases also
+    run where their constants are new: on each variant, but only once for each tuning value.
     """
-    forms, cases = variants(device), list(cases)
     inputs = {case: case.inputs() for case in cases}
+    consulted: dict[tuple[Case, Capabilities], set[str]] = {}
     kernels: set[tuple[Any, ...]] = set()
     pipelines: set[tuple[Any, ...]] = set()
-    for name, form in forms.items():
+    for name, form in variants(device).items():
+        retuned = {knob for knob, _ in form.knobs.items() - device.knobs.items()}
         wants_constants = full
-        for case in cases:
-            if case.full and "=" in name:
+        for case in inputs:
+            if retuned and (case.full or not retuned & consulted[case, form.caps]):
                 continue
+            planner = _Planner(form)
             try:
-                planned = launches(case, inputs[case], form)
+                case.run(inputs[case], planner)
+                is_refused = False
             except Error:
-                planned = None  # running the case reports why
-            reached = {(x.kernel, x.features) for x in planned or ()}
-            compiled = {(x.kernel, x.features, x.constants) for x in planned or ()}
-            is_new = reached - kernels or (wants_constants and compiled - pipelines)
-            if name == NATIVE or planned is None or is_new:
+                is_refused = not case.full  # running it reports why
+            consulted.setdefault((case, form.caps), planner.knobs.consulted)
+            reached = {(x.kernel, x.features) for x in planner.runtime.launches}
+            compiled = {(x.kernel, x.features, x.constants) for x in planner.runtime.launches}
+            has_new_constants = wants_constants and not case.full and compiled - pipelines
+            if name == NATIVE or is_refused or reached - kernels or has_new_constants:
                 kernels |= reached
                 pipelines |= compiled
-                wants_constants = full and "=" not in name
+                wants_constants = full and not retuned
                 yield case, name

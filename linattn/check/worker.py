@@ -7,14 +7,11 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from linattn import backends
 from linattn.check import trial, variants
 from linattn.check.case import Case
-from linattn.check.cases import CASES
-from linattn.check.inputs import cases_from
 from linattn.check.supervisor import Selection
 from linattn.errors import Error, InputError
 from linattn.executor.device import Device
@@ -35,10 +32,7 @@ def _describe(spec: str) -> Events:
 
 
 def _chosen(selection: Selection, opened: Device) -> list[tuple[Case, str]]:
-    if selection.inputs:
-        cases = cases_from(Path(selection.inputs), selection.ops, selection.params)
-    else:
-        cases = [case for case in CASES if case.op in selection.ops or not selection.ops]
+    cases = selection.candidates()
     if not selection.cases:
         cases = [case for case in cases if selection.full or not case.full]
         return list(variants.schedule(cases, opened, selection.full))

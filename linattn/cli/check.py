@@ -50,11 +50,11 @@ def main(specs: tuple[str, ...], listing: bool, timeout: float | None, as_json: 
     if selection.params and not selection.inputs:
         raise click.UsageError("--param needs --inputs")
     timeout = timeout or (600 if selection.full or selection.inputs or selection.cases else 120)
-    report = supervisor.survey(specs, timeout)
+    report = supervisor.refusal(selection) or supervisor.survey(specs, timeout)
     if listing:
         supervisor.describe(report, timeout)
     else:
-        if not specs and all(device["backend"] == "numpy" for device in report.devices):
+        if all(device["backend"] == "numpy" for device in report.devices):
             report.problems += report.absent.values()
         for device in report.devices:
             with printing.progress(device) as advance:

@@ -1,0 +1,167 @@
+"""Cases of the delta rule, the convolutions and their stages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from linattn.check.case import Arrays, Case, Maker, StatefulCase
+from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from linattn.layers.base import OPS
+from linattn.reference.delta import l2_norm
+
+_TAPS = 4
+
+
+def _normal(rng: np.random.Generator, dtype: np.dtype = FLOAT32, **shapes: tuple[int, ...]) -> Arrays:
+    return {name: rng.standard_normal(shape, np.float32).astype(dtype) for name, shape in shapes.items()}
+
+
+def _gates(rng: np.random.Generator, batch: int, tokens: int, heads: int) -> Arrays:
+    """Even heads remember for hundreds of tokens. Odd ones now and then forget everything."""
+    g = -0.02 * rng.random((batch, tokens, heads), np.float32)
+    g[:, :, 1::2] = -20 * rng.random(g[:, :, 1::2].shape, np.float32) ** 8
+    return {"g": g, "beta": rng.random(g.shape, np.float32)}
+
+
+def _rule(
+    tokens: int,
+    dtype: np.dtype = FLOAT32,
+    *,
+    batch: int = 1,
+    heads: tuple[int, int] = (1, 2),
+    widths: tuple[int, int] = (32, 32),
+    without: str = "",
+    channel_gates: bool = False,
+) -> Maker:
+    def make(rng: np.random.Generator) -> Arrays:
+        keys = (batch, tokens, heads[0], widths[0])
+        inputs = _normal(rng, dtype, q=keys, k=keys, v=(batch, tokens, heads[1], widths[1]))
+        inputs["k"] = l2_norm(inputs["k"])["out"].astype(dtype)
+        inputs |= _gates(rng, batch, tokens, heads[1]) | _normal(
+            rng, initial_state=(batch, heads[1], *widths)
+        )
+        if channel_gates:
+            inputs["g"] = inputs["g"][..., None] * rng.random((*inputs["g"].shape, widths[0]), np.float32)
+        return {name: x for name, x in inputs.items() if name not in without.split()}
+
+    return make
+
+
+def _repeated_key(rng: np.random.Generator) -> Arrays:
+    """The worst case for inverting a chunk's matrix."""
+    inputs = _rule(128)(rng)
+    inputs["k"][:], inputs["beta"][:], inputs["g"][:] = inputs["k"][:, :1], 0.99, 0
+    return inputs
+
+
+def _closed_gates(rng: np.random.Generator) -> Arrays:
+    inputs = _rule(70)(rng)
+    inputs["g"][:, :, 0], inputs["g"][:, 5::31, 1] = -27.6, -np.inf
+    return inputs
+
+
+def _layer(
+    name: str,
+    tokens: int,
+    dtype: np.dtype = FLOAT32,
+    *,
+    heads: tuple[int, int] = (1, 2),
+    widths: tuple[int, int] = (32, 32),
+    taps: int = _TAPS,
+    batch: int = 1,
+    offsets: tuple[int, ...] = (),
+    params: dict[str, Any] | None = None,
+    **more: Any,
+) -> Case:
+    """A case of `linear_attention`. With `steps` it goes through a state; otherwise it is given one."""
+    channels, rows = 2 * heads[0] * widths[0] + heads[1] * widths[1], len(offsets[1:]) or batch
+    params = {"num_k_heads": heads[0], "head_k_dim": widths[0], **(params or {})}
+
+    def make(rng: np.random.Generator) -> Arrays:
+        qkv = (batch, channels, tokens) if params.get("channels_first") else (batch, tokens, channels)
+        inputs = _normal(rng, dtype, qkv=qkv, conv_weight=(channels, taps), conv_bias=(channels,))
+        if "steps" not in more:
+            inputs |= _normal(
+                rng, conv_state=(rows, channels, taps - 1), initial_state=(rows, heads[1], *widths)
+            )
+        packed = {"cu_seqlens": np.array(offsets, np.int32)} if offsets else {}
+        return inputs | _gates(rng, batch, tokens, heads[1]) | packed
+
+    return (StatefulCase if "steps" in more else Case)("linear_attention", name, make, params, **more)
+
+
+def _convolution(name: str, parts: int, tokens: int, dtype: np.dtype = FLOAT32, **inputs: bool) -> Maker:
+    """`name` has `parts` of 40 channels each. Other inputs are there unless set to False."""
+    shapes = {
+        name: (2, tokens, 40 * parts),
+        "conv_weight": (40, _TAPS),
+        "conv_bias": (40,),
+        "conv_state": (2, 40, _TAPS - 1),
+    }
+    return lambda rng: _normal(rng, dtype, **{key: shapes[key] for key in shapes if inputs.get(key, True)})
+
+
+_CHUNK_STAGES = ("chunk_g_cumsum", "chunk_neumann", "chunk_correct_v", "chunk_qk")
+_SCAN_STAGES = ("chunk_vnew", "chunk_output", "chunk_state_update")  # these take one chunk
+
+
+def _stage(op: str) -> Case:
+    """A stage, given what the reference makes of the stages before it."""
+
+    def make(rng: np.random.Generator) -> Arrays:
+        known = _rule(70 if op in _CHUNK_STAGES else 61, batch=2)(rng)
+        known["S"] = known["initial_state"]
+        for stage in _CHUNK_STAGES + _SCAN_STAGES:
+            inputs = {name: known[name] for name in OPS[stage].inputs}
+            if stage == op:
+                break
+            known |= {name: x.astype(np.float32) for name, x in OPS[stage].reference(**inputs).items()}
+        return inputs
+
+    return Case(op, "f32", make)
+
+
+_RULE = "gated_delta_rule"
+_TYPES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
+_RECURRENT, _CHUNKED, _STAGED = ({"mode": mode} for mode in ("recurrent", "chunked", "staged"))
+_MODES = {"recurrent": _RECURRENT, "chunked": _CHUNKED, "staged": _STAGED}
+_WIDE: dict[str, Any] = {"heads": (2, 4), "widths": (128, 128), "full": True}
+
+CASES = [
+    Case("conv_silu", "f32", _convolution("x", 1, 37)),
+    Case("conv_state_update", "short-prompt", _convolution("x", 1, 2, conv_weight=False, conv_bias=False)),
+    Case("l2_norm", "f32", lambda rng: {"x": _rule(37)(rng)["q"] * np.array([[1e-5], [1]], np.float32)}),
+    *map(_stage, _CHUNK_STAGES + _SCAN_STAGES),
+    Case("short_conv", "f16", _convolution("bcx", 3, 37, FLOAT16)),
+    StatefulCase("short_conv", "generate", _convolution("bcx", 3, 4, conv_state=False), steps=(2, 1, 1)),
+    Case(_RULE, "recurrent", _rule(37, batch=2), _RECURRENT),
+    Case(_RULE, "chunked", _rule(150, batch=2), _CHUNKED),
+    Case(_RULE, "staged", _rule(70), _STAGED),
+    Case(_RULE, "repeated-key", _repeated_key, _CHUNKED),
+    Case(_RULE, "closed-gates", _closed_gates, _CHUNKED),
+    Case(_RULE, "channel-gates", _rule(70, channel_gates=True)),
+    *(_layer(f"chunked-{name}", 150, dtype, params=_CHUNKED) for name, dtype in _TYPES.items()),
+    _layer("packed", 68, offsets=(0, 1, 1, 3, 68), params=_CHUNKED),
+    _layer("generate", 22, FLOAT16, batch=2, steps=(20, 1, 1)),
+    _layer("rewind", 12, steps=(9, 1, 1, -4, 5), settings={"history": 8}),
+    *(
+        _layer(f"wide-{name}", 332, dtype, steps=(330, 1, 1), params=_CHUNKED, **_WIDE)
+        for name, dtype in _TYPES.items()
+    ),
+    _layer("wide-recurrent", 67, params=_RECURRENT, **_WIDE),
+    _layer("staged", 81, FLOAT16, params=_STAGED, full=True),
+    _layer("channels-first", 67, batch=3, taps=1, params={"channels_first": True}, full=True),
+    _layer("odd-widths", 68, BFLOAT16, heads=(2, 6), widths=(21, 35), taps=16, steps=(66, 1, 1), full=True),
+    *(
+        Case(_RULE, f"odd-{mode}", _rule(129, FLOAT16, batch=3, heads=(2, 6), widths=(20, 36)), params, True)
+        for mode, params in _MODES.items()
+    ),
+    Case(_RULE, "widest", _rule(65, widths=(256, 256)), _CHUNKED, True),
+    Case(_RULE, "no-gate", _rule(130, without="g"), _CHUNKED | {"use_qk_l2norm": True}, True),
+    Case(_RULE, "no-delta", _rule(130, without="beta"), _CHUNKED | {"delta": False}, True),
+    Case(_RULE, "4096-recurrent", _rule(4096), _RECURRENT, True),
+    Case(_RULE, "65537-tokens", _rule(65537, heads=(1, 1), widths=(16, 16)), full=True),
+    Case("short_conv", "long", _convolution("bcx", 3, 4099, BFLOAT16), full=True),
+]
