@@ -6,8 +6,10 @@ from linattn.errors import BackendError, Error, InputError, StateError
 from linattn.executor.device import Device
 from linattn.executor.selection import device, devices
 from linattn.recording import record
-from linattn.state.recurrent import RecurrentState
+from linattn.state.files import load
 from linattn.state.kv_cache import KVCache
+from linattn.state.model import ModelState
+from linattn.state.recurrent import RecurrentState
 
 __all__ = [
     "Array",
@@ -16,11 +18,13 @@ __all__ = [
     "Error",
     "InputError",
     "KVCache",
+    "ModelState",
     "RecurrentState",
     "StateError",
     "asarray",
     "device",
     "devices",
+    "load",
     "ops",
     "record",
     "run",

@@ -1,0 +1,155 @@
+"""Whatever is done to a model's state, it equals a fresh run over the tokens that survive."""
+
+import itertools
+
+import hybrid
+import machine
+from hybrid import HISTORY
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import linattn
+
+# Around the convolution's width, the history, and a chunk or page of 64.
+COUNTS = st.sampled_from([1, 0, 2, 3, 7, HISTORY, HISTORY + 1, 30, 63, 65])
+PER_SEQUENCE = st.lists(COUNTS, min_size=4, max_size=4)
+INDEX = st.integers(0, 11)
+
+
+class Branch:
+    """A state, its device, its sequences, and how far back each is sure to reach."""
+
+    def __init__(self, model, device, sequences=(), reach=()):
+        self.model, self.device, self.sequences, self.reach = model, device, list(sequences), list(reach)
+
+    def copy(self, model, device=None):
+        return Branch(model, device or self.device, self.sequences, self.reach)
+
+
+class Editing(RuleBasedStateMachine):
+    def __init__(self, devices, folder):
+        super().__init__()
+        self.devices, self.folder = devices, folder
+        self.tokens = itertools.count()
+        spilling = linattn.KVCache(memory_limit=16384, spill_dir=folder)
+        self.now = Branch(hybrid.new_model(**{"kv-spilled": spilling}), devices[0])
+        self.others, self.snapshots = [], []
+
+    def _append(self, counts, packed=False):
+        now = self.now
+        more = [list(itertools.islice(self.tokens, count)) for count in counts]
+        now.sequences = hybrid.extend(now.model, now.device, now.sequences, more, packed)
+        before = now.reach or [0] * len(counts)
+        now.reach = [min(HISTORY, reach + count) for reach, count in zip(before, counts, strict=True)]
+
+    @initialize(counts=st.lists(COUNTS, min_size=1, max_size=3))
+    def prefill(self, counts):
+        self._append(counts)
+
+    @rule(count=COUNTS)
+    def append(self, count):
+        self._append([count] * len(self.now.sequences))
+
+    @rule(counts=PER_SEQUENCE)
+    def append_packed(self, counts):
+        self._append(counts[: len(self.now.sequences)], packed=True)
+
+    @rule(steps=st.integers(1, 2 * HISTORY))
+    def decode(self, steps):
+        for _ in range(steps - 1):
+            more = [[next(self.tokens)] for _ in self.now.sequences]
+            hybrid.feed(self.now.model, self.now.device, more)
+            self.now.sequences = [old + new for old, new in zip(self.now.sequences, more, strict=True)]
+            self.now.reach = [min(HISTORY, reach + 1) for reach in self.now.reach]
+        self.append(1)
+
+    def _rewind(self, n, counts):
+        now = self.now
+        try:
+            now.model.rewind(n)
+        except linattn.StateError:
+            assert any(count > reach for count, reach in zip(counts, now.reach, strict=True))
+            return
+        assert all(count <= min(HISTORY, len(old)) for count, old in zip(counts, now.sequences, strict=True))
+        now.sequences = [old[: len(old) - count] for count, old in zip(counts, now.sequences, strict=True)]
+        now.reach = [max(0, reach - count) for count, reach in zip(counts, now.reach, strict=True)]
+
+    @rule(n=st.integers(0, HISTORY + 2))
+    def rewind(self, n):
+        self._rewind(n, [n] * len(self.now.sequences))
+
+    @rule(wanted=st.lists(st.integers(0, HISTORY), min_size=4, max_size=4))
+    def rewind_each(self, wanted):
+        counts = [min(pair) for pair in zip(wanted, self.now.reach, strict=False)]
+        self._rewind(counts, counts)
+
+    @rule()
+    def snapshot(self):
+        self.snapshots.append(self.now.copy(self.now.model.snapshot()))
+
+    @precondition(lambda self: self.snapshots)
+    @rule(index=INDEX)
+    def restore(self, index):
+        kept = self.snapshots[index % len(self.snapshots)]
+        self.now.model.restore(kept.model)
+        self.now = kept.copy(self.now.model)
+
+    @rule()
+    def fork(self):
+        self.others.append(self.now.copy(self.now.model.fork()))
+
+    @precondition(lambda self: self.others)
+    @rule(index=INDEX)
+    def switch(self, index):
+        index %= len(self.others)
+        self.now, self.others[index] = self.others[index], self.now
+
+    @rule(picks=st.lists(INDEX, min_size=1, max_size=4))
+    def select(self, picks):
+        now = self.now
+        rows = [pick % len(now.sequences) for pick in picks]
+        now.model.select(rows)
+        now.sequences, now.reach = [now.sequences[row] for row in rows], [now.reach[row] for row in rows]
+
+    @rule(index=INDEX)
+    def save_and_load(self, index):
+        device = self.devices[index % len(self.devices)]
+        self.now.model.save(self.folder / "state.safetensors")
+        self.others.append(self.now)
+        self.now = self.now.copy(linattn.load(self.folder / "state.safetensors", device), device)
+
+    @invariant()
+    def equals_a_fresh_run(self):
+        hybrid.assert_holds(self.now.model, self.now.sequences)
+
+    def teardown(self):
+        for branch in self.others:
+            hybrid.assert_holds(branch.model, branch.sequences)
+
+
+def _run(devices, folder, examples):
+    options = settings(
+        max_examples=examples,
+        stateful_step_count=25,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(lambda: Editing(devices, folder), settings=options)
+
+
+def test_any_edits_equal_a_fresh_run(backend, tmp_path):
+    _run([backend], tmp_path, 25 if backend.backend == "numpy" else 10)
+
+
+def test_edits_continue_on_other_backends(tmp_path):
+    _run([machine.open_device(spec) for spec in ("opencl", "vulkan", "numpy")], tmp_path, 10)
