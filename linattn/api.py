@@ -16,8 +16,6 @@ from linattn.executor.selection import Backend, resolve
 from linattn.layers.base import OPS, Call, Request, Spec
 from linattn.state.base import LayerState
 
-_PLANNED_CALLS = 256
-
 
 def ops() -> dict[str, dict[str, Any]]:
     """Each op's `description`, `inputs`, `outputs` and `parameters`, by name."""
@@ -75,14 +73,11 @@ def run(
     with runtime.lock:
         key = tuple(signature)
         try:
-            call = device.calls.get(key)
+            call = device.calls[key]
+        except KeyError:
+            call = device.cached(key, lambda: _plan(op, device, values, params, state))
         except TypeError:  # an unhashable argument, which planning refuses by name
-            call = None
-        if call is None:
             call = _plan(op, device, values, params, state)
-            if len(device.calls) >= _PLANNED_CALLS:
-                del device.calls[next(iter(device.calls))]
-            device.calls[key] = call
         values.pop("cu_seqlens", None)
         if resident is None:
             return _run_from_host(call, values, state)

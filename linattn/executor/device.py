@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from linattn.backends.base import Capabilities, DeviceInfo
 from linattn.executor.runtime import Runtime
 from linattn.executor.tuning import Knob
+
+_PLANNED_CALLS = 256
 
 
 class Device:
@@ -44,6 +46,15 @@ class Device:
         with self.runtime.lock:
             self.calls.clear()
             self.runtime.trim()
+
+    def cached(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+        """The planned call or plan under `key`, made now if it is not among the recent ones."""
+        if key not in self.calls:
+            made = make()
+            if len(self.calls) >= _PLANNED_CALLS:
+                del self.calls[next(iter(self.calls))]
+            self.calls[key] = made
+        return self.calls[key]
 
     def knob(self, knob: Knob) -> int:
         return self.knobs.get(knob.name, knob.default)

@@ -95,7 +95,7 @@ class Graph:
             "GROUP": group,
             "SUBGROUP": self.caps.subgroup_size if "subgroup" in features else 0,
             "TILE": self.caps.matrix_tile if "matrix" in features else 0,
-            **{name: int(given[name]) for name in kernel.constants},
+            **{name: int(given[name]) for name in kernel.constants if name in given},
         }
 
     def _obstacle(self, kernel: Kernel, group: int, constants: dict[str, int]) -> str | None:
@@ -113,7 +113,7 @@ class Graph:
         return None
 
     def fits(self, kernel: Kernel, group: int, **constants: Any) -> bool:
-        """Whether the device can run the kernel with this group size and these constants."""
+        """Whether the device can run the kernel with this group size and the constants that size its arrays."""
         return self._obstacle(kernel, group, self._constants(kernel, group, constants)) is None
 
     def launch(
@@ -126,6 +126,8 @@ class Graph:
         """
         if unknown := given.keys() - kernel.arguments:
             raise TypeError(f"{kernel.name} declares no {sorted(unknown)}")
+        if missing := kernel.arguments - given.keys() - set(kernel.buffers):
+            raise TypeError(f"{kernel.name} needs {sorted(missing)}")
         if groups == 0:
             return
         constants = self._constants(kernel, group, given)

@@ -84,9 +84,8 @@ class Plan:
         known = dict(zip(self.variables, values, strict=True))
         alignment, max_groups = self.caps.alignment, self.caps.max_groups
         for launch, pipeline, bindings in self._steps:
-            groups, work, *scalars = (
-                known[x.name] if type(x) is Var else x for x in (launch.groups, launch.work, *launch.scalars)
-            )
+            operands: tuple[Any, ...] = (launch.groups, launch.work, *launch.scalars)
+            groups, work, *scalars = [known[x.name] if type(x) is Var else x for x in operands]
             if not groups:
                 continue
             ranges, firsts = [], []

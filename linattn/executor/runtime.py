@@ -126,6 +126,8 @@ class Runtime:
         driver = self.driver
         if self._profile is not None:
             for names, dispatches in self._submissions(pending):
+                # Independent launches could overlap, and then look faster than one is alone.
+                dispatches = [dispatch._replace(barrier=True) for dispatch in dispatches]
                 labels = names if self._profile.each else [" ".join(dict.fromkeys(names))]
                 self._profile.times += zip(labels, driver.time(dispatches, self._profile.each), strict=True)
             return

@@ -16,6 +16,7 @@ from linattn.executor.device import Device
 from linattn.executor.graph import Graph, Ref
 from linattn.executor.memory import Buffer
 from linattn.executor.plan import Plan
+from linattn.layers.slabs import Sequences
 
 # Every op, by name.
 OPS: dict[str, Op] = {}
@@ -173,7 +174,7 @@ class Request:
                 size == (int(axis) if axis.isdecimal() else dims.setdefault(axis, size))
                 for axis, size in zip(axes, actual, strict=True)
             ):
-                self.dims = dims
+                self.dims.update(dims)
                 return
         expected = " or ".join(
             "[" + ", ".join(f"{axis}={self.dims[axis]}" if axis in self.dims else axis for axis in axes) + "]"
@@ -213,13 +214,19 @@ class Request:
             )
         return tuple(offsets.tolist())
 
+    def sequences(self, source: str) -> Sequences:
+        """The sequences of the input `source`, whose B and T are known. Their number becomes S."""
+        offsets = self.offsets(self.within("B", source, 1), self.dims["T"])
+        self.dims["S"] = len(offsets) - 1
+        return Sequences(offsets)
+
     def shape(self, axes: str) -> tuple[int, ...]:
         return tuple(self.dims[axis] for axis in axes.split(","))
 
 
-def refs(graph: Graph, specs: Mapping[str, Spec], prefix: str = "") -> dict[str, Ref]:
-    """The graph's externals for these arrays."""
-    return {name: graph.external(prefix + name, spec.dtype, spec.size) for name, spec in specs.items()}
+def refs(specs: Mapping[str, Spec], prefix: str = "") -> dict[str, Ref]:
+    """A graph's externals for these arrays."""
+    return {name: Ref(prefix + name, spec.dtype, spec.size) for name, spec in specs.items()}
 
 
 # The buffer of an output goes by its name behind this prefix, since an input can have the same name.

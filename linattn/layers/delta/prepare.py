@@ -1,0 +1,78 @@
+"""The pass that convolves and normalises q, k and v for the GPU prefill kernels."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from linattn import dtypes
+from linattn.executor.graph import Graph, Ref
+from linattn.executor.kernel import Kernel
+from linattn.executor.tuning import Knob
+from linattn.layers.conv.launches import INPUT_BUFFERS, INPUT_CONSTANTS, INPUT_INTS
+from linattn.layers.delta.rule import Rule, power_of_two
+from linattn.layers.slabs import Slab, span_table
+
+PREPARE = Kernel(
+    "delta_prepare",
+    reads=f"{INPUT_BUFFERS} conv_weight conv_bias k v spans",
+    writes="prepared factors",
+    ints=f"{INPUT_INTS} key_heads heads",
+    constants=f"{INPUT_CONSTANTS} K V KP VP NORM CHUNK LANES RUN",
+    shared={"partial": ("float2", "CHUNK * (LANES + 1)"), "multipliers": ("float", "CHUNK")},
+)
+
+# Tokens that an invocation convolves: more re-read fewer inputs, and take more registers.
+RUN = Knob("delta.prepare_run", 8, (4, 8, 16), ("delta-prefill-f32", "delta-prefill-f16"))
+
+
+class Prepared(NamedTuple):
+    rows: Ref
+    factors: Ref | None
+    chunks: Ref  # the table of spans, one for each chunk
+    count: int  # of chunks
+
+
+def stride(rule: Rule, multiple: int = 1) -> int:
+    """The elements of one prepared token, when each head is padded to a multiple."""
+    return 2 * rule.key_heads * (rule.K - rule.K % -multiple) + rule.heads * (rule.V - rule.V % -multiple)
+
+
+def _geometry(graph: Graph, rule: Rule, chunk: int, multiple: int) -> tuple[int, dict[str, int]]:
+    padded_key, padded_value = (width - width % -multiple for width in (rule.K, rule.V))
+    lanes = power_of_two(-(-max(padded_key, padded_value) // 4))
+    group = max(chunk, lanes, graph.group_size(max(1, chunk * lanes // graph.device.knob(RUN))))
+    shape = {
+        "KP": padded_key,
+        "VP": padded_value,
+        "CHUNK": chunk,
+        "LANES": lanes,
+        "RUN": chunk * lanes // group,
+    }
+    return group, shape
+
+
+def fits(graph: Graph, rule: Rule, chunk: int, multiple: int = 1) -> bool:
+    group, shape = _geometry(graph, rule, chunk, multiple)
+    return graph.fits(PREPARE, group, **shape)
+
+
+def add_prepare(graph: Graph, rule: Rule, slab: Slab, chunk: int, multiple: int = 1) -> Prepared:
+    """With a `multiple`, the rows are for matrix units: padded, in float16, with factors."""
+    chunks = slab.chunks(chunk)
+    all_heads, tokens = 2 * rule.key_heads + rule.heads, len(chunks) * chunk
+    rows = graph.scratch(dtypes.FLOAT16 if multiple > 1 else dtypes.FLOAT32, tokens * stride(rule, multiple))
+    factors = graph.scratch(dtypes.FLOAT32, tokens * all_heads) if multiple > 1 else None
+    table = span_table(graph, chunks)
+    group, shape = _geometry(graph, rule, chunk, multiple)
+    given = rule.inputs(slab) | shape
+    graph.launch(
+        PREPARE,
+        len(chunks) * all_heads,
+        group,
+        30.0 * rows.size,
+        spans=table,
+        prepared=rows,
+        factors=factors,
+        **given,
+    )
+    return Prepared(rows, factors, table, len(chunks))

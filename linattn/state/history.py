@@ -1,0 +1,206 @@
+"""How a recurrent state rewinds: one checkpoint that lags behind, and a journal of the tokens since.
+
+The journal keeps each token's key, gate and what it wrote along the key, so replaying it is the
+rule without its correction, S = exp(g) S + k ⊗ w, and needs neither weights nor parameters. When
+the journal is full, its oldest tokens are folded into the checkpoint by the same replay.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.errors import StateError
+from linattn.executor.device import Device
+from linattn.executor.graph import Graph, Ref
+from linattn.executor.memory import Buffer
+from linattn.executor.plan import Plan
+from linattn.layers.conv.launches import Conv, add_conv_state_recall
+from linattn.layers.delta import choice
+from linattn.layers.delta.rule import Rule
+from linattn.layers.journal import Journal
+from linattn.layers.slabs import Sequences
+from linattn.state.contents import Contents, Layout, allocate, gather
+
+
+class Ring(NamedTuple):
+    """The sizes of a journal. The token at position n of a sequence is in slot n % slots."""
+
+    layout: Layout
+    reach: int  # the state's `history`
+    gates: int  # for each head
+
+    @property
+    def interval(self) -> int:
+        """Tokens folded at once. The spare slots also hold the inputs that the convolution needs."""
+        return 64 if self.reach >= 64 else 16
+
+    @property
+    def slots(self) -> int:
+        return self.reach - self.reach % -self.interval + self.interval
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """The parts of a slot, in order. Padding keeps the keys of every slot aligned."""
+        layout = self.layout
+        rule = {
+            "k": layout.key_heads * layout.key_dim,
+            "written": layout.value_heads * layout.value_dim,
+            "g": layout.value_heads * self.gates,
+        }
+        return rule | {"padding": -(sum(rule.values()) + layout.channels) % 4, "conv": layout.channels}
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.layout.sequences, self.slots, sum(self.widths.values())
+
+    def journal(self, steps_cursor: bool = False) -> Journal:
+        rows, slots, stride = self.shape
+        cursor, following = (Ref(name, dtypes.INT32, rows) for name in ("cursor", "next_cursor"))
+        ring = Ref("journal", dtypes.FLOAT32, rows * slots * stride)
+        return Journal(ring, cursor, slots, stride, following if steps_cursor else None)
+
+
+class History(NamedTuple):
+    ring: Ring
+    journal: Buffer
+    checkpoint: Buffer
+    bases: tuple[int, ...]  # each sequence's length at its checkpoint
+    peaks: tuple[int, ...]  # the longest that each was before a rewind
+    # The slot of each sequence's next token. It is on the device, and a decode step writes the
+    # next one there, so that successive steps are the same recorded commands.
+    cursor: Buffer
+    spare_cursor: Buffer
+    room: int  # tokens that every sequence can take before a fold
+
+
+def _cursor(device: Device, ring: Ring, lengths: Sequence[int]) -> Buffer:
+    return device.runtime.upload(np.array([length % ring.slots for length in lengths], np.int32))
+
+
+def assemble(
+    data: Contents,
+    ring: Ring,
+    journal: Buffer,
+    checkpoint: Buffer,
+    bases: Sequence[int],
+    peaks: Sequence[int],
+) -> Contents:
+    """`data` with a history made of these parts."""
+    room = min(ring.slots + base - length for base, length in zip(bases, data.lengths, strict=True))
+    cursor, spare = (_cursor(data.device, ring, data.lengths) for _ in range(2))
+    return data._replace(
+        past=History(ring, journal, checkpoint, tuple(bases), tuple(peaks), cursor, spare, room)
+    )
+
+
+def begin(data: Contents, ring: Ring) -> Contents:
+    journal, checkpoint = (
+        allocate(data.device, shape, zeroed=True) for shape in (ring.shape, ring.layout.state_shape)
+    )
+    return assemble(data, ring, journal, checkpoint, data.lengths, data.lengths)
+
+
+def _replay_plan(device: Device, ring: Ring, parts: tuple[tuple[int, int], ...]) -> Plan:
+    """Advances the buffer `state` by (first slot, count) tokens of each sequence's journal."""
+    graph, layout, widths, journal = Graph(device), ring.layout, ring.widths, ring.journal()
+    rule = Rule(
+        *layout[3:],
+        Conv(None, widths["k"]),
+        k=journal.ring,
+        v=journal.ring[widths["k"] :],
+        g=journal.ring[widths["k"] + widths["written"] :],
+        gates=ring.gates,
+        state=layout.state_ref("state"),
+        stride=journal.stride,
+    )
+    offsets = tuple(row * ring.slots for row in range(layout.sequences + 1))
+    to_the_end = [(first, min(first + count, ring.slots)) for first, count in parts]
+    wrapped = [(0, max(0, first + count - ring.slots)) for first, count in parts]
+    for slots in (to_the_end, wrapped):
+        ranges = tuple(
+            (offset + start, offset + end) for offset, (start, end) in zip(offsets, slots, strict=False)
+        )
+        if any(end > start for start, end in ranges):
+            choice.add_rule(graph, rule, Sequences(offsets, ranges), "auto")
+    return Plan(graph)
+
+
+def _replay(device: Device, past: History, state: Buffer, lengths: Sequence[int]) -> None:
+    """Advances `state`, which equals the checkpoint, to the given lengths."""
+    ring = past.ring
+    parts = tuple(
+        (base % ring.slots, length - base) for base, length in zip(past.bases, lengths, strict=True)
+    )
+    if ring.layout.value_heads and any(count for _, count in parts):
+        plan = device.cached((ring, parts), lambda: _replay_plan(device, ring, parts))
+        device.runtime.launch(plan, {"journal": past.journal, "state": state})
+
+
+def advance(
+    data: Contents,
+    grown: tuple[int, ...],
+    longest: int,
+    gates: int,
+    steps_cursor: bool,
+    buffers: dict[str, Buffer],
+) -> History:
+    """Makes room for a call that takes the sequences to `grown`, and names the buffers that it needs.
+
+    Returns the history as it will be after that call.
+    """
+    assert data.past is not None
+    ring, journal, checkpoint, bases, peaks, cursor, spare, room = data.past
+    if gates != ring.gates:
+        raise StateError(f"state has a history with {ring.gates} gates for each head; the call has {gates}")
+    room -= longest
+    if room < 0 or longest > ring.reach:
+        folded, moved = [], []
+        for base, length, end in zip(bases, data.lengths, grown, strict=True):
+            earliest = end - ring.reach
+            is_full = earliest <= length and end - base > ring.slots
+            folded.append(earliest - earliest % ring.interval if is_full else base)
+            moved.append(
+                earliest if earliest > length else folded[-1]
+            )  # the call itself moves that checkpoint
+        _replay(data.device, data.past, checkpoint, folded)
+        bases = tuple(moved)
+        room = min(ring.slots + base - end for base, end in zip(bases, grown, strict=True))
+    buffers["journal"], buffers["checkpoint"] = journal, checkpoint
+    buffers["cursor"], buffers["next_cursor"] = cursor, spare
+    cursor, spare = (spare, cursor) if steps_cursor else (_cursor(data.device, ring, grown), spare)
+    return History(ring, journal, checkpoint, bases, peaks, cursor, spare, room)
+
+
+def rewound(data: Contents, counts: tuple[int, ...]) -> Contents:
+    past, device, layout = data.past, data.device, data.layout
+    if past is None:
+        raise StateError(
+            "cannot rewind a state made with history=0: use RecurrentState(history=n) or snapshot()"
+        )
+    ring = past.ring
+    peaks = tuple(map(max, past.peaks, data.lengths))
+    allowed = tuple(min(n, ring.reach + n - peak) for n, peak in zip(data.lengths, peaks, strict=True))
+    if any(count > most for count, most in zip(counts, allowed, strict=True)):
+        raise StateError(f"cannot rewind {counts} tokens: history={ring.reach} still reaches back {allowed}")
+    lengths = tuple(length - count for length, count in zip(data.lengths, counts, strict=True))
+    state = gather(device, past.checkpoint, 1, [0])
+    _replay(device, past, state, lengths)
+    # The new convolution state goes to the spare buffer, whose contents mean nothing to `data`.
+    result = Contents(device, layout, lengths, data.spare, data.conv, state)
+    result = assemble(result, ring, past.journal, past.checkpoint, past.bases, peaks)
+    assert result.past is not None
+    known = tuple(min(length, layout.conv_width) for length in lengths)
+    plan = device.cached((ring, "recall", known), lambda: _recall_plan(device, ring, known))
+    device.runtime.launch(plan, {"journal": past.journal, "cursor": result.past.cursor, "conv": result.conv})
+    return result
+
+
+def _recall_plan(device: Device, ring: Ring, lengths: tuple[int, ...]) -> Plan:
+    graph, layout = Graph(device), ring.layout
+    conv = Conv(None, layout.channels, layout.conv_width, next_state=layout.conv_ref("conv"))
+    add_conv_state_recall(graph, conv, ring.journal(), lengths)
+    return Plan(graph)

@@ -1,0 +1,86 @@
+"""Random inputs for the recurrent layers, and the comparison with their references."""
+
+import numpy as np
+
+import linattn
+from linattn.accuracy import relative_error
+from linattn.dtypes import TOLERANCES
+from linattn.layers.base import OPS
+
+MODES = ["recurrent", "chunked", "staged"]
+
+
+def gates(rng, shape):
+    """Log decays: even heads remember for long, odd ones mix that with gates down to -20."""
+    weak = -rng.uniform(0, 0.02, shape)
+    odd = (np.arange(shape[2]) % 2).reshape(-1, *[1] * (len(shape) - 3))
+    return np.where(odd * rng.random(shape) > 0.7, -rng.uniform(0, 20, shape), weak).astype(np.float32)
+
+
+def rule_inputs(seed=0, B=1, T=40, Hk=1, Hv=2, K=16, V=16, dtype=np.float32, rows=None):
+    rng = np.random.default_rng(seed)
+    k = rng.standard_normal((B, T, Hk, K))
+    return {
+        "q": rng.standard_normal((B, T, Hk, K)).astype(dtype),
+        "k": (k / np.linalg.norm(k, axis=-1, keepdims=True)).astype(dtype),
+        "v": rng.standard_normal((B, T, Hv, V)).astype(dtype),
+        "g": gates(rng, (B, T, Hv)),
+        "beta": rng.uniform(0, 1.95, (B, T, Hv)).astype(np.float32),
+        "initial_state": rng.standard_normal((rows or B, Hv, K, V)).astype(np.float32),
+    }
+
+
+def layer_inputs(seed=0, B=1, T=40, Hk=1, Hv=2, K=16, V=16, W=4, dtype=np.float32, rows=None):
+    """The inputs and parameters of `linear_attention`."""
+    rng, D = np.random.default_rng(seed), 2 * Hk * K + Hv * V
+    rule = rule_inputs(seed, B, T, Hk, Hv, K, V, dtype, rows)
+    inputs = {
+        "qkv": rng.standard_normal((B, T, D)).astype(dtype),
+        "conv_weight": rng.uniform(-1, 1, (D, W)).astype(np.float32),
+        "conv_bias": rng.uniform(-0.3, 0.3, D).astype(np.float32),
+        "conv_state": rng.standard_normal((rows or B, D, W - 1)).astype(np.float32),
+    }
+    return inputs | {name: rule[name] for name in ("g", "beta", "initial_state")}, {
+        "num_k_heads": Hk,
+        "head_k_dim": K,
+    }
+
+
+def conv_inputs(seed=0, B=1, T=20, H=12, W=3, dtype=np.float32, rows=None):
+    rng = np.random.default_rng(seed)
+    return {
+        "bcx": rng.standard_normal((B, T, 3 * H)).astype(dtype),
+        "conv_weight": rng.uniform(-1, 1, (H, W)).astype(np.float32),
+        "conv_bias": rng.uniform(-1, 1, H).astype(np.float32),
+        "conv_state": rng.standard_normal((rows or B, H, W - 1)).astype(np.float32),
+    }
+
+
+def without_states(inputs):
+    return {name: x for name, x in inputs.items() if name not in ("conv_state", "initial_state")}
+
+
+def tokens(inputs, start, end):
+    """The inputs of a stateful call on some of the tokens."""
+    return {n: x if n.startswith("conv_") else x[:, start:end] for n, x in without_states(inputs).items()}
+
+
+def reference(op, inputs, **params):
+    params.pop("mode", None)
+    return OPS[op].reference(**inputs, **params)
+
+
+def assert_close(result, expected, dtype=np.float32):
+    error = relative_error(result, expected)
+    assert error <= TOLERANCES[np.dtype(dtype)], f"relative error {error:.2e}"
+
+
+def check(op, inputs, device, **params):
+    """Runs an op, holds every output to the reference and returns the outputs."""
+    result, expected = linattn.run(op, inputs, device, **params), reference(op, inputs, **params)
+    dtype = next(iter(inputs.values())).dtype
+    assert result.keys() == expected.keys()
+    for name in result:
+        assert result[name].dtype == (dtype if name == "out" else np.float32)
+        assert_close(result[name], expected[name], dtype)
+    return result
