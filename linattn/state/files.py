@@ -85,7 +85,7 @@ def _replacing(path: Path) -> Iterator[Path]:
 def save(state: State, path: str | os.PathLike[str]) -> None:
     """Writes a state. Whatever happens, `path` is afterwards the old file or the new one."""
     target = _path(path)
-    named = state.items() if isinstance(state, ModelState) else [(None, state)]
+    named: Any = state.items() if isinstance(state, ModelState) else [(None, state)]
     layers, tensors = [], {}
     for index, (name, layer) in enumerate(named):
         about, arrays = layer._export()

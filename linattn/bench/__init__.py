@@ -1,0 +1,1 @@
+"""What `linattn-bench` runs: workloads, their timing, a device's limits and the tuner. Not public."""

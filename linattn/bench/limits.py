@@ -1,0 +1,100 @@
+"""Measures the memory bandwidth and the arithmetic rates that bound every workload on a device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.bench.timing import COLD_BYTES, device_seconds, repeat, stopwatch
+from linattn.bench.workloads import Workload
+from linattn.executor.device import Device
+from linattn.executor.graph import Graph, Var
+from linattn.executor.kernel import Kernel
+from linattn.executor.plan import Plan
+from linattn.layers.probes import PROBE_COPY, PROBE_FMA, PROBE_MATRIX
+
+_MOST_ROUNDS = 4096
+_LAUNCH_SECONDS = 0.004
+
+
+class Limits(NamedTuple):
+    copy: float  # bytes read and written per second
+    fma: float  # float32 operations per second
+    matrix: float | None  # 16-bit operations per second on matrix units
+
+    def share(self, workload: Workload, seconds: float) -> tuple[float, str]:
+        """The least time that the device's limits allow, over `seconds`, and which limit sets it."""
+        rate = max(self.fma, self.matrix or 0) if workload.dtype.itemsize == 2 else self.fma
+        floor, bound = max((workload.nbytes / self.copy, "memory"), (workload.flops / rate, "arithmetic"))
+        return floor / seconds, bound
+
+
+def _best(measure: Callable[[], float]) -> float:
+    return min(repeat(measure, 0.1))
+
+
+def _launch(device: Device, plan: Plan, buffers: dict[str, Any], **values: int) -> float:
+    def launch() -> None:
+        device.runtime.launch(plan, buffers, values)
+        device.runtime.flush()
+
+    return device_seconds(device, launch)
+
+
+def _copy_rate(device: Device, words: np.ndarray) -> float:
+    graph = Graph(device)
+    run = 256 if device.kind == "cpu" else 1
+    words = words[: graph.capacity(dtypes.INT32) // (4 * run) * (4 * run)]
+    source, target = (graph.external(name, dtypes.INT32, words.size) for name in ("source", "target"))
+    graph.launch_items(PROBE_COPY, words.size // (4 * run), source=source, target=target, RUN=run)
+    plan, first = Plan(graph), device.runtime.upload(words, False)
+    # A CPU also reads the memory that it writes, so there a state updated in place moves faster.
+    seconds = min(
+        _best(functools.partial(_launch, device, plan, {"source": first, "target": second}))
+        for second in (device.runtime.pool.take(words.nbytes, False), first)
+    )
+    return 2 * words.nbytes / seconds
+
+
+def _loop_rate(device: Device, kernel: Kernel, flops: float, **given: Any) -> float:
+    """The rate of a kernel that does `flops` per invocation and round. The rounds grow to fill a launch."""
+    items = 2**19 if device.kind == "gpu" else 2**12
+    graph = Graph(device)
+    result = graph.external("result", dtypes.FLOAT32, items)
+    graph.launch_items(kernel, items, result=result, rounds=Var("rounds"), **given)
+    launch = functools.partial(_launch, device, Plan(graph), {"result": device.runtime.pool.take(4 * items)})
+    rounds = 4
+    launch(rounds=rounds)  # some drivers compile at the first launch
+    while rounds < _MOST_ROUNDS and min(launch(rounds=rounds), launch(rounds=rounds)) < _LAUNCH_SECONDS:
+        rounds *= 2
+    return flops * items * rounds / _best(functools.partial(launch, rounds=rounds))
+
+
+def _host_limits(words: np.ndarray) -> Limits:
+    target, square = np.empty_like(words), np.random.default_rng(0).random((1024, 1024), np.float32)
+    copy = _best(lambda: stopwatch(lambda: np.copyto(target, words)))
+    product = _best(lambda: stopwatch(lambda: square @ square))
+    return Limits(2 * words.nbytes / copy, 2 * 1024**3 / product, None)
+
+
+def measure(device: Device) -> Limits:
+    caps = device.caps
+    nbytes = COLD_BYTES if device.kind == "gpu" else COLD_BYTES // 2
+    words = np.resize(np.random.default_rng(0).integers(2**31, size=2**16 + 1, dtype=np.int32), nbytes // 4)
+    if caps.language == "host":
+        return _host_limits(words)
+    # How many chains fill the pipelines without spilling depends on the register file.
+    lanes, counts = (16, (6, 12)) if "cpu" in caps.features else (4, (3, 8))
+    fma = max(
+        _loop_rate(device, PROBE_FMA, 16.0 * lanes * chains, factor=0.999, step=0.37, CHAINS=chains)
+        for chains in counts
+    )
+    matrix = None
+    if Graph(device).fits(PROBE_MATRIX, 128, CHAINS=4, LAYOUT=0):
+        flops = 4 * 2.0 * caps.matrix_tile**3 / caps.subgroup_size
+        matrix = _loop_rate(device, PROBE_MATRIX, flops, CHAINS=4, LAYOUT=0)
+    return Limits(_copy_rate(device, words), fma, matrix)

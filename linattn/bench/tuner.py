@@ -1,0 +1,120 @@
+"""Searches the tuning parameters of a device, one at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from linattn.bench.timing import Bench
+from linattn.bench.workloads import Workload
+from linattn.errors import Error
+from linattn.executor.device import Device
+from linattn.executor.tuning import KNOBS, Knob
+
+# A candidate must be this much faster, twice, to replace the value in force; less is noise.
+_GAIN = 0.97
+
+
+class Trial(NamedTuple):
+    knob: str
+    value: int
+    ratio: float | None  # its time over that of the value in force; None if it was rejected
+    verdict: str
+
+
+class WrongResultError(Error):
+    """A candidate computed something else than the reference."""
+
+
+class _Watched(dict[str, int]):
+    """Tuning values that note which of them plans ask for."""
+
+    def __init__(self, values: Mapping[str, int]) -> None:
+        super().__init__(values)
+        self.asked: set[str] = set()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.asked.add(name)
+        return super().get(name, default)
+
+
+def _checked(workload: Workload, device: Device) -> Bench:
+    bench = Bench(workload, device)
+    if not bench.ok:
+        raise WrongResultError(f"the error is {bench.error:.1e} on {workload}; at most {workload.tolerance}")
+    return bench
+
+
+def _awkward(workload: Workload, seed: int) -> Workload:
+    """The same kernels on new data, with lengths that end inside a tile."""
+    tokens = workload.tokens if workload.tokens < 16 else workload.tokens * 5 // 8 | 3
+    past = workload.past and workload.past * 5 // 8 | 3
+    return dataclasses.replace(workload, tokens=tokens, past=past, seed=seed)
+
+
+class Tuner:
+    def __init__(self, device: Device, workloads: Mapping[str, Workload], seconds: float) -> None:
+        self.device, self.workloads, self.seconds = device, workloads, seconds
+        self.values: dict[str, int] = {}  # of the parameters searched so far
+        self._seeds = itertools.count(1)
+
+    def _time(self, names: Sequence[str], device: Device) -> float:
+        """The geometric mean of the workloads' times. Raises if any result is wrong."""
+        return statistics.geometric_mean(
+            statistics.median(_checked(self.workloads[name], device).device_times(self.seconds))
+            for name in names
+        )
+
+    def _variant(self, knob: Knob, value: int) -> Device:
+        return self.device.variant(self.values | {knob.name: value})
+
+    def _try(self, knob: Knob, value: int, names: Sequence[str], best: float) -> tuple[float, bool]:
+        """A candidate's time, and whether it wins."""
+        candidate = self._variant(knob, value)
+        seconds = self._time(names, candidate)
+        if seconds > best * _GAIN:
+            return seconds, False
+        for name in names:
+            _checked(_awkward(self.workloads[name], next(self._seeds)), candidate)
+        if best == float("inf"):
+            return seconds, True
+        rival = self._time(names, self._variant(knob, self.values[knob.name]))
+        seconds = self._time(names, candidate)
+        return seconds, seconds <= rival * _GAIN
+
+    def _search(self, knob: Knob, names: Sequence[str], report: Callable[[Trial], None]) -> None:
+        start = self.device.knob(knob)
+        current = self._variant(knob, start)
+        watched = current.knobs = _Watched(current.knobs)
+        try:
+            best = self._time(names, current)
+        except Error as error:
+            best = float("inf")
+            report(Trial(knob.name, start, None, f"rejected: {error}"))
+        else:
+            if knob.name not in watched.asked:  # this device runs other kernels
+                return
+            self.values[knob.name] = start
+            report(Trial(knob.name, start, 1.0, "in force"))
+        for value in knob.candidates:
+            if value == start:
+                continue
+            try:
+                seconds, wins = self._try(knob, value, names, best)
+            except Error as error:
+                report(Trial(knob.name, value, None, f"rejected: {error}"))
+                continue
+            report(Trial(knob.name, value, seconds / best, "faster" if wins else "not faster"))
+            if wins:
+                self.values[knob.name], best = value, seconds
+
+    def run(self, report: Callable[[Trial], None]) -> dict[str, int]:
+        """The best value of each parameter that affects the workloads on this device."""
+        for knob in KNOBS.values():
+            names = [name for name in knob.workloads if name in self.workloads]
+            if names and set(knob.needs.split()) <= self.device.caps.features:
+                self._search(knob, names, report)
+        return self.values

@@ -1,0 +1,132 @@
+"""`linattn-bench`: times the layers on each device, and tunes them for it."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+import linattn
+from linattn.bench import catalogue, limits, results
+from linattn.bench.tuner import Trial, Tuner
+from linattn.bench.workloads import Workload
+from linattn.executor import tuning
+
+Say = Callable[[str], None]
+
+_HEADER = f"{'workload':<23}{'device ms':>10}{'call ms':>10}{'GB/s':>9}{'GFLOP/s':>10}  {'of limit':<17}shape"
+
+
+def _devices(specs: Sequence[str]) -> list[linattn.Device]:
+    if specs:
+        return list(dict.fromkeys(linattn.device(spec) for spec in specs))
+    found = [info for info in linattn.devices() if info.backend in ("opencl", "vulkan")]
+    return [linattn.device(info) for info in found] or [linattn.device("numpy")]
+
+
+def _settings(assignments: Sequence[str]) -> dict[str, int]:
+    values = {}
+    for assignment in assignments:
+        name, _, value = assignment.partition("=")
+        if name not in tuning.KNOBS:
+            raise linattn.InputError(f"--set names {name!r}; expected one of {', '.join(tuning.KNOBS)}")
+        allowed = sorted({*tuning.KNOBS[name].candidates, tuning.KNOBS[name].default})
+        if value not in map(str, allowed):
+            raise linattn.InputError(f"--set gives {name} the value {value!r}; expected one of {allowed}")
+        values[name] = int(value)
+    return values
+
+
+def _line(result: dict[str, Any]) -> str:
+    if not result["ok"]:
+        return f"{result['workload']:<23}FAILED: {result['failure']}"
+    line = (
+        "{workload:<23}{device_ms:>10.4f}{call_ms:>10.4f}{gb_per_s:>9.2f}{gflop_per_s:>10.2f}"
+        "  {share:>4.0%} {bound:<12}{shape}".format(**result)
+    )
+    return line + "".join(f"\n  {name:<29}{ms:>10.4f}" for name, ms in result.get("kernels_ms", {}).items())
+
+
+def _tune(device: linattn.Device, workloads: dict[str, Workload], seconds: float, say: Say) -> dict[str, Any]:
+    trials = []
+
+    def report(trial: Trial) -> None:
+        trials.append(trial._asdict())
+        ratio = "" if trial.ratio is None else f"{trial.ratio:.2f}x the time, "
+        say(f"  {trial.knob} = {trial.value}: {ratio}{trial.verdict}")
+
+    values = Tuner(device, workloads, seconds).run(report)
+    path = str(tuning.store(device.info, values)) if values else None
+    say(f"stored {values} in {path}" if values else "nothing to tune for these workloads on this device")
+    return {"values": values, "file": path, "trials": trials}
+
+
+def _run(options: dict[str, Any], say: Say) -> dict[str, Any]:
+    patterns, ops, seconds = options["workload"], options["op"], options["seconds"]
+    names = catalogue.select(patterns, ops)
+    tuned = catalogue.select(patterns or ["*"], ops)
+    settings = _settings(options["set"])
+    report: dict[str, Any] = {"ok": True, "devices": [], "results": []}
+    for opened in _devices(options["backend"]):
+        device = opened.variant(settings)
+        workloads = catalogue.workloads(catalogue.sizes_for(device))
+        about: dict[str, Any] = {"device": device.spec, "name": device.name, "driver": device.info.driver}
+        say(f"{device.spec}: {device.name}, {device.info.driver}")
+        if options["tune"]:
+            about["tuning"] = _tune(device, {name: workloads[name] for name in tuned}, seconds / 2, say)
+            device = device.variant(about["tuning"]["values"])
+        found = limits.measure(device)
+        about |= {"copy_gb_per_s": found.copy / 1e9, "fma_gflop_per_s": found.fma / 1e9}
+        about["matrix_gflop_per_s"] = found.matrix and found.matrix / 1e9
+        matrix = f", matrix units {found.matrix / 1e9:.1f} GFLOP/s" if found.matrix else ""
+        say(f"limits: copy {found.copy / 1e9:.1f} GB/s, float32 {found.fma / 1e9:.1f} GFLOP/s{matrix}")
+        say(_HEADER)
+        report["devices"].append(about)
+        for name in names:
+            result = results.measure(name, workloads[name], device, found, seconds, options["kernels"])
+            report["results"].append(result)
+            report["ok"] &= result["ok"]
+            say(_line(result))
+        device.trim()
+        say("")
+    return report
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--backend", multiple=True, metavar="SPEC", help="A device. Default: each OpenCL and Vulkan one."
+)
+@click.option("--op", multiple=True, metavar="NAME", help="Only the workloads of this layer.")
+@click.option("--workload", multiple=True, metavar="NAME", help="Only this workload; * matches any text.")
+@click.option("--list", is_flag=True, help="List the workloads and exit.")
+@click.option("--tune", is_flag=True, help="First search the tuning parameters, and store the best.")
+@click.option("--set", multiple=True, metavar="NAME=VALUE", help="A tuning parameter's value for this run.")
+@click.option("--kernels", is_flag=True, help="Also give each kernel's time.")
+@click.option("--seconds", type=click.FloatRange(0, 600), default=0.2, help="Time spent on each figure.")
+@click.option("--json", is_flag=True, help="Print JSON instead of a table.")
+def main(**options: Any) -> None:
+    """Times linattn's layers, and sets each time against the device's measured limits.
+
+    Exits with 0 if every workload ran and was right, 1 if one was not, and 2 if it could not run.
+    """
+    if options["list"]:
+        workloads = catalogue.workloads(catalogue.GPU)
+        listed = {name: {"op": each.op, "shape": str(each)} for name, each in workloads.items()}
+        lines = [f"{name:<24}{each.op:<18}{each}" for name, each in workloads.items()]
+        click.echo(json.dumps(listed, indent=2) if options["json"] else "\n".join(lines))
+        return
+    try:
+        report = _run(options, (lambda _: None) if options["json"] else click.echo)
+    except (linattn.Error, OSError) as error:
+        click.echo(f"linattn-bench: {error}", err=True)
+        sys.exit(2)
+    if options["json"]:
+        click.echo(json.dumps(report, indent=2))
+    sys.exit(0 if report["ok"] else 1)
+
+
+if __name__ == "__main__":
+    main()
