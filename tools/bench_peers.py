@@ -1,0 +1,119 @@
+#!/usr/bin/env python3
+"""Times linattn and its peers in turn, checks that they agree, and holds each row to its target.
+
+On a CPU the peers are onnxruntime (with onnx) and PyTorch (with transformers). On an NVIDIA GPU they
+are flash-linear-attention and PyTorch's attention kernels. docs/performance.md gives the method.
+
+Exits with 1 if a contender failed or two disagreed; a missed target is only reported.
+"""
+
+from __future__ import annotations
+
+import datetime
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from peers.contender import cores
+from peers.contest import Contest
+from peers.rows import rows
+
+import linattn
+from linattn.bench import catalogue
+from linattn.executor.selection import find
+
+_VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
+
+
+def _devices(specs: tuple[str, ...]) -> list[Any]:
+    """The named devices; or the best GPU of each API; or OpenCL on the CPU. None is opened here."""
+    if specs:
+        found = list(dict.fromkeys(map(find, specs)))
+    else:
+        apis = {info.backend for info in linattn.devices() if info.kind == "gpu"}
+        found = [find(api) for api in ("opencl", "vulkan") if api in apis] or [find("opencl")]
+    if len({info.kind for info in found}) > 1:
+        raise linattn.InputError(
+            "--backend names both a CPU and a GPU; their peers differ, so run them apart"
+        )
+    return found
+
+
+def _lines(record: dict[str, Any]) -> str:
+    figures = record["linattn"] | record["peers"]
+    values = [
+        f"{name} FAILED"
+        if "failure" in figure
+        else f"{name} {figure['value']:.4g}" + (f" ({figure['note']})" if figure.get("note") else "")
+        for name, figure in figures.items()
+    ]
+    lines = [f"{record['name']}: {record['work']} [{record['unit']}]", "    " + " | ".join(values)]
+    if record["targets"]:
+        lines.append("    " + " | ".join(f"{t['text']}: {_VERDICTS[t['holds']]}" for t in record["targets"]))
+    lines += [f"    {name}: {each['failure'][:300]}" for name, each in figures.items() if "failure" in each]
+    return "\n".join(lines)
+
+
+def _write(report: dict[str, Any], path: Path | None) -> None:
+    if path is not None:
+        partial = path.with_name(path.name + ".tmp")
+        partial.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+        partial.replace(path)
+
+
+@click.command(help=__doc__, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--backend", multiple=True, metavar="SPEC", help="Default: each API's GPU, else CPU OpenCL.")
+@click.option("--row", multiple=True, metavar="NAME", help="Only this row; * matches any text.")
+@click.option("--skip", multiple=True, metavar="NAME", help="Not this row; * matches any text.")
+@click.option("--list", is_flag=True, help="List the rows and exit.")
+@click.option("--json", type=click.Path(dir_okay=False, path_type=Path), help="Rewritten after each row.")
+@click.option("--seconds", type=click.FloatRange(0, 60), help="Time spent on each turn of a contender.")
+@click.option("--retune", is_flag=True, help="Tune flash-linear-attention for other head counts too.")
+@click.option("--small", is_flag=True, help="Small sizes, to try the tool. The targets do not apply.")
+def main(**options: Any) -> None:
+    start = time.monotonic()
+    try:
+        devices = _devices(options["backend"])
+        gpu = devices[0].kind == "gpu"
+        sizes = catalogue.SOFTWARE if options["small"] else catalogue.GPU if gpu else catalogue.CPU
+        known = rows(sizes, gpu, options["retune"])
+        skipped = catalogue.matching("--skip", options["skip"], known)
+        names = catalogue.matching("--row", options["row"] or ["*"], known)
+    except linattn.Error as error:
+        raise click.UsageError(str(error)) from error
+    chosen = [known[name] for name in names if name not in skipped]
+    if options["list"]:
+        click.echo("\n".join(f"{row.name:<28}{row.work}" for row in chosen))
+        return
+
+    seconds = options["seconds"] if options["seconds"] is not None else 0.08 if gpu else 0.2
+    report: dict[str, Any] = {"date": datetime.date.today().isoformat(), "kind": devices[0].kind}
+    report |= {"cores": cores(), "small": options["small"], "contenders": {}, "rows": []}
+    _write(report, options["json"])
+    contest = Contest([info.spec for info in devices], chosen, gpu, seconds)
+    try:
+        report["contenders"] = contest.start()
+        for name, about in report["contenders"].items():
+            click.echo(f"{name}: {about.get('failure') or about['name'] + ', ' + about['version']}")
+        click.echo(f"ready after {time.monotonic() - start:.0f} s")
+        for row in chosen:
+            report["rows"].append(contest.run(row))
+            _write(report, options["json"])
+            click.echo(_lines(report["rows"][-1]))
+    finally:
+        contest.close()
+    verdicts = [target["holds"] for record in report["rows"] for target in record["targets"]]
+    counts = ", ".join(f"{verdicts.count(holds)} {word.lower()}" for holds, word in _VERDICTS.items())
+    click.echo(f"targets: {counts}; {time.monotonic() - start:.0f} s")
+    figures = [each for record in report["rows"] for each in (record["linattn"] | record["peers"]).values()]
+    sys.exit(any("failure" in figure for figure in figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""linattn as a contender."""
+
+from __future__ import annotations
+
+import linattn
+from linattn.bench import limits
+from linattn.bench.timing import Bench, Instance
+from linattn.bench.workloads import Workload
+from peers.contender import Entry, sample
+
+
+class Ours(Entry):
+    def __init__(self, spec: str, workload: Workload) -> None:
+        self._device = linattn.device(spec)
+        # On a CPU the peers take and return host arrays, so linattn does too.
+        self._bench = bench = Bench(workload, self._device, resident=self._device.kind == "gpu")
+        if not bench.ok:
+            raise ValueError(f"wrong result: the error is {bench.error:.1e}; at most {workload.tolerance}")
+        self.samples, self.error = [sample(bench.out)], bench.error
+
+    def measure(self, metric: str, seconds: float) -> dict[str, list[float]]:
+        if metric == "scratch":
+            self._device.trim()
+            self._bench.first.wall_seconds()
+            return {"scratch": [self._device.runtime.scratch_bytes]}
+        if metric == "device":
+            return {"rotated": self._bench.device_times(seconds)}
+        return {"call": self._bench.wall_times(seconds)}
+
+
+def enter(contender: str, workload: Workload) -> Entry:
+    return Ours(contender, workload)
+
+
+def describe(spec: str) -> dict[str, object]:
+    device = linattn.device(spec)
+    return {"name": device.name, "version": device.info.driver, "limits": limits.measure(device)._asdict()}
+
+
+def warm(spec: str, workloads: list[Workload]) -> None:
+    """Compiles the kernels. A failure is left for the workload's own row to report."""
+    for workload in workloads:
+        try:
+            past = workload.past_inputs() if workload.past else {}
+            Instance(workload, linattn.device(spec), workload.inputs(), past).call()
+        except linattn.Error:
+            continue

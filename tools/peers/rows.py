@@ -1,0 +1,203 @@
+"""The rows of the comparison, and the target that each is held to."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from linattn.bench import catalogue
+from linattn.bench.catalogue import Sizes
+from linattn.bench.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Target:
+    """linattn's figure may be at most `bound`, or `bound` times that of the fastest of `peers`.
+
+    With a `slack`, one device must meet that and the others come within `slack` times it.
+    """
+
+    text: str
+    bound: float
+    peers: tuple[str, ...] = ()
+    slack: float = 1.0
+
+    def holds(self, ours: Mapping[str, float | None], theirs: Mapping[str, float | None]) -> bool | None:
+        """None if a figure that it depends on is missing."""
+        needed = [*ours.values(), *(theirs.get(peer) for peer in self.peers)]
+        figures = [figure for figure in needed if figure is not None]
+        if len(figures) < len(needed):
+            return None
+        own, limit = figures[: len(ours)], self.bound * min(figures[len(ours) :], default=1.0)
+        return min(own) <= limit and max(own) <= limit * self.slack
+
+
+@dataclass(frozen=True)
+class Row:
+    """A workload's `metric`, for linattn and `peers`; or with `against`, its ratio to another's.
+
+    A `study` names a function of studies.py, and its further arguments, that measures it instead.
+    """
+
+    name: str
+    work: str
+    workload: Workload
+    targets: tuple[Target, ...] = ()
+    peers: tuple[str, ...] = ()
+    metric: str = "device"
+    against: Workload | None = None
+    study: tuple[Any, ...] = ()
+    unit: str = "ms"
+
+
+def _ms(bound: float) -> Target:
+    return Target(f"≤ {bound:g} ms", bound)
+
+
+def _on_one(text: str, bound: float, *peers: str) -> Target:
+    return Target(f"{text} on one API", bound, peers, slack=1.5)
+
+
+def _ratio(name: str, work: str, of: Workload, to: Workload, bound: float, metric: str) -> Row:
+    return Row(name, work, of, (Target(f"≤ {bound:g}x", bound),), metric=metric, against=to, unit="x")
+
+
+def _study(name: str, work: str, workload: Workload, bound: float, unit: str, *study: Any) -> Row:
+    text = f"≤ {bound:g}{unit}" if unit == "x" else f"≤ {bound:g} {unit}"
+    return Row(name, work, workload, (Target(text, bound),), study=study, unit=unit)
+
+
+def _gpu_rows(w: Mapping[str, Workload], retune: bool) -> list[Row]:
+    def timed(name: str, work: str, peers: tuple[str, ...], *targets: Target) -> Row:
+        workload: Any = w[name]
+        return Row(
+            name,
+            work.format(T=workload.tokens, B=workload.batch, N=workload.past + 1),
+            workload,
+            targets,
+            peers,
+        )
+
+    fla, sdpa = ("fla",), ("flash", "cudnn")
+    level = _on_one("≤ flash-linear-attention", 1, "fla")
+    thrice = _on_one("≥ 3x faster than flash-linear-attention", 1 / 3, "fla")
+    twice = Target("≥ 2x flash-linear-attention's recurrent kernel", 1 / 2, fla)
+    flash, cudnn = _on_one("≤ PyTorch flash", 1, "flash"), _on_one("≤ cuDNN", 1, "cudnn")
+    # flash-linear-attention tunes afresh for each number of heads.
+    retuned = fla if retune else ()
+    decode, short = w["delta-decode"], w["delta-short-f16"]
+    return [
+        timed("delta-prefill-f16", "Delta layer, float16, T={T}", fla, level),
+        timed("delta-short-f16", "Delta layer, float16, T={T}", fla, level),
+        Row(
+            "delta-short-call",
+            f"Delta layer, float16, T={short.tokens}, from Python",
+            short,
+            (thrice,),
+            fla,
+            "call",
+        ),
+        timed("delta-prefill-f32", "Delta layer, float32, T={T}", fla, _ms(2.1), twice, _on_one("≤ 1 ms", 1)),
+        timed("delta-decode", "Delta layer, decode, B={B}", fla, _ms(0.014), _on_one("≤ 0.007 ms", 0.007)),
+        Row("delta-decode-call", "Delta layer, decode, B=1, from Python", decode, (thrice,), fla, "call"),
+        timed("delta-decode-64", "Delta layer, decode, B={B}", fla, _ms(0.13), _on_one("≤ 0.105 ms", 0.105)),
+        timed("attention-prefill-f16", "Attention, float16, T={T}", sdpa, flash),
+        timed("attention-prefill-f32", "Attention, float32, T={T}", ("efficient",), _ms(6)),
+        timed("attention-decode-f16", "Attention, float16, decode at {N}", sdpa, _ms(0.08), cudnn),
+        _ratio(
+            "attention-decode-int8",
+            "Attention, decode: int8 cache over float16",
+            w["attention-decode-int8"],
+            w["attention-decode-f16"],
+            1,
+            "device",
+        ),
+        _study(
+            "first-result", "First result in a new process", w["delta-prefill-f16"], 5, "s", "first_result"
+        ),
+        timed("delta-odd-f16", "Delta layer, float16, T={T}", fla),
+        timed("delta-hv16-f16", "Delta layer, float16, T={T}, Hv=16", retuned),
+        timed("delta-hv48-f16", "Delta layer, float16, T={T}, Hv=48", retuned),
+        timed("attention-odd-f16", "Attention, float16, T={T}", sdpa),
+        timed("attention-d64-f16", "Attention, float16, T={T}, D=64", sdpa),
+        timed("attention-d256-f16", "Attention, float16, T={T}, D=256, Hq=16, Hkv=4", sdpa),
+    ]
+
+
+def _cpu_rows(w: Mapping[str, Workload]) -> list[Row]:
+    both = ("onnxruntime", "pytorch")
+
+    def timed(name: str, work: str, *targets: Target, **changes: Any) -> Row:
+        workload = dataclasses.replace(w[name.split("/")[0]], **changes)
+        work = work.format(T=workload.tokens, N=workload.past + 1)
+        return Row(name.replace("/", "-"), work, workload, targets, both, "call")
+
+    faster = [Target(f"≥ {times}x onnxruntime", 1 / times, ("onnxruntime",)) for times in (2, 3)]
+    near, level = Target("within 1.3x of the faster peer", 1.3, both), Target("≤ the faster peer", 1, both)
+    delta, attention, odd = "delta-prefill-f32", "attention-prefill-f32", w["delta-odd-f16"].tokens
+    return [
+        timed(delta, "Delta layer, T={T}", *faster),
+        timed("delta-decode", "Delta layer, decode", level),
+        timed(attention, "Attention, T={T}", near, level),
+        timed("attention-decode-f32", "Attention, decode at {N}", near, level),
+        timed(f"{delta}/odd", "Delta layer, T={T}", tokens=odd),
+        timed(f"{delta}/hv16", "Delta layer, T={T}, Hv=16", v_heads=16),
+        timed(f"{delta}/hv48", "Delta layer, T={T}, Hv=48", v_heads=48),
+        timed(f"{attention}/odd", "Attention, T={T}", tokens=odd),
+        timed(f"{attention}/d64", "Attention, T={T}, D=64", head=64),
+        timed(f"{attention}/d256", "Attention, T={T}, D=256, Hq=16, Hkv=4", q_heads=16, kv_heads=4, head=256),
+    ]
+
+
+def _state_rows(w: Mapping[str, Workload], sizes: Sizes, gpu: bool) -> list[Row]:
+    replace = dataclasses.replace
+    metric, kind = ("device", "f16") if gpu else ("call", "f32")
+    small = sizes == catalogue.SOFTWARE
+    long, steps, forked = (640, 200, 1024) if small else (65536, 20000, 32768)
+    step, cached = w["delta-decode"], w[f"attention-decode-{kind}"]
+    delta, attention = w["delta-prefill-f32"], w[f"attention-prefill-{kind}"]
+    lengths = replace(delta, tokens=long), replace(delta, tokens=round(long / 10))
+    scaled = f"T={lengths[0].tokens} over T={lengths[1].tokens}"
+    keys = replace(attention, tokens=sizes.keys), replace(attention, tokens=-(-sizes.keys // 10))
+    packed = {"delta-f32": delta, f"delta-{kind}": w[f"delta-prefill-{kind}"], f"attention-{kind}": attention}
+    return [
+        _ratio(
+            "history-decode", "Decode: history=64 over none", w["delta-decode-history"], step, 1.15, metric
+        ),
+        _study("history-memory", "State memory: history=64 over none", step, 6, "x", "history_memory"),
+        _study("history-rewind", "Rewinding 8 tokens over prefilling 128", step, 1, "x", "rewind"),
+        _study(
+            "fork",
+            f"Copied by forking a cache of {forked}",
+            replace(cached, past=forked - 1),
+            0,
+            "blocks",
+            "fork",
+        ),
+        *(
+            _ratio(
+                f"packed-{name}",
+                f"{name.split('-')[0].capitalize()}, {whole.dtype}: {sizes.batch} packed sequences over one",
+                replace(whole, packed=sizes.batch),
+                whole,
+                1.5,
+                metric,
+            )
+            for name, whole in packed.items()
+        ),
+        _study(
+            "flat-memory", f"Memory growth over {steps} decode steps", step, 1, "MiB", "flat_memory", steps
+        ),
+        _study("append", "Appending a token: ten times the cache", cached, 1.2, "x", "append"),
+        _ratio("attention-scratch", "Attention scratch: ten times the tokens", *keys, 10, "scratch"),
+        _ratio("delta-long", f"Delta layer time: {scaled}", *lengths, 11, metric),
+        _ratio("delta-scratch", f"Delta layer scratch: {scaled}", *lengths, 1, "scratch"),
+    ]
+
+
+def rows(sizes: Sizes, gpu: bool, retune: bool = False) -> dict[str, Row]:
+    w = catalogue.workloads(sizes)
+    listed = (_gpu_rows(w, retune) if gpu else _cpu_rows(w)) + _state_rows(w, sizes, gpu)
+    return {row.name: row for row in listed}
