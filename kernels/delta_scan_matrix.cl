@@ -141,13 +141,13 @@ KERNEL {
                 EACH_ELEMENT ELEMENT(by_key[i], e) = ELEMENT(by_key[i], e) * of_r.x;
                 SPLIT(by_key[i], high[i], low[i]);
                 u[i] = matrix_fill(0.0f);
-                UNROLL for (int j = 0; j <= i; j++) u[i] = triangle_mad(PASS high[j], low[j], 0, j, i, u[i]);
+                UNROLL for (int j = 0; j < TILES; j++) if (j <= i) u[i] = triangle_mad(PASS high[j], low[j], 0, j, i, u[i]);
             }
 
             UNROLL for (int i = 0; i < TILES; i++) {
                 SPLIT(u[i], high[i], low[i]);
                 MatrixC within = matrix_fill(0.0f);
-                UNROLL for (int j = 0; j <= i; j++) within = triangle_mad(PASS high[j], low[j], 1, j, i, within);
+                UNROLL for (int j = 0; j < TILES; j++) if (j <= i) within = triangle_mad(PASS high[j], low[j], 1, j, i, within);
                 EACH_ELEMENT {
                     const int token = i * TILE + matrix_column(e);
                     const float sum = fma(token_reach[token], of_s.y * ELEMENT(by_query[i], e), of_r.y * ELEMENT(within, e));

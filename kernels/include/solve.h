@@ -51,9 +51,12 @@ INLINE void solve_column(CONTEXT Span span, int key_head, int head, float streng
     UNROLL for (int i = 0; i < CHUNK; i++) {
         const float4 token = steps[tokens + i];
         float sum = 0.0f;
-        UNROLL for (int l = 0; l < i; l++) {
-            faded[l] *= token.x;
-            sum = fma(gram[i * CHUNK + l], faded[l], sum);
+        // With `l < i` as the loop's bound, compilers keep the arrays in memory.
+        UNROLL for (int l = 0; l < CHUNK; l++) {
+            if (l < i) {
+                faded[l] *= token.x;
+                sum = fma(gram[i * CHUNK + l], faded[l], sum);
+            }
         }
         column[i] = faded[i] = i == j ? 1.0f : -token.y * sum;
         largest = fmax(largest, fabs(column[i]));

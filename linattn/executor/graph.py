@@ -113,7 +113,7 @@ class Graph:
         return None
 
     def fits(self, kernel: Kernel, group: int, **constants: Any) -> bool:
-        """Whether the device can run the kernel with this group size and the constants that size its arrays."""
+        """Whether the device can run the kernel. `constants` are those that size its shared arrays."""
         return self._obstacle(kernel, group, self._constants(kernel, group, constants)) is None
 
     def launch(
