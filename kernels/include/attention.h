@@ -90,18 +90,22 @@ INLINE float4 query4(CONTEXT int row, int i) {
 }
 
 // The built-in tanh of some drivers overflows, and that of others loses small arguments.
+#define SMALL_CAPPED(score, square) \
+    ((score) * (1.0f - (square) * (0.33333333f - (square) * (0.13333333f - (square) * 0.05396825f))))
 INLINE float capped(float score, float cap) {
     const float x = score / cap, square = x * x;
-    if (square < 0.04f) return score * (1.0f - square * (0.33333333f - square * (0.13333333f - square * 0.05396825f)));
+    if (square < 0.04f) return SMALL_CAPPED(score, square);
     const float e = fast_exp2(-2.0f * LOG2E * fabs(x));
     return (x < 0.0f ? -cap : cap) * (1.0f - e) / (1.0f + e);
 }
+
+#define MASK_KEEPS (mask_type == TYPE_I32 || mask_type >= TYPE_I8)  // rather than adds
 
 // What the mask adds to a score, or HIDDEN. `mask_row` is from mask_of; the key must exist.
 INLINE float mask_bias(CONTEXT Tile t, int mask_row, int key) {
     if (!HAS(mask) || key < t.mask_key) return 0.0f;
     const int at = mask_row + key - t.mask_key;
-    if (mask_type == TYPE_I32 || mask_type >= TYPE_I8) return LDI(mask, at) != 0 ? 0.0f : HIDDEN;
+    if (MASK_KEEPS) return LDI(mask, at) != 0 ? 0.0f : HIDDEN;
     return LD(mask, at);
 }
 

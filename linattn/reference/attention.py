@@ -85,7 +85,8 @@ def attention(
 ) -> dict[str, np.ndarray]:
     """Attention without a cache. It is exact, so `q_format` changes nothing."""
     if cu_seqlens is None:
-        return {"out": finish(*kblock_softmax(q, k, v, mask, **params).values(), sinks)}
+        top, total, out = kblock_softmax(q, k, v, mask, **params).values()
+        return {"out": finish(top, total, out, sinks)}
     if mask is not None:
         mask = np.broadcast_to(mask, (1, q.shape[2], q.shape[1], k.shape[1]))
     parts = [

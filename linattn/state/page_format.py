@@ -31,7 +31,7 @@ class PageFormat(NamedTuple):
     v_type: np.dtype
 
     def __str__(self) -> str:
-        return f"Hkv={self.heads}, keys of {self.k_type} with D={self.d}, values of {self.v_type} with Dv={self.dv}"
+        return f"Hkv={self.heads}, D={self.d} as {self.k_type}, Dv={self.dv} as {self.v_type}"
 
     def parts(self) -> list[tuple[str, np.dtype, int, int]]:
         """A page's arrays in order: name, type, and a row's elements in use and in memory."""

@@ -112,7 +112,11 @@ class Mover:
             each = 2 * longest * self._heads * self._lanes
             most = max(1, _MAX_INVOCATIONS // each)
             for rows in (table[first : first + most] for first in range(0, len(table), most)):
-                values = {"groups": -(-len(rows) * each // _GROUP), "runs": len(rows), "longest": longest}
+                values = {
+                    "groups": -(-len(rows) * each // _GROUP),
+                    "runs": len(rows),
+                    "longest": longest,
+                }
                 bound = segments[bunch * slots : (bunch + 1) * slots]
                 steps.append(Step.new(self.device, self._plans[window], rows, bound, **values))
         return steps

@@ -114,14 +114,18 @@ def _fold_tile(a: Any, tile: list[int]) -> None:
 
 
 def kblock_softmax(a: Any) -> None:
-    """The host never splits the keys."""
+    if a.splits > 1:
+        raise NotImplementedError("how keys are dealt to splits is each kernel's own choice")
     for tile in _rows(a.tiles, 0, a.groups // a.kv_heads, 8).tolist():
         _fold_tile(a, tile)
 
 
 def attention_combine(a: Any) -> None:
-    partial, stats = _partial(a, a.rows).astype(np.float64), padded(a.DV)
-    _store_result(a, np.arange(a.rows), partial[:, stats], partial[:, stats + 1], partial[:, : a.DV])
+    stats = padded(a.DV)
+    partial = _rows(a.partial, 0, a.rows, a.splits, stats + 4).astype(np.float64)
+    top = partial[..., stats].max(axis=1)
+    merged = np.einsum("rs,rsi->ri", np.exp(partial[..., stats] - top[:, None]), partial)
+    _store_result(a, np.arange(a.rows), top, merged[:, stats + 1], merged[:, : a.DV])
 
 
 def softmax_rows(a: Any) -> None:

@@ -56,7 +56,7 @@ class Mask(NamedTuple):
         return max(1, (capacity // self.heads - 16) // self.spec.shape[-1] - 1)
 
     def bind(self, graph: Graph, sequence: int, first: int, end: int) -> tuple[Ref, int, int]:
-        """A binding with these queries' rows, the element of the mask that it starts at, and its head stride."""
+        """A binding with these queries' rows, the mask's element that it starts at, and its head stride."""
         whole = graph.external("mask", self.spec.dtype, self.spec.size)
         if self.most_queries(graph) is None:
             return whole, 0, self.head_stride

@@ -70,7 +70,7 @@ def check_queries(
         q_int8 = params.get("q_format") == "int8"
         if q_int8 and layout.k_type != dtypes.INT8:
             raise InputError(
-                f"q_format is 'int8' and the keys are {layout.k_type}; expected state=KVCache(k_format='int8')"
+                f"q_format is 'int8' and the keys are {layout.k_type}; expected a KVCache(k_format='int8')"
             )
         problem = Problem(
             queries=tuple(end - start for start, end in itertools.pairwise(offsets)),

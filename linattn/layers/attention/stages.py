@@ -128,7 +128,7 @@ Op(
 
 Op(
     "kblock_softmax",
-    "Folds one block of keys into the running maximum, sum and output. Attention is running_out / running_sum.",
+    "Folds a block of keys into the running maximum, sum and output. Attention is the output over the sum.",
     inputs={
         **INPUTS,
         "running_max": Input(

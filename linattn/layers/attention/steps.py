@@ -10,7 +10,7 @@ import numpy as np
 
 from linattn import dtypes
 from linattn.executor.device import Device
-from linattn.executor.graph import Graph, Ref
+from linattn.executor.graph import Graph
 from linattn.executor.memory import Buffer
 from linattn.executor.plan import Plan
 from linattn.executor.runtime import Runtime
@@ -31,7 +31,7 @@ def segment_slots(device: Device) -> int:
     )
 
 
-def page_refs(graph: Graph) -> dict[str, Ref]:
+def page_refs(graph: Graph) -> dict[str, Any]:
     """The table `pages` and the segments. A binding ends with its buffer, so one plan takes any size."""
     names = ("pages", *SEGMENTS[: segment_slots(graph.device)])
     return {name: graph.external(name, dtypes.INT32, graph.capacity(dtypes.INT32)) for name in names}
