@@ -128,7 +128,9 @@ def on_matrix_units(graph: Graph, rule: Rule) -> Variant | None:
     knob, caps = graph.device.knob, graph.caps
     padded = {"KP": rule.K - rule.K % -16, "VP": rule.V - rule.V % -16, "LAYOUT": layout}
     widest = min(knob(MATRIX_COLUMNS), max(64, power_of_two(rule.V)))
-    for chunk, columns in itertools.product((knob(MATRIX_CHUNK), 16), (widest, widest // 2)):
+    for chunk, columns in itertools.product(
+        (min(knob(MATRIX_CHUNK), 2 * caps.matrix_tile), 16), (widest, widest // 2)
+    ):
         group = columns // caps.matrix_tile * caps.subgroup_size
         constants = padded | {"CHUNK": chunk, "COLUMNS": columns}
         variant = Variant(

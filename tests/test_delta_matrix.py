@@ -1,0 +1,66 @@
+"""The matrix-unit kernels round their operands to 16 bits: these inputs would show it."""
+
+import machine
+import numpy as np
+import pytest
+from delta_data import check, layer_inputs, rule_inputs
+
+from linattn.dtypes import BFLOAT16
+
+
+@pytest.fixture(scope="module")
+def run():
+    device = machine.lavapipe(matrix=True)
+
+    def checked(op, inputs, **params):
+        with device.runtime.profile() as profile:
+            check(op, inputs, device, mode="chunked", **params)
+        assert "delta_scan_matrix" in dict(profile.times)
+
+    return checked
+
+
+@pytest.mark.parametrize("strength", [0.99, 2.0])
+def test_identical_keys(run, strength):
+    inputs, params = layer_inputs(T=256, dtype=np.float16)
+    inputs["qkv"][:, :, 16:32] = inputs["conv_state"][:, 16:32] = 1
+    inputs["beta"][:], inputs["g"][:] = strength, 0
+    run("linear_attention", inputs, **params)
+
+
+@pytest.mark.parametrize("gate", [-27.6, -np.inf])
+def test_strong_gates_among_weak_ones(run, gate):
+    inputs = rule_inputs(T=70, dtype=np.float16)
+    inputs["g"][:, [0, 3, 4, 31, 64]] = gate
+    run("gated_delta_rule", inputs)
+
+
+def test_state_beyond_float16(run):
+    inputs = rule_inputs(T=70, dtype=np.float16)
+    inputs["initial_state"] *= 1e7
+    run("gated_delta_rule", inputs, scale=1e-5)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_bfloat16_values_beyond_float16(run, size):
+    inputs = rule_inputs(T=70, dtype=BFLOAT16)
+    for name in ("q", "v", "initial_state"):
+        inputs[name] = (inputs[name].astype(np.float32) * size).astype(inputs[name].dtype)
+    run("gated_delta_rule", inputs)
+
+
+def test_long_keys_with_weak_writes(run):
+    inputs = rule_inputs(T=70, dtype=np.float16)
+    inputs["k"] *= 300
+    inputs["beta"] /= 300**2
+    inputs["k"][:, 9] = inputs["v"][:, 11] = 0
+    run("gated_delta_rule", inputs)
+
+
+def test_packed_sequences_and_shared_key_heads(run):
+    inputs, params = layer_inputs(T=68, Hk=2, Hv=10, dtype=np.float16, rows=4)
+    run("linear_attention", inputs | {"cu_seqlens": np.array([0, 1, 3, 3, 68])}, **params)
+
+
+def test_widths_that_fill_no_tile(run):
+    run("gated_delta_rule", rule_inputs(T=17, K=20, V=7, dtype=np.float16))
