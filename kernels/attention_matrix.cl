@@ -1,0 +1,241 @@
+// Folds keys into running softmaxes on matrix units: S = Q K^T, P = exp(S - top), acc += P V.
+// include/attention.h gives the buffers. q is of the operand type; keys and values are converted to it.
+//
+// A work-group owns ROWS rows, and each subgroup ROW_TILES tiles of them, whose queries and sums stay
+// in registers. Subgroups beyond the rows only load, which is how a decode keeps the memory busy.
+// `stage` holds two blocks of KEYS keys and values, the next arriving while this one is used. Before
+// the first block it holds the queries, and after the last the output.
+
+#include "include/key_blocks.h"
+#include "include/matrix_operand.h"
+#include "include/page_runs.h"
+
+#define K_RUNS (DP / 8)
+#define V_RUNS (DVP / 8)
+#define K_STRIDE (K_RUNS + 1)
+#define V_STRIDE (V_RUNS + 1)
+#define VALUES_AT (KEYS * K_STRIDE)
+#define BLOCK_QUADS (KEYS * (K_STRIDE + V_STRIDE))
+#define KEY_TILES (KEYS / TILE)
+#define EACH_ROW(m, e) EACH(m, ROW_TILES) EACH(e, ELEMENTS) if (ROW_SLOT(e) == e)
+
+// With neither a mask nor a cap, scores stay bare products and the scale joins the exponent's factor.
+#define BARE (!HAS(mask) && SOFTCAP == 0)
+
+// A row's `top` follows its maximum only once that is 2^SLACK times heavier, so most blocks rescale
+// nothing. float16 weights carry a factor 2^LIFT, which keeps small ones clear of its subnormals.
+#define SLACK 8.0f
+#define LIFT (OPERAND_TYPE == TYPE_F16 ? 7 : 0)
+
+// Rows that are stored as operands go from the cache to shared memory without touching a register.
+#ifdef GLSL
+#define COPIES false
+#else
+#define COPIES (K_TYPE == OPERAND_TYPE && V_TYPE == OPERAND_TYPE)
+INLINE void start_copy(uint target, uint2 address, int quad) {
+    const ulong source = as_ulong(address) + 16u * (uint)LOCAL_ID + 16ul * quad;
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+#endif
+
+// `sources` is a ring of two halves. This fills one with where the AHEAD blocks from turn `turn` on
+// lie, so that no load waits for the list of pages: a page, or the addresses of the keys and values.
+#define AHEAD 32
+INLINE void list_sources(CONTEXT Tile t, int turn, int block) {
+    for (int i = LOCAL_ID; i < AHEAD; i += GROUP) {
+        const int ahead = block + i * p.splits, page = page_of_block(PASS t, ahead);
+        uint4 source = make_uint4(page, 0, 0, 0);
+#ifndef GLSL
+        __global const uint* segment = segment_of(PASS page);
+        const int slot = (ahead & (PAGE / KEYS - 1)) * KEYS;
+        if (COPIES) source = as_uint4((ulong2)((ulong)(segment + key_word(PASS page, t.head, slot)),
+                                               (ulong)(segment + value_word(PASS page, t.head, slot))));
+#endif
+        sources[(turn & AHEAD) + i] = source;
+    }
+}
+
+INLINE uint4 operand_quad(float4 low, float4 high) {
+    return make_uint4(pack_operands(low.x, low.y), pack_operands(low.z, low.w), pack_operands(high.x, high.y),
+                      pack_operands(high.z, high.w));
+}
+
+INLINE uint4 run_operands(int type, Run run) {
+    return type == OPERAND_TYPE ? run.low : operand_quad(run4(type, run, 0), run4(type, run, 1));
+}
+
+// Adding 1 to an exponent of all ones carries into the sign's place.
+INLINE bool all_finite(uint4 quad) {
+    const uint exponents = OPERAND_TYPE == TYPE_F16 ? 0x7c007c00u : 0x7f807f80u;
+    const uint4 carries = (quad & exponents) + (0x80008000u - exponents);
+    return ((carries.x | carries.y | carries.z | carries.w) & 0x80008000u) == 0u;
+}
+
+#define LOAD_BLOCK(segment)                                                                     \
+    FOR_RUNS(KEYS, K_RUNS) { LOAD_KEY_RUN(key_runs[i], segment, page, slot + row, index) }      \
+    FOR_RUNS(KEYS, V_RUNS) { LOAD_VALUE_RUN(value_runs[i], segment, page, slot + row, index) }
+
+KERNEL {
+    const Tile t = find_tile(PASS GROUP_ID);
+    const int first = first_block(PASS t, KEYS);
+    list_rows(PASS t);
+    const int first_row = SUBGROUP_ID * ROW_TILES * TILE;
+    const bool computes = first_row < t.rows;
+
+    // The exponent's factor has to be positive, so the scale's sign goes into the queries.
+    const float flip = !BARE || p.scale > 0.0f ? 1.0f : p.scale < 0.0f ? -1.0f : 0.0f;
+    const float unit = BARE && p.scale != 0.0f ? fabs(p.scale) : 1.0f;
+    const float to_exponent = unit * LOG2E;
+    FOR_RUNS(ROWS, K_RUNS) {
+        const int from = LISTED_ROW(row);
+        stage[row * K_STRIDE + index] =
+            operand_quad(query4(PASS from, 8 * index) * flip, query4(PASS from, 8 * index + 4) * flip);
+    }
+    list_sources(PASS t, 0, first);
+    BARRIER();
+
+    MatrixA queries[ROW_TILES][DP / TILE];
+    MatrixC acc[ROW_TILES][DVP / TILE];
+    float top[ROW_TILES][ELEMENTS], total[ROW_TILES][ELEMENTS];  // by row slot; total is this lane's part
+    EACH(m, ROW_TILES) {
+        const int own_row = (computes ? first_row : 0) + m * TILE;
+        EACH(d, DP / TILE) LOAD_A(queries[m][d], stage, own_row * K_STRIDE + d * TILE_QUADS, K_STRIDE);
+        EACH(n, DVP / TILE) acc[m][n] = matrix_fill(0.0f);
+        EACH(e, ELEMENTS) {
+            top[m][e] = NO_SCORE;
+            total[m][e] = 0.0f;
+        }
+        if (p.resume != 0) EACH(e, ELEMENTS) {
+            const int r = own_row + matrix_row(e), at = partial_at(PASS LISTED_ROW(r), t.split) + matrix_column(e);
+            const float4 stats = load_stats(PASS t, r);
+            top[m][e] = stats.z;
+            total[m][e] = matrix_column(e) == 0 ? stats.y * to_float(1 << LIFT) : 0.0f;
+            EACH(n, DVP / TILE) ELEMENT(acc[m][n], e) = LD(partial, at + n * TILE) * to_float(1 << LIFT);
+        }
+    }
+    BARRIER();
+
+    // Each turn starts to load block `next`, folds in the one before it, and then stores the first.
+    NO_UNROLL for (int turn = 0, next = first;; turn++, next += p.splits) {
+        const int arriving = (turn & 1) * BLOCK_QUADS, held = BLOCK_QUADS - arriving;
+        const int slot = (next & (PAGE / KEYS - 1)) * KEYS;
+        const bool more = next * KEYS < t.end_key;
+        Run key_runs[RUNS_EACH(KEYS, K_RUNS)], value_runs[RUNS_EACH(KEYS, V_RUNS)];
+        if (more) {
+            const uint4 source = sources[turn & (2 * AHEAD - 1)];
+            const int page = to_int(source.x);
+            if (!COPIES) { FROM_PAGE(page, LOAD_BLOCK) }
+#ifndef GLSL
+            if (COPIES) {
+                FOR_RUNS(KEYS, K_RUNS)
+                    start_copy(SHARED_ADDRESS(stage, arriving + row * K_STRIDE + index), source.xy, i * (GROUP / K_RUNS * K_RUNS));
+                FOR_RUNS(KEYS, V_RUNS)
+                    start_copy(SHARED_ADDRESS(stage, arriving + VALUES_AT + row * V_STRIDE + index), source.zw, i * (GROUP / V_RUNS * V_RUNS));
+            }
+#endif
+        }
+
+        if (turn != 0 && computes) {
+            const int start = (next - p.splits) * KEYS;
+            const bool edge = is_edge(PASS start);
+            MatrixB b;
+            MatrixC scores[ROW_TILES][KEY_TILES];
+            EACH(m, ROW_TILES) EACH(j, KEY_TILES) scores[m][j] = matrix_fill(0.0f);
+            EACH(d, DP / TILE) EACH(j, KEY_TILES) {
+                LOAD_B_T(b, stage, held + j * TILE * K_STRIDE + d * TILE_QUADS, K_STRIDE);
+                EACH(m, ROW_TILES) scores[m][j] = matrix_mad(queries[m][d], b, scores[m][j]);
+            }
+            if (!BARE || edge) EACH(m, ROW_TILES) EACH(j, KEY_TILES) EACH(e, ELEMENTS) {
+                const float product = ELEMENT(scores[m][j], e);
+                const float bias = bias_of(PASS t, first_row + m * TILE + matrix_row(e), start + j * TILE + matrix_column(e));
+                ELEMENT(scores[m][j], e) = biased(BARE ? product : scaled(PASS product), bias);
+            }
+
+            float peak[ROW_TILES][ELEMENTS];
+            float rise = 0.0f;
+            EACH_ROW(m, e) peak[m][e] = top[m][e];
+            EACH(m, ROW_TILES) EACH(j, KEY_TILES) EACH(e, ELEMENTS)
+                peak[m][ROW_SLOT(e)] = fmax(peak[m][ROW_SLOT(e)], ELEMENT(scores[m][j], e));
+            EACH_ROW(m, e) rise = fmax(rise, peak[m][e] - top[m][e]);
+            if (any_lane(rise * to_exponent > SLACK)) {
+                float kept[ROW_TILES][ELEMENTS];
+                EACH_ROW(m, e) {
+                    const float risen = row_max(peak[m][e]);
+                    kept[m][e] = fast_exp2((top[m][e] - risen) * to_exponent);
+                    top[m][e] = risen;
+                    total[m][e] *= kept[m][e];
+                }
+                EACH(m, ROW_TILES) EACH(n, DVP / TILE) EACH(e, ELEMENTS) ELEMENT(acc[m][n], e) *= kept[m][ROW_SLOT(e)];
+            }
+
+            EACH(j, KEY_TILES) {
+                MatrixA weights[ROW_TILES];
+                EACH(m, ROW_TILES) {
+                    EACH(e, ELEMENTS) {
+                        PRECISE const float below = ELEMENT(scores[m][j], e) - top[m][ROW_SLOT(e)];
+                        const float weight = fast_exp2(below * to_exponent + to_float(LIFT));
+                        total[m][ROW_SLOT(e)] += weight;
+                        ELEMENT(scores[m][j], e) = weight;
+                    }
+                    weights[m] = matrix_operand(PASS scores[m][j]);
+                }
+                EACH(n, DVP / TILE) {
+                    LOAD_B(b, stage, held + VALUES_AT + j * TILE * V_STRIDE + n * TILE_QUADS, V_STRIDE);
+                    EACH(m, ROW_TILES) acc[m][n] = matrix_mad(weights[m], b, acc[m][n]);
+                }
+            }
+        }
+        if (!more) break;
+
+        if (!COPIES) {
+            FOR_RUNS(KEYS, K_RUNS) stage[arriving + row * K_STRIDE + index] = run_operands(K_TYPE, key_runs[i]);
+            FOR_RUNS(KEYS, V_RUNS)
+                stage[arriving + VALUES_AT + row * V_STRIDE + index] = run_operands(V_TYPE, value_runs[i]);
+        }
+#ifndef GLSL
+        if (COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+        if (HAS(mask) || next * KEYS < t.first_key || (next + 1) * KEYS > t.end_key) FOR_RUNS(KEYS, V_RUNS) {
+            const int at = arriving + VALUES_AT + row * V_STRIDE + index;
+            if (must_drop(PASS t, next * KEYS + row, all_finite(stage[at]))) stage[at] = make_uint4(0u, 0u, 0u, 0u);
+        }
+        if ((turn & (AHEAD - 1)) == AHEAD - 1) list_sources(PASS t, turn + 1, next + p.splits);
+        BARRIER();
+    }
+
+    BARRIER();
+    const float drop = 1.0f / to_float(1 << LIFT);
+    EACH_ROW(m, e) total[m][e] = row_sum(total[m][e]) * drop;
+    if (p.direct == 0) {
+        EACH(m, ROW_TILES) EACH(e, ELEMENTS) {
+            const int r = first_row + m * TILE + matrix_row(e);
+            if (r >= t.rows) continue;
+            const float own_top = top[m][ROW_SLOT(e)], own_total = total[m][ROW_SLOT(e)];
+            const int at = partial_at(PASS LISTED_ROW(r), t.split) + matrix_column(e);
+            // Dividing by `unit` would not give back exactly the top that a later launch must resume from.
+            if (matrix_column(e) == 0)
+                ST4(partial, at + PARTIAL_STATS, make4(own_total == 0.0f ? NO_SCORE : own_top * unit, own_total, own_top, 0.0f));
+            EACH(n, DVP / TILE) ST(partial, at + n * TILE, ELEMENT(acc[m][n], e) * drop);
+        }
+        return;
+    }
+    if (computes) {
+        float factor[ROW_TILES][ELEMENTS];
+        EACH_ROW(m, e)
+            factor[m][e] = drop * output_factor(PASS LISTED_ROW(first_row + m * TILE + matrix_row(e)), top[m][e] * unit, total[m][e]);
+        EACH(m, ROW_TILES) EACH(n, DVP / TILE) {
+            EACH(e, ELEMENTS) ELEMENT(acc[m][n], e) *= factor[m][ROW_SLOT(e)];
+            STORE_C(acc[m][n], stage, (first_row + m * TILE) * V_STRIDE + n * TILE_QUADS, V_STRIDE);
+        }
+    }
+    BARRIER();
+    FOR_RUNS(ROWS, V_RUNS) if (row < t.rows) {
+        const uint4 quad = stage[row * V_STRIDE + index];
+        if (DV % 8 == 0) {
+            if (index < DV / 8) STW4(result, LISTED_ROW(row) * DV + 8 * index, quad);
+        } else {
+            store_output4(PASS LISTED_ROW(row), 8 * index, unpack4(OPERAND_TYPE, quad.xy));
+            store_output4(PASS LISTED_ROW(row), 8 * index + 4, unpack4(OPERAND_TYPE, quad.zw));
+        }
+    }
+}

@@ -1,0 +1,67 @@
+// What the GPU-tuned attention kernels share. Each takes the keys in blocks of KEYS, which divides
+// PAGE, and has the shared array row_list[ROWS].
+
+#include "attention.h"
+
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+
+// sum + a . b as one chain of multiply-adds, which `dot` is not.
+INLINE float add_products(float sum, float4 a, float4 b) { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+
+INLINE int page_of_block(CONTEXT Tile t, int block) {
+    return block * KEYS < t.end_key ? page_at(PASS t, block / (PAGE / KEYS)) : 0;
+}
+
+// Lists each row's first key, end key, mask and place in q, so that no loop over keys divides by
+// p.share. Rows past the tile's last repeat it: they are computed like any other, and never stored.
+INLINE void list_rows(CONTEXT Tile t) {
+    for (int r = LOCAL_ID; r < ROWS; r += GROUP) {
+        const int row = min(r, t.rows - 1), query = query_of(PASS t, row);
+        row_list[r] = make_uint4(first_visible(PASS t, query), end_visible(PASS t, query), mask_of(PASS t, row),
+                                 row_of(PASS t, row));
+    }
+    BARRIER();
+}
+#define LISTED_ROW(r) to_int(row_list[r].w)
+
+// Whether the causal mask, the window or the end of the keys hides some of a block from some row.
+INLINE bool is_edge(CONTEXT int start) {
+    return start < to_int(row_list[ROWS - 1].x) || start + KEYS > to_int(row_list[0].y);
+}
+
+// What is added to row r's score for a key, or HIDDEN. The mask is read whatever the key, so that a
+// lane's loads need not wait for each other.
+INLINE float bias_of(CONTEXT Tile t, int r, int key) {
+    const uint4 row = row_list[r];
+    const float bias = mask_bias(PASS t, to_int(row.z), min(key, t.end_key - 1));
+    return key >= to_int(row.x) && key < to_int(row.y) ? bias : HIDDEN;
+}
+
+INLINE bool is_hidden(float bias) { return as_uint(bias) == 0xff800000u; }
+
+INLINE float biased(float score, float bias) { return is_hidden(bias) ? HIDDEN : HAS(mask) ? score + bias : score; }
+
+INLINE float scaled(CONTEXT float product) {
+    return SOFTCAP != 0 ? capped(product * p.scale, p.softcap) : product * p.scale;
+}
+
+// Whether a key's value must be replaced by zeros, because a weight of 0 would not cancel it.
+// The mask is searched only for a value that is not finite.
+INLINE bool must_drop(CONTEXT Tile t, int key, bool finite) {
+    if (key < t.first_key || key >= t.end_key) return true;
+    if (!HAS(mask) || finite) return false;
+    NO_UNROLL for (int r = 0; r < t.rows; r++)
+        if (!is_hidden(bias_of(PASS t, r, key))) return false;
+    return true;
+}
+
+// A row's top and total as the launch finds them, and then two numbers of the kernel's own.
+INLINE float4 load_stats(CONTEXT Tile t, int r) {
+    if (p.resume == 0) return make4(NO_SCORE, 0.0f, NO_SCORE, 0.0f);
+    return LD4(partial, partial_at(PASS LISTED_ROW(r), t.split) + PARTIAL_STATS);
+}
+
+// Columns i to i + 3 of a row's acc, as the launch finds them.
+INLINE float4 load_acc4(CONTEXT Tile t, int r, int i) {
+    return p.resume != 0 && i < DVP ? LD4(partial, partial_at(PASS LISTED_ROW(r), t.split) + i) : splat4(0.0f);
+}
