@@ -78,11 +78,12 @@ def no_drivers(tmp_path):
 
 
 @pytest.fixture
-def plant(tmp_path):
-    """Changes a kernel in a copy of the checkout. Returns how to run a command there."""
+def plant(tmp_path, monkeypatch):
+    """Changes a kernel in a copy of the checkout. New processes then import linattn from there."""
     for folder in ("linattn", "kernels", "shaders", "tools"):
         shutil.copytree(machine.ROOT / folder, tmp_path / folder)
-    there = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path)}}
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
     def change(kernel, old, new, backend="opencl"):
         machine.open_device(backend)
@@ -93,6 +94,5 @@ def plant(tmp_path):
             glslang = {"GLSLANG": machine.vulkan_tool("glslang")}
             built = machine.python("tools/build_shaders.py", kernel, cwd=tmp_path, env=glslang)
             assert built.returncode == 0, built.stderr
-        return there
 
     return change

@@ -74,7 +74,7 @@ class GuardedRuntime(Runtime):
         """
         if self.driver.caps.language == "host":  # NumPy refuses such a write itself
             return dispatch
-        limit = self.driver.caps.max_binding_bytes
+        limit = self.device.caps.max_binding_bytes
         bindings = [
             (handle, base, min(size + GUARD_BYTES, self.pool.blocks[id(handle)].nbytes - base, limit))
             for handle, base, size in dispatch.bindings

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from linattn import backends
 from linattn.check.case import Case
@@ -80,39 +80,39 @@ def _ending(code: int) -> str:
     return f"the process that ran the driver crashed ({names.get(code, f'exit status {code}')})"
 
 
+def _forward(stream: IO[bytes], lines: queue.SimpleQueue[bytes]) -> None:
+    """Only a thread can wait on a pipe with a timeout on every system. An empty line marks the end."""
+    with stream:
+        for line in stream:
+            lines.put(line)
+    lines.put(b"")
+
+
 def _events(timeout: float, **job: Any) -> Iterator[dict[str, Any]]:
     """Runs a job in a new process and yields what it reports."""
     start = f"import sys; sys.path[:] = {sys.path!r}; from linattn.check.worker import main; main()"
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    pipe = subprocess.PIPE
-    with subprocess.Popen([sys.executable, "-c", start], stdin=pipe, stdout=pipe) as worker:
-
-        def forward() -> None:
-            for line in worker.stdout or ():
-                lines.put(line)
-            lines.put(b"")
-
-        try:
-            assert worker.stdin is not None
-            worker.stdin.write(json.dumps(job).encode())
-            worker.stdin.close()
-            threading.Thread(target=forward, daemon=True).start()
-            patience = max(timeout, _START_SECONDS)
-            while line := lines.get(timeout=patience):
-                event = json.loads(line)
-                if "done" in event:
-                    with suppress(subprocess.TimeoutExpired):
-                        worker.wait(_EXIT_SECONDS)
-                    return
-                if "refused" in event:
-                    raise BackendError(event["refused"])
-                patience = timeout if "started" in event else max(timeout, _START_SECONDS)
-                yield event
-            raise _Crashed(_ending(worker.wait(patience)))
-        except (queue.Empty, subprocess.TimeoutExpired):
-            raise _Hung(f"the driver gave no answer in {patience:g} s and was stopped") from None
-        finally:
-            worker.kill()
+    worker = subprocess.Popen([sys.executable, "-c", start, json.dumps(job)], stdout=subprocess.PIPE)
+    threading.Thread(target=_forward, args=(worker.stdout, lines), daemon=True).start()
+    patience = max(timeout, _START_SECONDS)
+    try:
+        while line := lines.get(timeout=patience):
+            event = json.loads(line)
+            if "done" in event:
+                with suppress(subprocess.TimeoutExpired):
+                    worker.wait(_EXIT_SECONDS)
+                return
+            if "refused" in event:
+                raise BackendError(event["refused"])
+            patience = timeout if "started" in event else max(timeout, _START_SECONDS)
+            yield event
+        raise _Crashed(_ending(worker.wait(patience)))
+    except (queue.Empty, subprocess.TimeoutExpired):
+        raise _Hung(f"the driver gave no answer in {patience:g} s and was stopped") from None
+    finally:
+        worker.kill()
+        with suppress(subprocess.TimeoutExpired):  # a process stuck in a kernel driver cannot even be killed
+            worker.wait(_EXIT_SECONDS)
 
 
 def refusal(selection: Selection) -> Report | None:
@@ -124,29 +124,39 @@ def refusal(selection: Selection) -> Report | None:
     return None
 
 
+def _ask(question: str, specs: Sequence[str], timeout: float) -> list[Any]:
+    """A worker's answer for each spec, or the error that took its place. One worker serves until it fails."""
+    answers: list[Any] = []
+    while len(answers) < len(specs):
+        try:
+            for event in _events(timeout, task="ask", question=question, specs=specs[len(answers) :]):
+                answers.append(event["answer"] if "answer" in event else BackendError(event["error"]))
+        except BackendError as error:
+            answers.append(error)
+    return answers[: len(specs)]
+
+
 def survey(specs: Sequence[str], timeout: float) -> Report:
     """A report with the devices that `specs` name or, given none, with every device."""
-    report = Report()
-    for spec in specs or backends.NAMES:
-        try:
-            found = [event["device"] for event in _events(timeout, task="list", spec=spec, every=not specs)]
-            report.devices += [device for device in found if device not in report.devices]
-        except BackendError as error:
-            if specs or isinstance(error, _Crashed | _Hung):
-                report.problems.append(f"{spec}: {error}")
-            else:
-                report.absent[spec] = str(error)
+    report, asked = Report(), specs or backends.NAMES
+    for spec, answer in zip(asked, _ask("named" if specs else "all", asked, timeout), strict=True):
+        if isinstance(answer, list):
+            report.devices += [device for device in answer if device not in report.devices]
+        elif specs or isinstance(answer, _Crashed | _Hung):
+            report.problems.append(f"{spec}: {answer}")
+        else:
+            report.absent[spec] = str(answer)
     return report
 
 
 def describe(report: Report, timeout: float) -> None:
     """Opens each device and adds its capabilities."""
-    for device in report.devices:
-        try:
-            for event in _events(timeout, task="describe", spec=device["spec"]):
-                device.update(event)
-        except BackendError as error:
-            report.problems.append(f"{device['spec']}: {error}")
+    answers = _ask("capabilities", [device["spec"] for device in report.devices], timeout)
+    for device, answer in zip(report.devices, answers, strict=True):
+        if isinstance(answer, BackendError):
+            report.problems.append(f"{device['spec']}: {answer}")
+        else:
+            device["capabilities"] = answer
 
 
 def check(

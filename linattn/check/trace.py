@@ -18,6 +18,7 @@ from linattn.executor.graph import Launch
 
 # Two right quantisers may round a tie differently.
 _CODE_TOLERANCE = 2e-2
+_NOISE = 1e-6
 
 
 class Divergence(NamedTuple):
@@ -90,15 +91,25 @@ class TracingRuntime(GuardedRuntime):
             return None
         scalars = dict(zip(kernel.int_fields, kernel.push.unpack(dispatch.push), strict=False))
         buffers = zip(kernel.buffers, launch.refs, before, expected, self._contents(dispatch), strict=True)
+        outputs = []
         for name, ref, *memories in buffers:
-            if ref is None or name in kernel.reads:
-                continue
-            old, want, got = (memory.view(ref.dtype)[scalars[f"{name}_at"] :] for memory in memories)
-            # Only what the NumPy form wrote counts: a kernel may also fill padding that nothing reads.
-            bits = f"u{ref.dtype.itemsize}"
-            written = np.flatnonzero((old.view(bits) != want.view(bits)) & np.isfinite(want.astype(float)))
-            tolerance = max(self._tolerance, dtypes.TOLERANCES.get(ref.dtype, _CODE_TOLERANCE))
-            if relative_error(got[written], want[written]) > tolerance:
-                at = written[worst_index(got[written], want[written])]
-                return f"element {at} of its buffer {name} is {float(got[at]):g}, not {float(want[at]):g}"
+            if ref is not None and name not in kernel.reads:
+                old, want, got = (memory.view(ref.dtype)[scalars[f"{name}_at"] :] for memory in memories)
+                # Only what the NumPy form wrote counts: a kernel may also fill padding that nothing reads.
+                bits = f"u{ref.dtype.itemsize}"
+                written = np.flatnonzero(
+                    (old.view(bits) != want.view(bits)) & np.isfinite(want.astype(float))
+                )
+                outputs.append(
+                    (name, ref.dtype, written, got[written].astype(float), want[written].astype(float))
+                )
+        largest = max(
+            (np.linalg.norm(want) for _, kind, _, _, want in outputs if kind in dtypes.FLOATS), default=0
+        )
+        for name, kind, written, got, want in outputs:
+            tolerance = max(self._tolerance, dtypes.TOLERANCES.get(kind, _CODE_TOLERANCE))
+            # One output may hold what rounding left out of another, and is then noise itself.
+            if relative_error(got, want) > tolerance and not np.linalg.norm(got - want) < _NOISE * largest:
+                at = worst_index(got, want)
+                return f"element {written[at]} of its buffer {name} is {got[at]:g}, not {want[at]:g}"
         return None

@@ -43,9 +43,9 @@ def variants(device: Device) -> dict[str, Device]:
         for knob in KNOBS.values():
             if set(knob.needs.split()) <= base.caps.features:
                 prefix = "" if family == NATIVE else f"{family},"
-                others = [value for value in knob.candidates if value != base.knob(knob)]
                 found |= {
-                    f"{prefix}{knob.name}={value}": base.variant({knob.name: value}) for value in others
+                    f"{prefix}{knob.name}={value}": base.variant({knob.name: value})
+                    for value in knob.candidates
                 }
     return found
 

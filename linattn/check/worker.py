@@ -1,4 +1,4 @@
-"""The process that loads a driver. It reads one job and answers with a stream of JSON lines."""
+"""The process that loads a driver. It is given one job and answers with a stream of JSON lines."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from linattn import backends
+from linattn.backends.base import DeviceInfo
 from linattn.check import trial, variants
 from linattn.check.case import Case
 from linattn.check.supervisor import Selection
@@ -20,15 +21,28 @@ from linattn.executor.selection import device, find
 Events = Iterator[dict[str, Any]]
 
 
-def _list(spec: str, every: bool) -> Events:
-    for info in backends.discover(spec) if every else [find(spec)]:
-        facts = ("spec", "backend", "name", "kind", "driver")
-        yield {"device": {name: getattr(info, name) for name in facts}}
+def _facts(info: DeviceInfo) -> dict[str, str]:
+    return {name: getattr(info, name) for name in ("spec", "backend", "name", "kind", "driver")}
 
 
-def _describe(spec: str) -> Events:
+def _capabilities(spec: str) -> dict[str, Any]:
     caps = device(spec).caps
-    yield {"capabilities": dataclasses.asdict(caps) | {"features": sorted(caps.features)}}
+    return dataclasses.asdict(caps) | {"features": sorted(caps.features)}
+
+
+_QUESTIONS: dict[str, Callable[[str], Any]] = {
+    "all": lambda backend: list(map(_facts, backends.discover(backend))),
+    "named": lambda spec: [_facts(find(spec))],
+    "capabilities": _capabilities,
+}
+
+
+def _ask(question: str, specs: list[str]) -> Events:
+    for spec in specs:
+        try:
+            yield {"answer": _QUESTIONS[question](spec)}
+        except Error as error:
+            yield {"error": str(error)}
 
 
 def _chosen(selection: Selection, opened: Device) -> list[tuple[Case, str]]:
@@ -44,7 +58,7 @@ def _chosen(selection: Selection, opened: Device) -> list[tuple[Case, str]]:
 
 
 def _check(spec: str, selection: dict[str, Any], skip: int) -> Events:
-    yield from _describe(spec)
+    yield {"capabilities": _capabilities(spec)}
     opened = device(spec)
     forms = variants.variants(opened)
     chosen = _chosen(Selection(**selection), opened)
@@ -59,8 +73,8 @@ def main() -> None:
     # Drivers print to standard output, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    job = json.load(sys.stdin)
-    tasks: dict[str, Any] = {"list": _list, "describe": _describe, "check": _check}
+    job = json.loads(sys.argv[1])
+    tasks: dict[str, Any] = {"ask": _ask, "check": _check}
     try:
         for event in tasks[job.pop("task")](**job):
             print(json.dumps(event), file=answers)
