@@ -140,4 +140,5 @@ KERNEL {
             store_row4(PASS t, r, column, acc[i], component(top, r), component(total, r));
         }
     }
+    BARRIER();  // without it, PoCL may take the branches after the last barrier to be uniform
 }

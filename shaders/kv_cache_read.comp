@@ -21,6 +21,7 @@ layout(constant_id = 16) const int segment6_type = 1;
 layout(constant_id = 17) const int segment7_type = 1;
 layout(constant_id = 18) const int k_type = 1;
 layout(constant_id = 19) const int v_type = 1;
+layout(constant_id = 20) const int counter_type = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int pages_at;
@@ -34,6 +35,7 @@ layout(push_constant) uniform Scalars {
     int segment7_at;
     int k_at;
     int v_at;
+    int counter_at;
     int kv_heads;
     int runs;
     int longest;
@@ -50,6 +52,7 @@ READS(7, segment6)
 READS(8, segment7)
 WRITES(9, k)
 WRITES(10, v)
+WRITES(11, counter)
 
 #include "../kernels/kv_cache_read.cl"
 KERNEL_ENTRY

@@ -60,14 +60,32 @@ def test_a_replayed_decode_sees_every_key(device):
     assert_close(np.concatenate(parts, axis=1), exact(inputs, window=100)[:, 60:])
 
 
-def test_a_decode_step_allocates_and_plans_nothing_and_no_length_compiles(api):
+def test_a_step_that_ran_and_was_undone_is_not_counted(backend, monkeypatch):
+    inputs, cache, flush = draw(3, 5), linattn.KVCache(), backend.runtime.flush
+
+    def interrupted():
+        flush()
+        raise KeyboardInterrupt
+
+    for t in range(5):
+        if t == 3:
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(backend.runtime, "flush", interrupted)
+                attend(backend, draw(4, 1), cache)
+        check_cached(backend, tokens(inputs, t, t + 1), cache)
+    assert holds(cache, inputs)
+
+
+def test_a_decode_step_allocates_and_records_nothing_and_no_length_compiles(api, monkeypatch):
     runtime, cache = api.runtime, filled(api, draw(4, 65))
     step = {name: linattn.asarray(x, api) for name, x in draw(5, 1).items()}
     for _ in range(3):
         attend(api, step, cache)
     allocations, pipelines, serial = runtime.pool.allocations, len(runtime.pipelines), next(runtime.serials)
-    for _ in range(50):
-        attend(api, step, cache)
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime.driver, "prepare", None)
+        for _ in range(50):
+            attend(api, step, cache)
     assert (runtime.pool.allocations, next(runtime.serials)) == (allocations, serial + 1)
     for count in (7, 700, 3000):
         append(api, cache, draw(6, 0, count))
@@ -226,10 +244,10 @@ def test_running_out_of_memory_changes_nothing(backend, monkeypatch):
     for allowed in range(100):
         left = iter(range(allowed))
 
-        def limited(*arguments, left=left):
+        def limited(*arguments, left=left, **keywords):
             if next(left, None) is None:
                 raise OutOfMemoryError("no memory")
-            return take(*arguments)
+            return take(*arguments, **keywords)
 
         monkeypatch.setattr(pool, "take", limited)
         try:

@@ -45,7 +45,8 @@ INLINE Tile find_tile(CONTEXT int group) {
     const int at = group / (p.kv_heads * p.splits) * 8;
     const uint4 rows = LDW4(tiles, at), places = LDW4(tiles, at + 4);
     const uint4 keys = LDW4(pages, to_int(rows.x) * 4);
-    const int past = to_int(keys.x) + p.step * to_int(places.x), count = past + to_int(places.x);
+    const int repeat = step_number(PASS 1, group == 0 && LOCAL_ID == 0);
+    const int past = to_int(keys.x) + repeat * to_int(places.x), count = past + to_int(places.x);
     Tile t;
     t.head = group % p.kv_heads;
     t.split = group / p.kv_heads % p.splits;

@@ -21,10 +21,19 @@ from linattn.state.pages import Page, Segment
 
 _ARGUMENTS: dict[str, Any] = {"ints": "kv_heads runs longest step", "constants": "D DV K_TYPE V_TYPE LANES"}
 KV_CACHE_UPDATE = Kernel(
-    "kv_cache_update", reads="k v pages", updates=" ".join(SEGMENTS), host=host.kv_cache_update, **_ARGUMENTS
+    "kv_cache_update",
+    reads="k v pages",
+    updates="counter " + " ".join(SEGMENTS),
+    host=host.kv_cache_update,
+    **_ARGUMENTS,
 )
 KV_CACHE_READ = Kernel(
-    "kv_cache_read", reads="pages " + " ".join(SEGMENTS), writes="k v", host=host.kv_cache_read, **_ARGUMENTS
+    "kv_cache_read",
+    reads="pages " + " ".join(SEGMENTS),
+    writes="k v",
+    updates="counter",
+    host=host.kv_cache_read,
+    **_ARGUMENTS,
 )
 
 _GROUP = 64

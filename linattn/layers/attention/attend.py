@@ -88,7 +88,9 @@ class Attender:
         self._heads = problem.kv_heads * problem.share
         self._pair_work = 2.0 * self._heads * (problem.d + problem.dv)  # of one query and one key
         self._partial_floats = self._heads * self.fold.splits * (padded(problem.dv) + 4)  # of one query
-        self._lanes = _GPU_COMBINE_LANES if self.fold.splits >= _GPU_COMBINE_LANES and device.kind == "gpu" else 1
+        self._lanes = (
+            _GPU_COMBINE_LANES if self.fold.splits >= _GPU_COMBINE_LANES and device.kind == "gpu" else 1
+        )
         self._mask_queries = query.mask.most_queries(graph) if query.mask else None
         self._most_tokens = max(
             1,

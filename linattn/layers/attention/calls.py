@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from linattn.errors import StateError
 from linattn.executor.device import Device
 from linattn.executor.memory import Buffer
+from linattn.executor.runtime import Runtime
 from linattn.layers.attention.append import KV_CACHE_UPDATE, Mover
 from linattn.layers.attention.attend import Attender, Pass, Query
 from linattn.layers.attention.steps import Step, backed
@@ -18,6 +22,7 @@ from linattn.state.page_format import FORMATS, PAGE, PageFormat
 from linattn.state.pages import ScratchStore, segment_pages
 
 _MAX_LENGTH = 2**30
+_COUNTED = -1  # the scalar `step` of a repeat that the device counts
 
 
 def page_format(
@@ -36,14 +41,32 @@ class _Planned(NamedTuple):
     attender: Attender | None
 
 
-class _Schedule(NamedTuple):
-    """A call's launches on one cache. They serve `repeats` more such calls while `epoch` is the store's."""
+@dataclass
+class _Schedule:
+    """A call's launches on one cache. They serve `repeats` more such calls while `epoch` is the store's.
+
+    Where both kernels run, the device counts the repeats (`kernels/include/pages.h`). They then
+    have the same scalars, so a recorded submission serves again.
+    """
 
     planned: _Planned
     appends: list[Step]
     passes: list[Pass]
     repeats: int
     epoch: int
+    queued: int = 0  # repeats so far; more than a record's `step` if a call failed and was undone
+    counter: Buffer | None = None
+
+    def repeat(self, runtime: Runtime, buffers: dict[str, Buffer]) -> int:
+        """Queues the next repeat's appends, and returns the scalar `step` for its passes."""
+        self.queued += 1
+        step = self.queued if self.appends else 0
+        if self.appends and self.passes:
+            self.counter = self.counter or runtime.upload(np.array([self.queued, 0], np.int32))
+            buffers["counter"], step = self.counter, _COUNTED
+        for append in self.appends:
+            append.launch(runtime, buffers, step=step)
+        return step
 
 
 class CachedCall(Call):
@@ -79,7 +102,7 @@ class CachedCall(Call):
         is_repeat = (
             schedule is not None
             and schedule.planned is planned
-            and data.step < schedule.repeats
+            and data.step == schedule.queued < schedule.repeats
             and schedule.epoch == data.store.epoch
         )
         if not is_repeat:
@@ -90,12 +113,11 @@ class CachedCall(Call):
             attender.query.mask.check(longest, self._specs["k"].shape[1])
         if is_repeat:
             data = Contents(data.device, data.store, lengths, data.pages, schedule, data.step + 1)
-            for step in schedule.appends:
-                step.launch(self.device.runtime, buffers, step=data.step)
+            step = schedule.repeat(self.device.runtime, buffers)
         else:
-            data = self._append(planned, data, lengths, buffers)
+            data, step = self._append(planned, data, lengths, buffers), 0
         if attender:
-            attender.launch(data.schedule.passes, data.store, buffers, data.step, longest)
+            attender.launch(data.schedule.passes, data.store, buffers, step, longest)
         state._data = data
 
     def _append(

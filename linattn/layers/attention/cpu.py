@@ -11,17 +11,17 @@ from linattn.state.page_format import PAGE, padded
 
 ATTENTION_CPU = fold_kernel("attention_cpu", "TOGETHER", needs="cpu")
 
-ROWS = Knob("attention_cpu_rows", 128, (32, 64, 128, 256), ("attention-prefill-f32",), needs="cpu")
+ROWS = Knob("attention_cpu_rows", 128, (32, 64, 128), ("attention-prefill-f32",), needs="cpu")
 
 # A tile lives on a thread's stack, which may be as small as 512 KiB.
-_TILE_FLOATS = 2**16
+_TILE_FLOATS = 2**15
 _TILES_FOR_A_CORE = 2
 
 
 def choose(graph: Graph, problem: Problem) -> Fold:
     """One kernel serves prefill and decode, so that neither compiles anything for the other."""
     width = padded(problem.d) + padded(problem.dv)
-    rows = min(graph.device.knob(ROWS), max(32, _TILE_FLOATS // width // 64 * 32))
+    rows = min(graph.device.knob(ROWS), max(32, _TILE_FLOATS // width // 32 * 32))
     splits = -(-_TILES_FOR_A_CORE * (os.cpu_count() or 1) // max(1, problem.tiles(rows)))
     together = min(4, 1 << (problem.share - 1).bit_length())
     return Fold(ATTENTION_CPU, 1, rows, rows * PAGE * width // 16, {"TOGETHER": together}, splits, 512)

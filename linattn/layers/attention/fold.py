@@ -62,7 +62,7 @@ def fold_kernel(name: str, constants: str = "", **declared: Any) -> Kernel:
         name,
         reads="q mask sinks tiles pages " + " ".join(SEGMENTS),
         writes="result",
-        updates="partial",
+        updates="partial counter",
         ints="kv_heads share step splits resume direct window mask_head mask_query mask_new",
         floats="scale softcap",
         constants="D DV K_TYPE V_TYPE Q_INT8 ROWS " + constants,

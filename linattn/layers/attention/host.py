@@ -25,6 +25,8 @@ def _rows(flat: np.ndarray, first: int, count: int, *shape: int) -> np.ndarray:
 
 
 def kv_cache_update(a: Any) -> None:
+    if a.step < 0:
+        a.step = a.counter[1] = int(a.counter[0])
     for token, count, page, slot in _rows(a.pages, 0, a.runs, 4).tolist():
         views, first = _page(a, page, padding=True), slot + a.step * count
         for name, flat, width in (("k", a.k, a.D), ("v", a.v, a.DV)):
@@ -116,6 +118,9 @@ def _fold_tile(a: Any, tile: list[int]) -> None:
 def kblock_softmax(a: Any) -> None:
     if a.splits > 1:
         raise NotImplementedError("how keys are dealt to splits is each kernel's own choice")
+    if a.step < 0:
+        a.step = int(a.counter[1])
+        a.counter[0] = a.step + 1
     for tile in _rows(a.tiles, 0, a.groups // a.kv_heads, 8).tolist():
         _fold_tile(a, tile)
 

@@ -19,21 +19,18 @@ from linattn.layers.attention.fold import SEGMENTS
 from linattn.state.pages import Segment
 
 SEGMENT_SLOTS = Knob("attention_segments", 8, (1, 2, 4, 8), ("attention-decode-f16",))
-_OTHER_BUFFERS = 7
 
 
 def segment_slots(device: Device) -> int:
     """How many segments a launch binds."""
     # Software Vulkan runs every arm of the branch that picks a segment.
     default = 1 if (device.kind, device.caps.language) == ("cpu", "spirv") else SEGMENT_SLOTS.default
-    return max(
-        1, min(device.knobs.get(SEGMENT_SLOTS.name, default), device.caps.max_buffers - _OTHER_BUFFERS)
-    )
+    return device.knobs.get(SEGMENT_SLOTS.name, default)
 
 
 def page_refs(graph: Graph) -> dict[str, Any]:
-    """The table `pages` and the segments. A binding ends with its buffer, so one plan takes any size."""
-    names = ("pages", *SEGMENTS[: segment_slots(graph.device)])
+    """The buffers that a `Step` gives. A binding ends with its buffer, so one plan takes any size."""
+    names = ("pages", "counter", *SEGMENTS[: segment_slots(graph.device)])
     return {name: graph.external(name, dtypes.INT32, graph.capacity(dtypes.INT32)) for name in names}
 
 
@@ -53,6 +50,7 @@ class Step(NamedTuple):
 
     def launch(self, runtime: Runtime, buffers: dict[str, Buffer], **values: Any) -> None:
         buffers["pages"] = self.table
+        buffers.setdefault("counter", self.table)  # bound but never touched, unless the device counts
         for name, segment in self.segments:
             buffers[name] = segment.buffer
         runtime.launch(self.plan, buffers, self.values | values)
