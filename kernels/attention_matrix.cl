@@ -87,9 +87,8 @@ KERNEL {
     const float unit = BARE && p.scale != 0.0f ? fabs(p.scale) : 1.0f;
     const float to_exponent = unit * LOG2E;
     FOR_RUNS(ROWS, K_RUNS) {
-        const int from = LISTED_ROW(row);
         stage[row * K_STRIDE + index] =
-            operand_quad(query4(PASS from, 8 * index) * flip, query4(PASS from, 8 * index + 4) * flip);
+            operand_quad(listed_query4(PASS row, 8 * index) * flip, listed_query4(PASS row, 8 * index + 4) * flip);
     }
     list_sources(PASS t, 0, first);
     BARRIER();

@@ -31,7 +31,7 @@ KERNEL {
         top[r] = stats.x;
         total[r] = stream == 0 ? stats.y : 0.0f;
         EACH(part, 2) {
-            queries[r][part] = query4(PASS LISTED_ROW(r), 8 * lane + 4 * part);
+            queries[r][part] = listed_query4(PASS r, 8 * lane + 4 * part);
             acc[r][part] = stream == 0 ? load_acc4(PASS t, r, 8 * lane + 4 * part) : splat4(0.0f);
         }
     }

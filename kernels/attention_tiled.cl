@@ -59,7 +59,7 @@ KERNEL {
             Run key_runs[RUNS_EACH(PAGE, DEPTH / 8)];
             float4 asked[RUNS_EACH(ROWS, DEPTH / 4)];
             FROM_PAGE(page, LOAD_KEYS)
-            FOR_RUNS(ROWS, DEPTH / 4) asked[i] = query4(PASS LISTED_ROW(row), column + 4 * index);
+            FOR_RUNS(ROWS, DEPTH / 4) asked[i] = listed_query4(PASS row, column + 4 * index);
             BARRIER();
             FOR_RUNS(ROWS, DEPTH / 4) stage[row * QK_STRIDE + index] = asked[i];
             FOR_RUNS(PAGE, DEPTH / 8) EACH(part, 2)
@@ -88,7 +88,7 @@ KERNEL {
             const int r = band + i * BANDS;
             float4 peaks = by_lane[r * (LANES / 4)];
             EACH(j, LANES / 4) peaks = fmax(peaks, by_lane[r * (LANES / 4) + j]);
-            const float risen = fmax(fmax(peaks.x, peaks.y), fmax(peaks.z, peaks.w)), kept = weight_of(top[i], risen);
+            const float risen = largest(peaks), kept = weight_of(top[i], risen);
             top[i] = risen;
             total[i] *= kept;
             EACH(j, OWN_QUADS) acc[i][j] *= kept;

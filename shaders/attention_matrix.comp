@@ -30,10 +30,12 @@ layout(constant_id = 25) const int segment6_type = 1;
 layout(constant_id = 26) const int segment7_type = 1;
 layout(constant_id = 27) const int result_type = 1;
 layout(constant_id = 28) const int partial_type = 1;
-layout(constant_id = 29) const int stage_length = 1;
-layout(constant_id = 30) const int sources_length = 1;
-layout(constant_id = 31) const int row_list_length = 1;
-layout(constant_id = 32) const int operand_tiles_length = 1;
+layout(constant_id = 29) const int counter_type = 1;
+layout(constant_id = 30) const int stage_length = 1;
+layout(constant_id = 31) const int sources_length = 1;
+layout(constant_id = 32) const int row_list_length = 1;
+layout(constant_id = 33) const int query_sizes_length = 1;
+layout(constant_id = 34) const int operand_tiles_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int q_at;
@@ -51,6 +53,7 @@ layout(push_constant) uniform Scalars {
     int segment7_at;
     int result_at;
     int partial_at;
+    int counter_at;
     int kv_heads;
     int share;
     int step;
@@ -79,9 +82,11 @@ READS(11, segment6)
 READS(12, segment7)
 WRITES(13, result)
 WRITES(14, partial)
+WRITES(15, counter)
 shared uint4 stage[stage_length];
 shared uint4 sources[sources_length];
 shared uint4 row_list[row_list_length];
+shared float query_sizes[query_sizes_length];
 shared uint4 operand_tiles[operand_tiles_length];
 
 #include "../kernels/attention_matrix.cl"

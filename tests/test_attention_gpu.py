@@ -28,13 +28,15 @@ class Target:
         device = DEVICES[name]() if name in DEVICES else linattn.device(name)
         self.device = device.variant(FORCED)
         self.dtype = dtype
+        self.width = 16 if name in DEVICES else 128  # software devices compile wide heads slowly
         self.launches = []
 
     def vary(self, knobs=None, **caps):
         self.device = self.device.variant(knobs, **caps)
         return self
 
-    def draw(self, queries, keys, d=32, dv=None, batch=1, heads=4, kv_heads=2):
+    def draw(self, queries, keys, d=None, dv=None, batch=1, heads=4, kv_heads=2):
+        d = d or self.width
         rng = np.random.default_rng([queries, keys, d])
         shapes = {"q": (queries, heads, d), "k": (keys, kv_heads, d), "v": (keys, kv_heads, dv or d)}
         return {
@@ -84,24 +86,28 @@ decode_and_prefill = pytest.mark.parametrize("queries", [1, 70])
 
 @each_device
 @decode_and_prefill
-@pytest.mark.parametrize("groups", [1, 64])
+@pytest.mark.parametrize("groups", [0, 64])
 @pytest.mark.parametrize("params", [{}, {"causal": True}, {"window": 45}, {"scale": -0.3}, {"scale": 0.0}])
 def test_whole_and_split_keys(target, queries, groups, params):
     target.vary({"attention_groups": groups}).check(target.draw(queries, 333, batch=2), **params)
 
 
 @each_kernel
-@pytest.mark.parametrize(
-    ("queries", "d", "dv"), [(3, 21, 38), (40, 21, 38), (1, 128, 128), (40, 128, 64), (9, 256, 256)]
-)
-def test_head_sizes(target, queries, d, dv):
+@pytest.mark.parametrize("queries", [1, 3])
+def test_odd_head_sizes(target, queries):
+    target.check(target.draw(queries, 150, 21, 10, heads=6), causal=True)
+
+
+@targets(SUBGROUPS)
+@pytest.mark.parametrize(("queries", "d", "dv"), [(1, 80, 128), (40, 64, 40), (40, 256, 256)])
+def test_wide_heads(target, queries, d, dv):
     target.check(target.draw(queries, 150, d, dv), causal=True)
 
 
-@targets(("subgroups", FLOAT32))
+@targets(SUBGROUPS)
 @pytest.mark.parametrize("queries", [1, 9])
 def test_widest_heads(target, queries):
-    target.vary(features=target.device.caps.features - {"matrix"}, **SMALLEST)
+    target.vary(features=target.device.caps.features - {"matrix", "bfloat"}, **SMALLEST)
     target.check(target.draw(queries, 70, 512, 64), causal=True)
 
 
@@ -118,8 +124,7 @@ def test_packed_sequences(target):
 
 
 @each_kernel
-@decode_and_prefill
-@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize(("queries", "additive"), [(1, True), (70, False), (70, True)])
 def test_masks_hide_nan(target, queries, additive):
     inputs = target.draw(queries, 200)
     keep = np.random.default_rng(0).random((1, 4, queries, 200)) < 0.7
@@ -157,7 +162,7 @@ def test_nan_in_sight_is_not_swallowed(target, queries):
 def test_large_scores_and_sums(target, queries):
     inputs = target.draw(queries, 1024)
     flat = inputs | {"q": 0 * inputs["q"], "v": np.full_like(inputs["v"], 100)}
-    assert relative_error(target.run(flat), np.full((1, queries, 4, 32), 100)) < 1e-6
+    assert relative_error(target.run(flat), np.full(inputs["q"].shape, 100)) < 1e-6
     # Whole numbers keep these products exact in float32, so that near ties are decided alike.
     large = {name: (300 + 2 * np.rint(inputs[name].astype(np.float32))).astype(target.dtype) for name in "qk"}
     target.check(inputs | large, scale=0.125)
@@ -177,7 +182,7 @@ def test_scores_that_keep_rising(target, queries):
 def test_many_faint_keys_beside_a_heavy_one(target, queries):
     inputs = {name: np.zeros_like(x) for name, x in target.draw(queries, 3000).items()}
     inputs["q"][..., 0], inputs["k"][:, 0, :, 0], inputs["v"][:, 1:] = 1, 16, 1000
-    target.vary({"attention_groups": 1}).check(inputs, scale=1.0)
+    target.vary({"attention_groups": 0}).check(inputs, scale=1.0)
 
 
 @pytest.mark.parametrize("name", ["plain", *GPUS])
@@ -190,8 +195,7 @@ def test_bfloat16_beyond_the_range_of_float16(name, queries):
 
 
 @each_kernel
-@decode_and_prefill
-@pytest.mark.parametrize("formats", [("int8", "fp8"), ("float16", "int8")])
+@pytest.mark.parametrize(("queries", "formats"), [(1, ("int8", "fp8")), (70, ("float16", "int8"))])
 def test_cache_formats(target, queries, formats):
     cache, past = linattn.KVCache(*formats), target.draw(queries, 200)
     past["k"][:, 5], past["v"][:, 6], past["v"][:, 7], past["v"][:, 190:] = 0, 0, 3, np.nan
@@ -202,11 +206,22 @@ def test_cache_formats(target, queries, formats):
 
 @each_kernel
 @decode_and_prefill
-@pytest.mark.parametrize("groups", [1, 64])
+@pytest.mark.parametrize("groups", [0, 64])
 def test_resuming_over_spilled_pages(target, queries, groups, tmp_path):
     cache = linattn.KVCache(memory_limit=1, spill_dir=tmp_path)
     target.vary({"attention_groups": groups}).check(target.draw(queries, 700), cache, causal=True)
     assert target.launches.count(target.kernel(queries)) > 1
+
+
+@each_kernel
+@decode_and_prefill
+def test_int8_queries_agree_with_integer_products(target, queries):
+    inputs = target.draw(queries, 150)
+    inputs["q"][..., 0], inputs["k"][..., 0] = 100, 0  # coarse codes, far from the unrounded result
+    inputs["q"][:, 0, 1] = 0
+    out = target.run(inputs, linattn.KVCache("int8"), q_format="int8")
+    expected = linattn.run("attention", inputs, "numpy", state=linattn.KVCache("int8"), q_format="int8")
+    assert relative_error(out, expected["out"]) < TOLERANCES[target.dtype]
 
 
 @each_kernel

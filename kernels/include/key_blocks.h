@@ -1,9 +1,11 @@
 // What the GPU-tuned attention kernels share. Each takes the keys in blocks of KEYS, which divides
-// PAGE, and has the shared array row_list[ROWS].
+// PAGE, and has the shared arrays row_list[ROWS] and, for Q_INT8, query_sizes[ROWS].
 
 #include "attention.h"
 
 #define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+
+INLINE float largest(float4 x) { return fmax(fmax(x.x, x.y), fmax(x.z, x.w)); }
 
 // sum + a . b as one chain of multiply-adds, which `dot` is not.
 INLINE float add_products(float sum, float4 a, float4 b) { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
@@ -19,10 +21,22 @@ INLINE void list_rows(CONTEXT Tile t) {
         const int row = min(r, t.rows - 1), query = query_of(PASS t, row);
         row_list[r] = make_uint4(first_visible(PASS t, query), end_visible(PASS t, query), mask_of(PASS t, row),
                                  row_of(PASS t, row));
+        if (Q_INT8 != 0) {
+            float4 sizes = splat4(SMALLEST_RANGE);
+            for (int i = 0; i < D; i += 4) sizes = fmax(sizes, fabs(query4(PASS row_of(PASS t, row), i)));
+            query_sizes[r] = largest(sizes);
+        }
     }
     BARRIER();
 }
 #define LISTED_ROW(r) to_int(row_list[r].w)
+
+// Elements i to i + 3 of row r's query. Q_INT8 rounds them to their int8 codes, which gives the scores
+// of integer products at the speed of these kernels' floats.
+INLINE float4 listed_query4(CONTEXT int r, int i) {
+    const float4 x = query4(PASS LISTED_ROW(r), i);
+    return Q_INT8 != 0 ? rint(x * (127.0f / query_sizes[r])) * (query_sizes[r] / 127.0f) : x;
+}
 
 // Whether the causal mask, the window or the end of the keys hides some of a block from some row.
 INLINE bool is_edge(CONTEXT int start) {

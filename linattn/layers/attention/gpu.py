@@ -40,8 +40,9 @@ SPLIT_KEYS = Knob("attention_split_keys", 4, (1, 2, 4, 8), _DECODE)  # that an i
 # rows, and the rest.
 _FEW_ROWS = 16
 _SPLIT_ROWS = 8
+_BATCH_SPLITS = 8
 
-_ROW_LIST = {"row_list": ("uint4", "ROWS")}
+_ROW_LIST = {"row_list": ("uint4", "ROWS"), "query_sizes": ("float", "ROWS * Q_INT8")}
 _K_STRIDE, _V_STRIDE = "((D + 15) // 16 * 2 + 1)", "((DV + 15) // 16 * 2 + 1)"
 
 
@@ -104,10 +105,15 @@ def _most_rows(problem: Problem) -> int:
 def _fold(
     graph: Graph, problem: Problem, kernel: Kernel, group: int, rows: int, page_loops: int, **constants: int
 ) -> Fold:
-    splits = max(1, graph.device.knob(GROUPS) // max(1, problem.tiles(rows)))
-    constants["SOFTCAP"] = problem.softcap
+    tiles, live, groups = problem.tiles(rows), min(rows, _most_rows(problem)), graph.device.knob(GROUPS)
+    splits = max(1, groups // tiles)
     # A split should read several times the bytes of the partial sums that it writes.
-    split_keys = max(PAGE, 4 * min(rows, _most_rows(problem)))
+    split_keys = max(PAGE, 4 * live)
+    if live <= _FEW_ROWS:
+        # In a batch, one sequence may be much longer than the rest, so long ones are always split.
+        splits = max(splits, min(_BATCH_SPLITS, 2 * _BATCH_SPLITS * groups // tiles))
+        split_keys = min(16 * PAGE, max(split_keys, 4 * tiles))
+    constants["SOFTCAP"] = problem.softcap
     return Fold(kernel, group, rows, page_loops, constants, splits, split_keys)
 
 
@@ -176,7 +182,7 @@ def _split_folds(graph: Graph, problem: Problem) -> Iterator[Fold]:
 def choose(graph: Graph, problem: Problem) -> Fold | None:
     """The fastest kernel that the device can run on this problem, or None for the portable one."""
     rows, knob = _most_rows(problem), graph.device.knob
-    if problem.q_int8 or not rows:
+    if not rows:
         return None
     is_decode = max(problem.queries) == 1 and problem.share <= _SPLIT_ROWS
     families = [_matrix_folds] if knob(MATRIX_DECODE if is_decode else MATRIX_PREFILL) else []
