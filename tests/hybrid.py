@@ -1,4 +1,7 @@
-"""A small hybrid model for the state tests. A token is a number that stands for each layer's inputs."""
+"""A small hybrid model for the state tests. A token is a number that stands for each layer's inputs.
+
+The files in data/ hold these inputs, so the sizes and the values here must stay as they are.
+"""
 
 import functools
 
@@ -57,7 +60,7 @@ def _weights(op):
     return {"conv_weight": _noise(9, [0], _TAPS[op])[0]} if op in _TAPS else {}
 
 
-def feed_layer(op, state, device, sequences, packed=False, dtype=np.float32):
+def feed_layer(op, state, device, sequences, packed=False, dtype=np.float32, mode="auto"):
     """Appends each sequence's tokens, and returns each sequence's output."""
     each = [inputs(op, tokens, dtype) for tokens in sequences]
     ends = np.cumsum([len(tokens) for tokens in sequences])
@@ -66,12 +69,13 @@ def feed_layer(op, state, device, sequences, packed=False, dtype=np.float32):
         given["cu_seqlens"] = np.array([0, *ends])
     else:
         given = {name: np.stack([x[name] for x in each]) for name in each[0]}
-    out = linattn.run(op, given | _weights(op), device, state=state, **_PARAMS[op])["out"]
+    params = _PARAMS[op] | ({"mode": mode} if op == "linear_attention" else {})
+    out = linattn.run(op, given | _weights(op), device, state=state, **params)["out"]
     return np.split(out.reshape(-1, *out.shape[2:]), ends[:-1])
 
 
-def feed(model, device, sequences, packed=False):
-    return {name: feed_layer(op_of(name), model[name], device, sequences, packed) for name in model}
+def feed(model, device, sequences, **how):
+    return {name: feed_layer(op_of(name), model[name], device, sequences, **how) for name in model}
 
 
 @functools.lru_cache(maxsize=64)
@@ -98,10 +102,10 @@ def assert_holds(model, sequences):
                 assert relative_error(held, x) <= TOLERANCE, (name, key, row)
 
 
-def extend(model, device, sequences, more, packed=False):
+def extend(model, device, sequences, more, **how):
     """Appends tokens, holds the outputs to a fresh run, and returns the longer sequences."""
     longer = [[*old, *new] for old, new in zip(sequences or [[]] * len(more), more, strict=True)]
-    for name, outs in feed(model, device, more, packed).items():
+    for name, outs in feed(model, device, more, **how).items():
         for tokens, out in zip(longer, outs, strict=True):
             expected = fresh(op_of(name), tuple(tokens))["out"][len(tokens) - len(out) :]
             assert relative_error(out, expected) <= TOLERANCE, name

@@ -51,6 +51,7 @@ def plant(monkeypatch, is_faulty):
 
 @pytest.mark.parametrize("workload", SMALL, ids=str)
 def test_a_workload_passes_a_right_result_and_fails_a_wrong_one(workload, monkeypatch):
+    monkeypatch.setattr(timing, "copies", lambda _: 3)
     device = linattn.device("numpy")
     right = Bench(workload, device)
     assert right.ok and Bench(workload, device, resident=False).ok

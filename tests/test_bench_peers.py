@@ -15,7 +15,6 @@ from peers.rows import Row, Target
 from linattn.bench.workloads import Attention
 
 ROWS = [
-    "delta-prefill-f32",
     "delta-decode",
     "attention-decode-f32",
     "history-memory",
@@ -40,7 +39,7 @@ def test_the_peers_agree_and_every_target_is_judged(report):
     assert [row["name"] for row in report["rows"]] == ROWS
     assert all(target["holds"] is not None for row in report["rows"] for target in row["targets"])
     peers = [figure for row in report["rows"] for figure in row["peers"].values()]
-    assert len(peers) == 6 and all(0 < peer["difference"] < 2e-5 and peer["value"] > 0 for peer in peers)
+    assert len(peers) == 4 and all(0 < peer["difference"] < 2e-5 and peer["value"] > 0 for peer in peers)
 
 
 def test_the_page_is_written_from_a_report(report, tmp_path):

@@ -13,15 +13,15 @@ import linattn
 from linattn.errors import OutOfMemoryError
 
 
-def test_a_snapshot_is_restored_any_number_of_times(device):
-    model, prompt = started(device, 20)
+def test_a_snapshot_is_restored_any_number_of_times(backend):
+    model, prompt = started(backend, 20)
     snapshot = model.snapshot()
     for first in (100, 200):
         sequences = prompt
         for token in range(first, first + 5):
-            sequences = extend(model, device, sequences, [[token]])
+            sequences = extend(model, backend, sequences, [[token]])
         model.restore(snapshot)
-        assert_holds(model, extend(model, device, prompt, [list(range(first + 10, first + 17))]))
+        assert_holds(model, extend(model, backend, prompt, [list(range(first + 10, first + 17))]))
         model.restore(snapshot)
         assert_holds(model, prompt)
     model.reset()

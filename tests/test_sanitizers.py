@@ -76,15 +76,23 @@ def test_the_validation_layer_sees_a_missing_barrier(validation):
     assert "SYNC-HAZARD" in done.stdout + done.stderr
 
 
-def oclgrind(*arguments):
-    under = [machine.tool("oclgrind"), "--data-races", "--uniform-writes", "--check-api", "--max-errors", "5"]
-    return machine.python(machine.ROOT / "tests/under_oclgrind.py", *arguments, under=under)
+@pytest.fixture
+def oclgrind(tmp_path):
+    """Runs kernels under Oclgrind. Returns the process and the findings."""
+    log = tmp_path / "oclgrind.log"
+    under = [machine.tool("oclgrind"), "--data-races", "--uniform-writes", "--max-errors", "5", "--log", log]
+
+    def run(*arguments):
+        return machine.python(machine.ROOT / "tests/under_oclgrind.py", *arguments, under=under), log.read_text()
+
+    return run
 
 
 @pytest.mark.parametrize(("family", "needs"), [("gpu", set()), ("cpu", {"cpu"})])
-def test_oclgrind_finds_no_race_and_no_stray_access(family, needs):
-    done = oclgrind(family)
-    assert (done.returncode, done.stderr) == (0, "")
+def test_oclgrind_finds_no_race_and_no_stray_access(oclgrind, family, needs):
+    done, findings = oclgrind(family)
+    assert not findings, findings
+    assert done.returncode == 0, done.stderr
     runnable = {name for name, kernel in KERNELS.items() if kernel.needs == needs and "probe" not in name}
     assert set(done.stdout.split()) == runnable
 
@@ -93,6 +101,6 @@ def test_oclgrind_finds_no_race_and_no_stray_access(family, needs):
     ("fault", "finding"),
     [("ST(result, 0, 0.0f);", "data race"), ("squares += 0 * LD(x, first + p.width);", "Invalid read")],
 )
-def test_oclgrind_sees_a_planted_fault(plant, fault, finding):
+def test_oclgrind_sees_a_planted_fault(oclgrind, plant, fault, finding):
     plant("l2_norm", "const float inverse", f"{fault}\nconst float inverse")
-    assert finding in oclgrind("gpu", "l2_norm").stderr
+    assert finding in oclgrind("gpu", "l2_norm")[1]

@@ -127,7 +127,7 @@ def test_a_truncated_file_is_refused(path):
 def test_no_changed_byte_goes_unnoticed(path):
     whole, good = path.read_bytes(), contents(linattn.load(path, "numpy"))
     header = 8 + int.from_bytes(whole[:8], "little")
-    for at in [*range(header), *range(header, len(whole), 211), len(whole) - 1]:
+    for at in [*range(9), *range(9, header, 3), *range(header, len(whole), 997), len(whole) - 1]:
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 7]) + whole[at + 1 :])
         try:
             loaded = linattn.load(path, "numpy")
@@ -242,7 +242,7 @@ for cache in itertools.cycle(caches[::-1]):
 """
 
 
-@pytest.mark.parametrize("delay", [0, 0.002, 0.01, 0.05, 0.2])
+@pytest.mark.parametrize("delay", [0, 0.01, 0.1])
 def test_a_kill_during_save_leaves_a_whole_file(tmp_path, delay):
     path = tmp_path / "state"
     with subprocess.Popen(

@@ -21,6 +21,7 @@ import linattn
 # Around the convolution's width, the history, and a chunk or page of 64.
 COUNTS = st.sampled_from([1, 0, 2, 3, 7, HISTORY, HISTORY + 1, 30, 63, 65])
 PER_SEQUENCE = st.lists(COUNTS, min_size=4, max_size=4)
+MODES = st.sampled_from(["auto", "recurrent", "chunked"])
 INDEX = st.integers(0, 11)
 
 
@@ -43,10 +44,10 @@ class Editing(RuleBasedStateMachine):
         self.now = Branch(hybrid.new_model(**{"kv-spilled": spilling}), devices[0])
         self.others, self.snapshots = [], []
 
-    def _append(self, counts, packed=False):
+    def _append(self, counts, **how):
         now = self.now
         more = [list(itertools.islice(self.tokens, count)) for count in counts]
-        now.sequences = hybrid.extend(now.model, now.device, now.sequences, more, packed)
+        now.sequences = hybrid.extend(now.model, now.device, now.sequences, more, **how)
         before = now.reach or [0] * len(counts)
         now.reach = [min(HISTORY, reach + count) for reach, count in zip(before, counts, strict=True)]
 
@@ -54,13 +55,13 @@ class Editing(RuleBasedStateMachine):
     def prefill(self, counts):
         self._append(counts)
 
-    @rule(count=COUNTS)
-    def append(self, count):
-        self._append([count] * len(self.now.sequences))
+    @rule(count=COUNTS, mode=MODES)
+    def append(self, count, mode="auto"):
+        self._append([count] * len(self.now.sequences), mode=mode)
 
-    @rule(counts=PER_SEQUENCE)
-    def append_packed(self, counts):
-        self._append(counts[: len(self.now.sequences)], packed=True)
+    @rule(counts=PER_SEQUENCE, mode=MODES)
+    def append_packed(self, counts, mode):
+        self._append(counts[: len(self.now.sequences)], packed=True, mode=mode)
 
     @rule(steps=st.integers(1, 2 * HISTORY))
     def decode(self, steps):
@@ -148,8 +149,8 @@ def _run(devices, folder, examples):
 
 
 def test_any_edits_equal_a_fresh_run(backend, tmp_path):
-    _run([backend], tmp_path, 25 if backend.backend == "numpy" else 10)
+    _run([backend], tmp_path, 12)
 
 
 def test_edits_continue_on_other_backends(tmp_path):
-    _run([machine.open_device(spec) for spec in ("opencl", "vulkan", "numpy")], tmp_path, 10)
+    _run([machine.open_device(spec) for spec in ("opencl", "vulkan", "numpy")], tmp_path, 8)

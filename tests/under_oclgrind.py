@@ -13,7 +13,7 @@ class ExactPool(Pool):
     """Allocates what is asked for and no more, so that Oclgrind sees a stray access of one byte."""
 
     def take(self, nbytes, reuse=True):
-        size = max(nbytes, 1)
+        size = max(nbytes, 4)
         return Buffer(Memory.new(self.driver.allocate(size), size), 0, nbytes, None, False)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -161,7 +162,9 @@ class OpenCLDriver(Driver):
 
     def compile(self, program: Program) -> _Pipeline:
         try:
-            built = cl.Program(self._context, program.code).build(["-w"], devices=[self.queue.device])
+            with warnings.catch_warnings():  # some compilers log their progress, of which pyopencl warns
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                built = cl.Program(self._context, program.code).build(["-w"], devices=[self.queue.device])
             kernel = cl.Kernel(built, program.name)
         except cl.Error as error:
             raise _failure(f"compiling {program.name}", error) from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import statistics
@@ -59,6 +60,7 @@ class Tuner:
     def __init__(self, device: Device, workloads: Mapping[str, Workload], seconds: float) -> None:
         self.device, self.workloads, self.seconds = device, workloads, seconds
         self.values: dict[str, int] = {}  # of the parameters searched so far
+        self._reads: dict[str, set[str]] = {}
         self._seeds = itertools.count(1)
 
     def _time(self, names: Sequence[str], device: Device) -> float:
@@ -70,6 +72,16 @@ class Tuner:
 
     def _variant(self, knob: Knob, value: int) -> Device:
         return self.device.variant(self.values | {knob.name: value})
+
+    def _asked(self, name: str) -> set[str]:
+        """The parameters that a workload's plans read, under the values in force."""
+        if name not in self._reads:
+            device = self.device.variant(self.values)
+            watched = device.knobs = _Watched(device.knobs)
+            with contextlib.suppress(Error):  # the workload's own result reports it
+                Bench(self.workloads[name], device)
+            self._reads[name] = watched.asked
+        return self._reads[name]
 
     def _try(self, knob: Knob, value: int, names: Sequence[str], best: float) -> tuple[float, bool]:
         """A candidate's time, and whether it wins."""
@@ -86,17 +98,15 @@ class Tuner:
         return seconds, seconds <= rival * _GAIN
 
     def _search(self, knob: Knob, names: Sequence[str], report: Callable[[Trial], None]) -> None:
+        if not any(knob.name in self._asked(name) for name in names):  # this device runs other kernels
+            return
         start = self.device.knob(knob)
-        current = self._variant(knob, start)
-        watched = current.knobs = _Watched(current.knobs)
         try:
-            best = self._time(names, current)
+            best = self._time(names, self._variant(knob, start))
         except Error as error:
             best = float("inf")
             report(Trial(knob.name, start, None, f"rejected: {error}"))
         else:
-            if knob.name not in watched.asked:  # this device runs other kernels
-                return
             self.values[knob.name] = start
             report(Trial(knob.name, start, 1.0, "in force"))
         for value in knob.candidates:
@@ -110,11 +120,18 @@ class Tuner:
             report(Trial(knob.name, value, seconds / best, "faster" if wins else "not faster"))
             if wins:
                 self.values[knob.name], best = value, seconds
+                self._reads.clear()
 
     def run(self, report: Callable[[Trial], None]) -> dict[str, int]:
         """The best value of each parameter that affects the workloads on this device."""
-        for knob in KNOBS.values():
-            names = [name for name in knob.workloads if name in self.workloads]
-            if names and set(knob.needs.split()) <= self.device.caps.features:
-                self._search(knob, names, report)
+        waiting = [knob for knob in KNOBS.values() if set(knob.needs.split()) <= self.device.caps.features]
+        while waiting:
+            before = self.device.variant(self.values)
+            for knob in waiting:
+                if names := [name for name in knob.workloads if name in self.workloads]:
+                    self._search(knob, names, report)
+            if all(before.knob(KNOBS[name]) == value for name, value in self.values.items()):
+                break
+            # A winner may have brought in other kernels, whose parameters had no effect until now.
+            waiting = [knob for knob in waiting if knob.name not in self.values]
         return self.values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -28,6 +29,12 @@ def reference(op: str, inputs: Inputs, **params: Any) -> dict[str, np.ndarray]:
     defaults = {name: param.default for name, param in OPS[op].params.items() if name != "mode"}
     exact = {name: value.astype(np.float64) for name, value in inputs.items()}
     return OPS[op].reference(**exact, **(defaults | params))
+
+
+@functools.lru_cache(maxsize=8)
+def _memo(workload: Workload) -> dict[str, np.ndarray]:
+    """Keeps a workload's reference, which the tuner needs for every candidate."""
+    return {}
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,11 @@ class Workload(ABC):
         return {}
 
     @property
+    def reference_is_fixed(self) -> bool:
+        """Whether the reference follows from the fields alone, whatever the device did."""
+        return True
+
+    @property
     def tolerance(self) -> float:
         return dtypes.TOLERANCES[self.dtype]
 
@@ -100,6 +112,13 @@ class Workload(ABC):
         offsets = self.offsets()
         at = int(np.diff(offsets).argmax())
         return slice(int(offsets[at]), int(offsets[at + 1]))
+
+    def _exact(self, inputs: Inputs, **params: Any) -> np.ndarray:
+        """The reference's `out` for the part of this workload that is checked."""
+        memo = _memo(self) if self.reference_is_fixed else {}
+        if not memo:
+            memo["out"] = reference(self.op, inputs, **params)["out"]
+        return memo["out"]
 
     def _normal(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
         values = rng.standard_normal(min(math.prod(shape), _PERIOD), np.float32)
@@ -179,7 +198,7 @@ class DeltaRule(Recurrent):
     def _expected(self, inputs: Inputs, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         group = self.v_heads // self.k_heads
         last = {name: value[:, :, -1 if name in ("q", "k") else -group :] for name, value in inputs.items()}
-        return out[:, :, -group:], reference(self.op, last, **self.params)["out"]
+        return out[:, :, -group:], self._exact(last, **self.params)
 
 
 @dataclass(frozen=True)
@@ -221,7 +240,7 @@ class DeltaLayer(DeltaRule):
             "beta": inputs["beta"][:, :, -group:],
             "conv_weight": inputs["conv_weight"][channels],
         }
-        return out[:, :, -group:], reference(self.op, last, num_k_heads=1, head_k_dim=self.head)["out"]
+        return out[:, :, -group:], self._exact(last, num_k_heads=1, head_k_dim=self.head)
 
 
 @dataclass(frozen=True)
@@ -251,7 +270,7 @@ class ShortConv(Recurrent):
         }
 
     def _expected(self, inputs: Inputs, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return out, reference(self.op, inputs)["out"]
+        return out, self._exact(inputs)
 
 
 @dataclass(frozen=True)
@@ -272,6 +291,10 @@ class Attention(Workload):
     @property
     def params(self) -> dict[str, Any]:
         return {"causal": True}
+
+    @property
+    def reference_is_fixed(self) -> bool:
+        return not self.cache_format
 
     @property
     def flops(self) -> float:
@@ -302,5 +325,5 @@ class Attention(Workload):
             sources = [(self.past_inputs(), slice(None))] * bool(self.past) + [(inputs, span)]
             last = {name: np.concatenate([x[name][-1:, at, -1:] for x, at in sources], 1) for name in "kv"}
         queries = slice(max(span.start, span.stop - _CHECKED_QUERIES), span.stop)
-        expected = reference(self.op, last | {"q": inputs["q"][-1:, queries, -group:]}, **self.params)["out"]
+        expected = self._exact(last | {"q": inputs["q"][-1:, queries, -group:]}, **self.params)
         return relative_error(out[-1:, queries, -group:], expected)

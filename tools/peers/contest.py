@@ -115,7 +115,7 @@ class Contest:
     def _time(self, row: Row, figures: dict[str, dict[str, Any]]) -> None:
         self._check(row, figures)
         samples: dict[Any, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        once = row.metric == "scratch" or row.workload.nbytes > _LARGEST_WARMED
+        once = not self._seconds or row.metric == "scratch" or row.workload.nbytes > _LARGEST_WARMED
         for _ in range(1 if once else 2 if self._gpu else 5):
             for name, figure in figures.items():
                 for workload in _workloads(row) * ("failure" not in figure):

@@ -1,0 +1,51 @@
+"""Files that an earlier release wrote. They are never made again: every later release must open them."""
+
+import hashlib
+
+import hybrid
+import machine
+import ml_dtypes
+import numpy as np
+import pytest
+
+import linattn
+from linattn.accuracy import relative_error
+
+VERSION_1 = machine.ROOT / "tests/data/state-v1.safetensors"
+# Each layer consumed the tokens 0 to 44 and 1000 to 1002, and all but "delta-plain" then rewound 2 and 0.
+SEQUENCES = [list(range(43)), list(range(1000, 1003))]
+
+
+def test_the_file_is_the_one_that_was_kept():
+    assert (
+        hashlib.sha256(VERSION_1.read_bytes()).hexdigest()
+        == "6272f5a2e7ab74c0c11c1030b042e721ea3655e8cf9dac2bba37e0dbf2b62b35"
+    )
+
+
+def test_version_1_continues_and_rewinds(backend):
+    kept = linattn.load(VERSION_1, backend)
+    assert list(kept) == ["delta", "conv", "kv", "delta-plain", "kv-quantised", "kv-bfloat16", 7]
+    model = linattn.ModelState({name: kept[name] for name in ("delta", "conv", "kv")})
+    hybrid.assert_holds(model, SEQUENCES)
+    with pytest.raises(linattn.StateError):
+        model.rewind([11, 0])
+    model.rewind([10, 2])
+    longer = hybrid.extend(model, backend, [SEQUENCES[0][:-10], SEQUENCES[1][:-2]], [[50, 51], [52, 53]])
+    hybrid.assert_holds(model, longer)
+    plain = linattn.ModelState({"delta": kept["delta-plain"]})
+    hybrid.assert_holds(plain, hybrid.extend(plain, backend, [range(45), SEQUENCES[1]], [[50], [51]]))
+    assert type(kept[7]) is linattn.KVCache and kept[7].lengths == ()
+
+
+def test_version_1_keeps_narrow_types(backend):
+    kept = linattn.load(VERSION_1, backend)
+    quantised, narrow = kept["kv-quantised"].arrays(), kept["kv-bfloat16"].arrays()
+    for row, tokens in enumerate(SEQUENCES):
+        exact = hybrid.inputs("attention", tokens)
+        # Half a step of int8 over [-1, 1], and of e4m3 in its top binade.
+        for name, most in (("k", 1 / 255), ("v", 16 / 448)):
+            assert 0 < np.abs(quantised[name][row, : len(tokens)] - exact[name]).max() <= most
+            assert (
+                relative_error(narrow[name][row, : len(tokens)], exact[name].astype(ml_dtypes.bfloat16)) == 0
+            )
