@@ -1,5 +1,8 @@
 """Gated DeltaNet, short convolution and softmax attention layers on OpenCL and Vulkan."""
 
+import importlib
+from types import ModuleType
+
 from linattn.api import ops, run
 from linattn.arrays import Array, asarray
 from linattn.errors import BackendError, Error, InputError, StateError
@@ -29,3 +32,10 @@ __all__ = [
     "record",
     "run",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`fla` and `transformers` need PyTorch, so they are imported on first use."""
+    if name in ("fla", "transformers"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
