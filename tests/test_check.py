@@ -110,6 +110,12 @@ def test_by_default_every_device_is_checked_and_json_names_the_drivers():
     assert found["versions"]["numpy"] == np.__version__
 
 
+def test_auto_is_the_device_that_run_would_take():
+    assert [device["spec"] for device in report("--backend auto --list", 0)["devices"]] == [
+        linattn.device().spec
+    ]
+
+
 def test_the_list_shows_capabilities(api):
     done = check(f"--list --backend {api.spec}")
     assert done.exit_code == 0

@@ -1,6 +1,8 @@
 """ModelState, and what every state promises about mistakes, threads and memory."""
 
+import copy
 import gc
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import hybrid
@@ -112,6 +114,35 @@ def test_it_is_a_mapping_of_its_layers():
     assert model.lengths == (3,)
     hybrid.feed_layer("attention", second, "numpy", [[1, 2]])
     assert model.lengths == (2,)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_is_a_fork(duplicate):
+    model, sequences = started("numpy", 9)
+    whole, by_layer = duplicate(model), {name: duplicate(layer) for name, layer in model.items()}
+    extend(model, "numpy", sequences, [[50]])
+    assert_holds(whole, sequences)
+    assert_holds(linattn.ModelState(by_layer), sequences)
+
+
+def test_a_deep_copy_keeps_references_to_layers_and_pickle_is_refused():
+    model, sequences = started("numpy", 9)
+    layer, other, snapshot = copy.deepcopy((model["kv"], model, model.snapshot()))
+    assert other["kv"] is layer is not model["kv"]
+    other.reset()
+    other.restore(snapshot)
+    assert_holds(other, sequences)
+    with pytest.raises(linattn.StateError, match=r"use save\(\)"):
+        pickle.dumps(model)
+
+
+@pytest.mark.parametrize("array", [np.array, lambda x: linattn.asarray(x, "numpy")])
+def test_counts_and_indices_may_be_arrays(array):
+    model, (first, second) = started("numpy", 9, 7)
+    model.rewind(array(1))
+    model.rewind(array([2, 0]))
+    model.select(array([1, 0]))
+    assert_holds(model, [second[:6], first[:6]])
 
 
 def test_bad_layers_are_refused():

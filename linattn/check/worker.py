@@ -32,7 +32,7 @@ def _capabilities(spec: str) -> dict[str, Any]:
 
 _QUESTIONS: dict[str, Callable[[str], Any]] = {
     "all": lambda backend: list(map(_facts, backends.discover(backend))),
-    "named": lambda spec: [_facts(find(spec))],
+    "named": lambda spec: [_facts(device(spec).info if spec == "auto" else find(spec))],
     "capabilities": _capabilities,
 }
 

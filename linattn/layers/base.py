@@ -48,7 +48,10 @@ class Input:
 
 
 CU_SEQLENS = Input(
-    "S+1", "offsets of S sequences laid end to end, with B = 1", optional=True, types=(dtypes.INT32,)
+    "S+1",
+    "offsets of S sequences laid end to end, with B = 1",
+    optional=True,
+    types=(dtypes.INT32, dtypes.INT8, dtypes.UINT8),
 )
 
 
@@ -68,7 +71,7 @@ class Param:
             valid, expected = is_bool, "True or False"
         elif self.kind is int:
             valid = isinstance(value, numbers.Integral) and not is_bool and 1 <= int(value) < 2**31
-            expected = "a positive integer"
+            expected = "a positive integer below 2^31"
         elif self.kind is float:
             valid = isinstance(value, numbers.Real) and not is_bool and abs(float(value)) < 3e38
             expected = "a finite number"

@@ -12,10 +12,11 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from linattn.arrays import Array
 from linattn.errors import InputError, StateError
 from linattn.executor.device import Device
 
@@ -29,10 +30,19 @@ class Snapshot:
     def __init__(self, layers: dict[str, tuple[tuple[Any, ...], Any]]) -> None:
         self._layers = layers
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
+        """A snapshot never changes, so it is its own copy."""
+        return self
+
+
+def _plain(values: Any) -> Any:
+    """An array of any kind as Python's numbers and lists. Anything else is left as it is."""
+    if isinstance(values, Array):
+        values = values.numpy()
+    return values.tolist() if hasattr(values, "tolist") else values
+
 
 def _integers(name: str, values: Any) -> tuple[int, ...]:
-    if hasattr(values, "tolist"):
-        values = values.tolist()
     items = list(values) if isinstance(values, Iterable) else None
     if items is None or any(isinstance(x, bool) or not isinstance(x, numbers.Integral) for x in items):
         raise InputError(f"{name} is {values!r}; expected integers")
@@ -94,10 +104,21 @@ class State(ABC):
         other._install(self._map(lambda _, layer: layer._copy(layer._data)))
         return other
 
+    def __copy__(self: Self) -> Self:
+        """Calls change device memory in place, so a copy that shared it would change too."""
+        return self.fork()
+
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        return self.fork()
+
+    def __reduce__(self) -> NoReturn:
+        raise StateError(f"a {type(self).__name__} cannot be pickled: use save() and linattn.load()")
+
     def rewind(self, n: int | Sequence[int]) -> None:
         """Drops the last `n` tokens: one number for all sequences, or one for each."""
-        is_single = np.ndim(n) == 0 if hasattr(n, "ndim") else not isinstance(n, Iterable)
-        counts = _integers("n", [n.item() if hasattr(n, "item") else n] if is_single else n)
+        given = _plain(n)
+        is_single = type(given) is int
+        counts = _integers("n", [given] if is_single else given)
         if any(count < 0 for count in counts):
             raise StateError(f"n is {n}; expected no negative count")
 
@@ -119,7 +140,7 @@ class State(ABC):
 
     def select(self, indices: Sequence[int]) -> None:
         """Keeps, reorders or repeats sequences in place: sequence i becomes the old `indices[i]`."""
-        rows = _integers("indices", indices)
+        rows = _integers("indices", _plain(indices))
 
         def selected(_: str, layer: LayerState) -> Any:
             count = len(layer.lengths)

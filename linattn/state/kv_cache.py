@@ -71,7 +71,7 @@ class KVCache(LayerState):
                 raise InputError(f"memory_limit is {memory_limit!r}; expected None or a count of bytes")
             memory_limit = int(memory_limit)
         if spill_dir is not None:
-            if not isinstance(spill_dir, str | os.PathLike):
+            if not isinstance(spill_dir, str | os.PathLike) or "\0" in os.fsdecode(spill_dir):
                 raise InputError(f"spill_dir is {spill_dir!r}; expected None or the path of a directory")
             spill_dir = os.path.abspath(spill_dir)
         self._formats = (k_format, v_format)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -70,6 +71,10 @@ class ModelState(State, Mapping[Any, Any]):
     def arrays(self) -> dict[Name, dict[str, np.ndarray]]:
         """Each layer's `arrays()`, by name."""
         return {name: layer.arrays() for name, layer in self._states.items()}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
+        """Whatever else refers to a layer gets that layer of the copy."""
+        return ModelState(copy.deepcopy(self._states, memo))
 
     def _layers(self) -> dict[str, LayerState]:
         return {str(name): layer for name, layer in self._states.items()}
