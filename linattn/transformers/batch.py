@@ -1,0 +1,76 @@
+"""One forward pass as its layers see it: padding taken out, and tensors to the device and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from linattn import dtypes
+from linattn.api import run
+from linattn.errors import InputError
+from linattn.executor.device import Device
+from linattn.state.model import ModelState
+
+
+def refuse_gradient(name: str, tensor: torch.Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise InputError(
+            f"{name} needs gradients, which linattn does not compute: "
+            "call the model under torch.no_grad(), or unpatch it to train"
+        )
+
+
+def _to_tensor(array: np.ndarray) -> torch.Tensor:
+    if array.dtype == dtypes.BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+class Batch:
+    """`real` [B,T] is False at padding. `starts` [B,T], without a state, is True where a sequence begins.
+
+    Where there is either, the real tokens run as packed sequences, so no state ever meets padding.
+    """
+
+    def __init__(
+        self, device: Device, state: ModelState | None, real: np.ndarray, starts: np.ndarray | None
+    ) -> None:
+        self._device, self._state, self._shape = device, state, real.shape
+        self._offsets: np.ndarray | None = None
+        if starts is not None:
+            self._offsets = np.append(np.flatnonzero(starts), starts.size)
+        elif not real.all():
+            self._offsets = np.append(0, real.sum(axis=1).cumsum())
+        self._places = None if self._offsets is None else torch.tensor(real).nonzero(as_tuple=True)
+
+    def run(
+        self,
+        op: str,
+        layer: int,
+        tokens: dict[str, torch.Tensor],
+        weights: dict[str, torch.Tensor | None],
+        **params: Any,
+    ) -> torch.Tensor:
+        """The op's output for `tokens` [B,T,...], with zeros at padding.
+
+        The few weights go along with every call, so no copy of them can be stale.
+        """
+        for name, tensor in (*tokens.items(), *weights.items()):
+            if tensor is not None:
+                refuse_gradient(f"{name} of layer {layer}", tensor)
+                if tensor.dtype == torch.float64:
+                    raise InputError(
+                        f"{name} of layer {layer} is float64; expected float32, float16 or bfloat16"
+                    )
+        if self._places is not None:
+            tokens = {name: tensor[self._places][None] for name, tensor in tokens.items()}
+        inputs = {**tokens, **weights, "cu_seqlens": self._offsets}
+        state = None if self._state is None else self._state[layer]
+        out = _to_tensor(run(op, inputs, self._device, state=state, **params)["out"])
+        if self._places is None:
+            return out
+        padded = out.new_zeros((*self._shape, *out.shape[2:]))
+        padded[self._places] = out[0]
+        return padded

@@ -1,0 +1,128 @@
+"""The forward of a patched decoder: it checks the call, and takes over the cache and the masks."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from linattn.errors import InputError
+from linattn.executor.device import Device
+from linattn.executor.selection import device
+from linattn.transformers.batch import Batch, refuse_gradient
+from linattn.transformers.cache import DeviceCache, adopt
+from linattn.transformers.mixers import BATCH
+
+# transformers passes a mask of four axes on as it is, so with this one it builds none.
+_NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")
+
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
+
+
+def _refuse_features(decoder: Any, inputs_embeds: torch.Tensor | None, kwargs: dict[str, Any]) -> None:
+    config = decoder.config
+    if kwargs.get("output_attentions", config.output_attentions):
+        raise InputError("output_attentions is set, but linattn never forms the attention weights")
+    if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
+        raise InputError("is_causal is False; a patched model is causal")
+    for name in _PACKING:
+        if kwargs.get(name) is not None:
+            raise InputError(
+                f"{name} is given; a patched model finds packed sequences from position_ids, "
+                "with use_cache=False and no attention_mask"
+            )
+    if torch.is_grad_enabled():
+        for name, weight in decoder.named_parameters():
+            refuse_gradient(name, weight)
+        if inputs_embeds is not None:
+            refuse_gradient("inputs_embeds", inputs_embeds)
+
+
+def _real_tokens(mask: Any, rows: int, past: int, count: int) -> np.ndarray:
+    """[B, past + T], False at padding."""
+    if mask is None:
+        return np.ones((rows, past + count), bool)
+    is_tensor = isinstance(mask, torch.Tensor)
+    if not is_tensor or mask.shape != (rows, past + count):
+        given = f"has shape {list(mask.shape)}" if is_tensor else f"is a {type(mask).__name__}"
+        raise InputError(
+            f"attention_mask {given}; expected a padding mask [B={rows}, {past} cached + {count} new tokens]"
+        )
+    return (mask != 0).numpy(force=True)
+
+
+def _sequence_starts(position_ids: torch.Tensor, rows: int) -> np.ndarray | None:
+    """As transformers has it, a new sequence begins wherever a position does not follow the last."""
+    if position_ids.ndim == 3:  # Qwen3.5's three rotary axes, which may follow the text's own positions
+        if len(position_ids) != 4:
+            return None
+        position_ids = position_ids[0]
+    positions = position_ids.expand(rows, -1).numpy(force=True)
+    starts = np.diff(positions, prepend=positions[:, :1]) != 1
+    return starts if starts[:, 1:].any() else None
+
+
+class DecoderForward:
+    """Takes the place of one decoder's `forward`, whose own layers then see no cache and no mask."""
+
+    def __init__(self, decoder: Any, target: Device) -> None:
+        self._decoder = decoder
+        self._device = target
+
+    def __getstate__(self) -> tuple[Any, str]:
+        """A copy of the model opens the same device by its name."""
+        return self._decoder, self._device.spec
+
+    def __setstate__(self, state: tuple[Any, str]) -> None:
+        self._decoder, self._device = state[0], device(state[1])
+
+    @torch.compiler.disable
+    def __call__(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: Any = None,
+        position_ids: torch.Tensor | None = None,
+        cache: Any = None,
+        inputs_embeds: torch.Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        decoder = self._decoder
+        _refuse_features(decoder, inputs_embeds, kwargs)
+        tokens = inputs_embeds if input_ids is None else input_ids
+        if tokens is None or tokens.ndim < 2:
+            raise InputError("the model needs input_ids [B,T] or inputs_embeds [B,T,H]")
+        rows, count = tokens.shape[:2]
+        return_dict = kwargs.pop("return_dict", decoder.config.return_dict)
+        former = kwargs.pop("past_key_values", None)  # transformers' former name for `cache`
+        cache = former if cache is None else cache
+        if cache is not None:
+            cache = adopt(cache)
+        elif decoder.config.use_cache if use_cache is None else use_cache:
+            cache = DeviceCache()
+
+        past = 0 if cache is None else cache.get_seq_length()
+        real, starts = _real_tokens(attention_mask, rows, past, count), None
+        if position_ids is None:
+            position_ids = torch.arange(past, past + count).expand(rows, -1)
+        elif cache is None and attention_mask is None:
+            starts = _sequence_starts(position_ids, rows)
+        layers = decoder.layers[: decoder.config.num_hidden_layers]
+        attends = tuple(hasattr(layer, "self_attn") for layer in layers)
+
+        with contextlib.nullcontext() if cache is None else cache._extending(attends, real) as state:
+            kwargs[BATCH] = Batch(self._device, state, real[:, past:], starts)
+            output = type(decoder).forward(
+                decoder,
+                input_ids=input_ids,
+                attention_mask=_NO_MASK,
+                position_ids=position_ids,
+                inputs_embeds=inputs_embeds,
+                use_cache=False,
+                return_dict=True,
+                **kwargs,
+            )
+        output = type(output)(**output, cache=cache)
+        return output.to_tuple() if return_dict is False else output

@@ -1,0 +1,84 @@
+"""The three kinds of token mixer. Projections, norms and rotations stay in PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from linattn.errors import InputError
+from linattn.transformers.batch import Batch
+
+# The keyword under which a decoder hands its layers the `Batch`.
+BATCH = "linattn_batch"
+
+
+def _batch(module: Any, kwargs: dict[str, Any]) -> Batch:
+    if BATCH not in kwargs:
+        raise InputError(
+            f"a patched {type(module).__name__} was called on its own; call the model, or unpatch it"
+        )
+    return kwargs[BATCH]
+
+
+def attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    *,
+    scaling: float,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """For `AttentionInterface`. The keys and values are only those of this pass's tokens."""
+    batch = _batch(module, kwargs)
+    if dropout:
+        raise InputError(f"attention_dropout is {dropout} and the model is training; call model.eval()")
+    if not module.is_causal:
+        raise InputError(f"{type(module).__name__} is bidirectional; a patched model is causal")
+    tokens = {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}
+    params = {"causal": True, "scale": scaling, "window": sliding_window, "softcap": softcap}
+    return batch.run("attention", module.layer_idx, tokens, {"sinks": s_aux}, **params), None
+
+
+def _delta_inputs(module: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """qkv, the output's gate, and the logits of beta and of the decay."""
+    if hasattr(module, "in_proj_qkv"):
+        projections = (module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a)
+        return tuple(project(hidden_states) for project in projections)
+    # Qwen3-Next has two projections, whose outputs are interleaved by key head.
+    *qkv, z, b, a = module.fix_query_key_value_ordering(
+        module.in_proj_qkvz(hidden_states), module.in_proj_ba(hidden_states)
+    )
+    return torch.cat([part.flatten(2) for part in qkv], dim=-1), z, b, a
+
+
+def gated_delta_net(module: Any, hidden_states: torch.Tensor, *_: Any, **kwargs: Any) -> torch.Tensor:
+    """The forward of the Qwen models' `GatedDeltaNet`."""
+    batch = _batch(module, kwargs)
+    qkv, z, b, a = _delta_inputs(module, hidden_states)
+    g = -module.A_log.float().exp() * functional.softplus(a.float() + module.dt_bias)
+    out = batch.run(
+        "linear_attention",
+        module.layer_idx,
+        {"qkv": qkv, "g": g, "beta": b.sigmoid()},
+        {"conv_weight": module.conv1d.weight, "conv_bias": module.conv1d.bias},
+        num_k_heads=module.num_k_heads,
+        head_k_dim=module.head_k_dim,
+    )
+    gated = module.norm(out.reshape(-1, module.head_v_dim), z.reshape(-1, module.head_v_dim))
+    return module.out_proj(gated.reshape(*hidden_states.shape[:2], module.value_dim))
+
+
+def short_conv(module: Any, hidden_states: torch.Tensor, *_: Any, **kwargs: Any) -> torch.Tensor:
+    """The forward of LFM2's `ShortConv`."""
+    batch = _batch(module, kwargs)
+    tokens = {"bcx": module.in_proj(hidden_states)}
+    weights = {"conv_weight": module.conv.weight, "conv_bias": module.conv.bias}
+    return module.out_proj(batch.run("short_conv", module.layer_idx, tokens, weights))
