@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from linattn import recording
-from linattn.arrays import Array, to_host
+from linattn.arrays import Array, is_pyopencl, queue_runtime, to_host
 from linattn.errors import InputError, StateError
 from linattn.executor.device import Device
 from linattn.executor.runtime import as_bytes
 from linattn.executor.selection import Backend, resolve
 from linattn.layers.base import OPS, Call, Request, Spec
-from linattn.state.base import LayerState
 
 
 def ops() -> dict[str, dict[str, Any]]:
@@ -40,14 +40,16 @@ def run(
 ) -> dict[str, Any]:
     """Runs an op and returns its outputs by name. The inputs are never changed.
 
-    If any input is an `Array` the outputs are too, and the call returns without waiting. With a
-    `state`, that is advanced in place and only `out` is returned.
+    If any input is a pyopencl array the outputs are too; failing that, if any is an `Array` they
+    are. Both ways the call returns without waiting. With a `state`, that is advanced in place and
+    only `out` is returned.
     """
     if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InputError(f"inputs is a {type(inputs).__name__}; expected a dict of arrays by name")
     values: dict[str, Any] = {}
     signature: list[Any] = [op, type(state), *params.items(), *map(type, params.values())]
-    resident = None
+    resident: Backend | None = None
+    lent = None  # the name of a pyopencl array
     for name, value in inputs.items():
         if type(value) is Array and name != "cu_seqlens":
             resident = value.device
@@ -56,13 +58,18 @@ def run(
         else:
             if type(value) is Array:
                 resident = value.device
-            value = to_host(name, value, saturate=name == "mask")
+            elif is_pyopencl(value):
+                lent, resident = name, resident or value.queue
+            if name != lent or name == "cu_seqlens":
+                value = to_host(name, value, saturate=name == "mask")
             if name == "cu_seqlens":  # the plan depends on its values
                 signature.append(value.tobytes())
         values[name] = value
         signature += (name, value.shape, value.dtype)
 
-    home = state._device if isinstance(state, LayerState) else None
+    home = getattr(state, "_device", None)
+    if not isinstance(home, Device):  # there is no state, an empty one, or something that planning refuses
+        home = None
     device = backend if type(backend) is Device else resolve(backend, home or resident)
     runtime = device.runtime
     if home is not None and home.runtime is not runtime:
@@ -75,32 +82,38 @@ def run(
         try:
             call = device.calls[key]
         except KeyError:
-            call = device.cached(key, lambda: _plan(op, device, values, params, state))
+            call = device.cached(key, functools.partial(_plan, op, device, values, params, state))
         except TypeError:  # an unhashable argument, which planning refuses by name
             call = _plan(op, device, values, params, state)
         values.pop("cu_seqlens", None)
-        if resident is None:
+        if resident is None and lent is None:
             return _run_from_host(call, values, state)
-        return _run_on_device(call, values, state)
+        return _run_on_device(call, values, state, lent)
 
 
-def _run_on_device(call: Call, values: Mapping[str, Any], state: Any) -> dict[str, Array]:
+def _run_on_device(call: Call, values: Mapping[str, Any], state: Any, lent: str | None) -> dict[str, Any]:
     device = call.device
     runtime = device.runtime
+    queue = None if lent is None else queue_runtime(lent, device)
     buffers = {}
     for name, value in values.items():
-        if type(value) is not Array:
-            buffers[name] = runtime.upload(value)
-        elif value.device.runtime is runtime:
+        if type(value) is Array:
+            if value.device.runtime is not runtime:
+                raise InputError(
+                    f"{name} is on {value.device.spec} and the call is on {device.spec}: move it with asarray"
+                )
             buffers[name] = value._buffer
+        elif queue is None or type(value) is np.ndarray:
+            buffers[name] = runtime.upload(value)
         else:
-            raise InputError(
-                f"{name} is on {value.device.spec} and the call is on {device.spec}: move it with asarray"
-            )
+            buffers[name] = queue.adopt(name, value)
     results = {}
     for name, slot, shape, dtype, nbytes in call.outputs:
-        buffers[slot] = buffer = runtime.pool.take(nbytes)
-        results[name] = Array(device, buffer, shape, dtype)
+        if queue is None:
+            buffers[slot] = buffer = runtime.pool.take(nbytes)
+            results[name] = Array(device, buffer, shape, dtype)
+        else:
+            results[name], buffers[slot] = queue.output(shape, dtype, nbytes)
     recording.execute(runtime, ((call, buffers, state),))
     return results
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
@@ -11,9 +11,13 @@ from linattn import dtypes
 from linattn.errors import InputError
 from linattn.executor.device import Device
 from linattn.executor.memory import Buffer
-from linattn.executor.selection import Backend, device
+from linattn.executor.selection import Backend, device, resolve
+
+if TYPE_CHECKING:
+    from linattn.executor.queues import QueueRuntime
 
 _INT32 = np.iinfo(np.int32)
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Array:
@@ -39,6 +43,16 @@ class Array:
             raise InputError("an Array is in device memory, so NumPy cannot take it without a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __copy__(self) -> Array:
+        """Independent of this one, which `write` and replays change in place."""
+        return Array(self.device, self.device.runtime.upload(self.numpy()), self.shape, self.dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Array:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("an Array is in device memory, so it cannot be pickled: use its numpy()")
+
     def write(self, values: Any) -> None:
         """Replaces the contents with host data of the same shape and type, after the queued work."""
         host = to_host("values", values)
@@ -49,7 +63,24 @@ class Array:
         self.device.runtime.write(self._buffer, host)
 
 
+def is_pyopencl(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("pyopencl.array"), "Array", ()))
+
+
+def queue_runtime(name: str, target: Device) -> QueueRuntime:
+    """The runtime of a device that is given the pyopencl array `name`."""
+    if not hasattr(target.runtime, "adopt"):
+        raise InputError(
+            f"{name} is a pyopencl array and the call is on {target.spec}: pass the array's queue as backend"
+        )
+    return cast("QueueRuntime", target.runtime)
+
+
 def _from_foreign(name: str, value: Any) -> np.ndarray:
+    if is_pyopencl(value):
+        if value.queue is None or not value.flags.forc:
+            raise InputError(f"{name} is read by the host, so expected a contiguous array with a queue")
+        return value.get()
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.device.type != "cpu":
@@ -65,7 +96,7 @@ def _from_foreign(name: str, value: Any) -> np.ndarray:
 def to_host(name: str, value: Any, saturate: bool = False) -> np.ndarray:
     """`value` as a contiguous array of a type that kernels read. It is copied only if it must be.
 
-    Wide integers become int32. With `saturate` those out of range are clipped, which suits masks.
+    Wide types become 32 bits. With `saturate` finite values out of range are clipped, which suits masks.
     """
     if type(value) is not np.ndarray:
         try:
@@ -81,6 +112,8 @@ def to_host(name: str, value: Any, saturate: bool = False) -> np.ndarray:
         dtype = dtype.newbyteorder("=")
         if dtype == np.float64:
             dtype = dtypes.FLOAT32
+            if saturate:
+                value = np.where(np.isinf(value), value, np.clip(value, -_LARGEST, _LARGEST))
         elif dtype.kind in "iu" and dtype not in dtypes.CODES:
             own = np.iinfo(dtype)
             clipped = np.clip(value, max(own.min, _INT32.min), min(own.max, _INT32.max))
@@ -97,9 +130,15 @@ def to_host(name: str, value: Any, saturate: bool = False) -> np.ndarray:
 
 
 def asarray(x: Any, backend: Backend = "auto") -> Array:
-    """Copies `x` to a device. An `Array` that is already there is returned as it is."""
+    """Copies `x` to a device. An `Array` that is already there is returned as it is.
+
+    A pyopencl array on the device's queue is not copied either: the result shares its memory.
+    """
     if isinstance(x, Array) and (backend == "auto" or device(backend).runtime is x.device.runtime):
         return x
-    target = device(backend)
+    is_lent = is_pyopencl(x)
+    target = resolve(backend, x.queue if is_lent else None)
+    if is_lent and hasattr(target.runtime, "adopt"):
+        return Array(target, queue_runtime("x", target).adopt("x", x), x.shape, x.dtype)
     host = to_host("x", x)
     return Array(target, target.runtime.upload(host), host.shape, host.dtype)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, DeviceInfo, Dispatch, Driver, Program
-from linattn.errors import BackendError, OutOfMemoryError
+from linattn.errors import BackendError, InputError, OutOfMemoryError
 
 _INSTALL = (
     "install your GPU's OpenCL driver, or PoCL for the CPU: "
@@ -66,6 +66,19 @@ def connect(info: DeviceInfo) -> Driver:
         return OpenCLDriver(cl.CommandQueue(cl.Context([info.handle])), info.kind)
     except cl.Error as error:
         raise _failure(f"opening {info.name}", error) from error
+
+
+def connect_queue(queue: Any, spec: str) -> tuple[DeviceInfo, OpenCLDriver]:
+    """A driver that works on a caller's queue."""
+    if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+        raise InputError("backend is an out-of-order queue; expected an in-order one")
+    if not _is_usable(queue.device):
+        raise BackendError(
+            f"the queue is on {queue.device.name}; expected a little-endian CPU or GPU "
+            "with a compiler for OpenCL C 1.2 or later"
+        )
+    info = describe(queue.device, spec)
+    return info, OpenCLDriver(queue, info.kind)
 
 
 def _failure(doing: str, error: Any) -> BackendError:
@@ -211,6 +224,37 @@ class OpenCLDriver(Driver):
         except cl.Error as error:
             raise _failure("timing launches", error) from error
         return seconds if each else [sum(seconds)]
+
+    def discard(self, batch: list[tuple[Any, ...]]) -> None:
+        for pipeline, arguments, *_ in batch:
+            if pipeline.arguments is arguments:  # they may keep a caller's memory alive
+                pipeline.arguments = [None] * len(arguments)
+
+    def mark(self) -> Any:
+        """An event that ends with the work submitted so far."""
+        try:
+            event = cl.enqueue_marker(self.queue)
+            self.queue.flush()
+        except cl.Error as error:
+            raise _failure("marking the queue", error) from error
+        return event
+
+    def wait_for(self, events: Sequence[Any]) -> None:
+        """Holds later work back, though not the host, until events from elsewhere have ended."""
+        try:
+            awaited = []
+            for event in events:
+                status = event.command_execution_status
+                if status < 0:
+                    raise BackendError(f"an array waits on an OpenCL command that failed with {status}")
+                if status and (queue := event.command_queue) != self.queue:
+                    awaited.append(event)
+                    if queue is not None:  # a user event has none
+                        queue.flush()
+            if awaited:
+                cl.enqueue_barrier(self.queue, wait_for=awaited)
+        except cl.Error as error:
+            raise _failure("waiting for an array's events", error) from error
 
     def synchronize(self) -> None:
         try:

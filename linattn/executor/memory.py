@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 from collections import deque
@@ -42,9 +43,10 @@ class Buffer:
 
     def __del__(self) -> None:
         if self.pool is not None:
-            self.pool.give_back(self.memory, self.reuse)
+            self.pool.returned.append((self.memory, self.reuse))
 
 
+@functools.lru_cache(1024)
 def _size_class(nbytes: int) -> int:
     """Rounds up by at most an eighth, so that similar sizes share allocations."""
     step = max(256, 1 << max(nbytes.bit_length() - 4, 0))
@@ -64,16 +66,13 @@ class Pool:
         self._lock = lock or threading.RLock()
         self._idle: dict[int, list[Memory]] = {}
         # Buffers die at any moment, on any thread, so they queue here for `collect`.
-        self._returned: deque[tuple[Memory, bool]] = deque()
-
-    def give_back(self, memory: Memory, reuse: bool) -> None:
-        self._returned.append((memory, reuse))
+        self.returned: deque[tuple[Memory, bool]] = deque()
 
     def collect(self) -> None:
         """Takes in the buffers that were dropped."""
         with self._lock:
-            while self._returned:
-                memory, reuse = self._returned.popleft()
+            while self.returned:
+                memory, reuse = self.returned.popleft()
                 if not reuse or memory.nbytes > self.idle_limit:
                     self._free(memory)
                     continue
@@ -107,12 +106,18 @@ class Pool:
     def take(self, nbytes: int, reuse: bool = True) -> Buffer:
         """An uninitialised buffer. Without `reuse` it goes back to the driver when dropped."""
         with self._lock:
-            if self._returned:
-                self.collect()
             limit = self.driver.caps.max_allocation_bytes
             if nbytes > limit:
                 raise OutOfMemoryError(f"{nbytes} bytes are needed at once; the device allows {limit}")
-            size = min(_size_class(nbytes), limit) if reuse else max(256, -(-nbytes // 256) * 256)
+            size = _size_class(nbytes) if reuse else max(256, -(-nbytes // 256) * 256)
+            if reuse and size > limit:
+                size = limit
+            if returned := self.returned:
+                memory, reusable = returned[0]
+                if reuse and reusable and len(returned) == 1 and memory.nbytes == size:
+                    returned.popleft()  # a decode loop's last output
+                    return Buffer(memory, 0, nbytes, self, True)
+                self.collect()
             if reuse and (idle := self._idle.get(size)):
                 self.idle_bytes -= size
                 return Buffer(idle.pop(), 0, nbytes, self, True)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from linattn.executor.plan import Plan, submissions
 
 _RECORDED_BATCHES = 1024
 _NO_VALUES: Mapping[str, Any] = {}
+_key = operator.attrgetter("key")
 
 
 @dataclass
@@ -34,8 +36,25 @@ class Profile:
         return sum(seconds for _, seconds in self.times)
 
 
+class Template(NamedTuple):
+    """A queued launch without its scratch memory and without the buffers that differ from call to call."""
+
+    plan: Plan
+    bound: list[Any]
+    holes: list[tuple[int, str]]  # those buffers' places in `bound`, and their names
+    values: tuple[Any, ...]
+
+
 def as_bytes(data: np.ndarray) -> np.ndarray:
     return data.reshape(-1).view(np.uint8)
+
+
+def launches_key(pending: list[Any]) -> tuple[Any, ...]:
+    """Equal for launches that become the same dispatches."""
+    parts = []
+    for plan, bound, values in pending:
+        parts.append((plan.serial, values, *map(_key, bound)))
+    return tuple(parts)
 
 
 class Runtime:
@@ -49,7 +68,7 @@ class Runtime:
         self.pending: list[tuple[Plan, list[Buffer], tuple[Any, ...]]] = []
         self.pipelines: dict[tuple[Any, ...], Any] = {}
         self.submitted = 0  # submissions so far
-        self._scratch: list[Buffer | None] = []
+        self._scratch: dict[int, Buffer | None] = {}
         self._absent = self.pool.take(256, reuse=False)
         self._recorded: OrderedDict[tuple[Any, ...], list[Any]] = OrderedDict()
         self._profile: Profile | None = None
@@ -95,13 +114,35 @@ class Runtime:
         """Queues a plan with its external buffers and the values of its `Var`s."""
         bound = [buffers[name] for name in plan.externals]
         if plan.scratch_sizes:
-            bound += [self._scratch_slot(slot, nbytes) for slot, nbytes in enumerate(plan.scratch_sizes)]
-        self.pending.append((plan, bound, tuple([values[name] for name in plan.variables])))
+            bound += map(self._scratch_slot, itertools.count(), plan.scratch_sizes)
+        given = tuple([values[name] for name in plan.variables]) if plan.variables else ()
+        self.pending.append((plan, bound, given))
+
+    def templates(self, first: int, varying: Container[str]) -> list[Template]:
+        """The pending launches from number `first` on, for `relaunch`."""
+        return [
+            Template(
+                plan,
+                [None if name in varying else x for name, x in zip(plan.externals, bound, strict=False)],
+                [(index, name) for index, name in enumerate(plan.externals) if name in varying],
+                values,
+            )
+            for plan, bound, values in self.pending[first:]
+        ]
+
+    def relaunch(self, templates: list[Template], buffers: Mapping[str, Buffer]) -> None:
+        """Queues the same launches again, which costs less than `launch`."""
+        for plan, bound, holes, values in templates:
+            bound = bound.copy()
+            for index, name in holes:
+                bound[index] = buffers[name]
+            if plan.scratch_sizes:
+                bound += map(self._scratch_slot, itertools.count(), plan.scratch_sizes)
+            self.pending.append((plan, bound, values))
 
     def _scratch_slot(self, slot: int, nbytes: int) -> Buffer:
         """All plans share the scratch slots, which only grow, so that recorded batches stay valid."""
-        self._scratch += [None] * (slot + 1 - len(self._scratch))
-        buffer = self._scratch[slot]
+        buffer = self._scratch.get(slot)
         if buffer is None or buffer.nbytes < nbytes:
             buffer = self._scratch[slot] = None
             buffer = self._scratch[slot] = self.pool.take(nbytes, reuse=False)
@@ -109,7 +150,7 @@ class Runtime:
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._scratch if buffer)
+        return sum(buffer.nbytes for buffer in self._scratch.values() if buffer)
 
     def _submissions(self, pending: list[Any]) -> list[tuple[list[str], list[Dispatch]]]:
         steps = (
@@ -131,9 +172,7 @@ class Runtime:
                 labels = names if self._profile.each else [" ".join(dict.fromkeys(names))]
                 self._profile.times += zip(labels, driver.time(dispatches, self._profile.each), strict=True)
             return
-        key = tuple(
-            [(plan.serial, values, *[buffer.key for buffer in bound]) for plan, bound, values in pending]
-        )
+        key = launches_key(pending)
         batches = self._recorded.get(key)
         if batches is not None:
             self._recorded.move_to_end(key)
@@ -168,7 +207,7 @@ class Runtime:
         """Returns scratch memory, idle buffers and recorded batches to the driver."""
         with self.lock:
             self.flush()
-            self._scratch = []
+            self._scratch = {}
             for key in list(self._recorded):
                 self._forget(key)
             self.pool.trim()

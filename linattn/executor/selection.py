@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import threading
+import weakref
+from typing import TYPE_CHECKING, Any, Union
 
 from linattn import backends
 from linattn.backends.base import DeviceInfo
@@ -14,10 +17,14 @@ from linattn.executor import tuning
 from linattn.executor.device import Device
 from linattn.executor.runtime import Runtime
 
-Backend = str | Device | DeviceInfo
+if TYPE_CHECKING:
+    import pyopencl
+
+Backend = Union[str, Device, DeviceInfo, "pyopencl.CommandQueue"]
 
 _lock = threading.RLock()
 _opened: dict[str, Device] = {}  # under its own spec and every other that has named it
+_queues: weakref.WeakValueDictionary[str, Device] = weakref.WeakValueDictionary()  # by spec
 
 
 def _found(backend: str) -> tuple[DeviceInfo, ...]:
@@ -73,25 +80,45 @@ def _open(info: DeviceInfo) -> Device:
         return _opened[info.spec]
 
 
-def resolve(spec: Backend, resident: Device | None) -> Device:
+def _open_queue(queue: Any) -> Device:
+    """The queue object holds its device, so that both go when the caller has dropped them."""
+    from linattn.backends import opencl
+    from linattn.executor.queues import QueueRuntime
+
+    spec = f"opencl:queue-{queue.int_ptr:x}"
+    with _lock:
+        opened = _queues.get(spec)
+        if opened is None:
+            info, driver = opencl.connect_queue(queue, spec)
+            opened = Device(info, QueueRuntime(driver), driver.caps, tuning.load(info, driver.caps))
+            _queues[spec] = opened
+        queue._linattn_device = opened
+    return opened
+
+
+def resolve(spec: Backend, resident: Backend | None) -> Device:
     """The device for a call. `resident` is where the call's state or inputs are, if anywhere."""
+    if isinstance(spec, str):
+        if spec == "auto":
+            spec = os.environ.get("LINATTN_BACKEND") or "auto"
+            if spec == "auto":
+                return _open(_automatic()) if resident is None else resolve(resident, None)
+        opened = _opened.get(spec) or _queues.get(spec)
+        if opened is None:
+            opened = _opened[spec] = _open(find(spec))
+        return opened
     if isinstance(spec, Device):
         return spec
     if isinstance(spec, DeviceInfo):
         return _open(spec)
-    if not isinstance(spec, str):
-        raise InputError(
-            f"backend is a {type(spec).__name__}; expected a string such as 'opencl', or a Device"
-        )
-    if spec == "auto":
-        spec = os.environ.get("LINATTN_BACKEND") or "auto"
-        if spec == "auto":
-            return resident or _open(_automatic())
-    if spec not in _opened:
-        _opened[spec] = _open(find(spec))
-    return _opened[spec]
+    if isinstance(spec, getattr(sys.modules.get("pyopencl"), "CommandQueue", ())):
+        return getattr(spec, "_linattn_device", None) or _open_queue(spec)
+    raise InputError(
+        f"backend is a {type(spec).__name__}; expected a string such as 'opencl', a Device "
+        "or a pyopencl.CommandQueue"
+    )
 
 
 def device(spec: Backend = "auto") -> Device:
-    """The opened device that `spec` names. Later calls share it."""
+    """The opened device that `spec` names, or that works on a pyopencl queue. Later calls share it."""
     return resolve(spec, None)
