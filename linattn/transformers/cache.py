@@ -95,10 +95,7 @@ class DeviceCache(DynamicCache):
             raise StateError(f"tokens_to_remove is {-count}; expected {-length} to 0")
         if count == length:
             return self.reset()
-        try:
-            self._state.rewind(self._real[:, length - count :].sum(axis=1))
-        except StateError as error:
-            raise StateError(f"crop({-count}) needs a DeviceCache with a longer history: {error}") from None
+        self._rewind(self._real[:, length - count :], f"crop({-count})")
         self._real = self._real[:, : length - count]
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
@@ -126,25 +123,39 @@ class DeviceCache(DynamicCache):
             )
             self._history = history
 
-    def _check(self, attends: tuple[bool, ...], real: np.ndarray) -> None:
+    def _check(self, attends: tuple[bool, ...], rows: int) -> None:
         if self._is_torn:
             raise StateError("cache was left part-way through a forward pass that failed; reset() it")
         if attends != tuple(isinstance(layer, KVCache) for layer in self._state.values()):
             raise StateError("cache was filled by a model with other layers")
-        if len(real) != len(self._real):
-            raise StateError(f"cache holds {len(self._real)} sequences; the call has {len(real)}")
-        if not np.array_equal(real[:, : self.get_seq_length()], self._real):
+        if rows != len(self._real):
+            raise StateError(f"cache holds {len(self._real)} sequences; the call has {rows}")
+
+    def _hide(self, real: np.ndarray) -> None:
+        """Drops the cached tokens that a mask now calls padding, as after a sequence that ended early."""
+        hidden = self._real & ~real
+        if (real & (~self._real | np.logical_or.accumulate(hidden, axis=1))).any():
             raise InputError(
-                "attention_mask differs at the cached tokens from the mask they came with; "
-                "a patched model can neither hide a cached token nor attend to padding"
+                "attention_mask differs at the cached tokens from the mask they came with; a patched "
+                "model cannot attend to earlier padding, and can hide only a sequence's last tokens"
             )
+        self._rewind(hidden, "attention_mask hides cached tokens, which")
+        self._real = real
+
+    def _rewind(self, dropped: np.ndarray, cause: str) -> None:
+        try:
+            self._state.rewind(dropped.sum(axis=1))
+        except StateError as error:
+            raise StateError(f"{cause} needs a DeviceCache with a longer history: {error}") from None
 
     @contextmanager
     def _extending(self, attends: tuple[bool, ...], real: np.ndarray) -> Iterator[ModelState]:
         """The state for one forward pass. `attends` is for each layer, and `real` covers every token."""
         state = self._state
         if state:
-            self._check(attends, real)
+            self._check(attends, len(real))
+            if not np.array_equal(cached := real[:, : self.get_seq_length()], self._real):
+                self._hide(cached)
         else:
             layers = [self._empty_kv.fork() if kv else RecurrentState(self._history) for kv in attends]
             state = ModelState(dict(enumerate(layers)))
@@ -167,24 +178,28 @@ class DeviceCache(DynamicCache):
         return True
 
 
-def adopt(cache: Any) -> DeviceCache:
-    """An empty `DynamicCache` becomes a `DeviceCache` in place, since its owner goes on using it."""
-    if isinstance(cache, DeviceCache):
-        return cache
+def _check_adoptable(cache: Any) -> None:
+    name = type(cache).__name__
     if type(cache) is not DynamicCache or cache.offloading:
-        kind = "offloaded " * getattr(cache, "offloading", False) + type(cache).__name__
+        kind = f"{name} that offloads" if getattr(cache, "offloading", False) else name
         raise InputError(
             f"cache is a {kind}; expected a DeviceCache or an empty DynamicCache, "
             "and no cache_implementation in generate"
         )
-    if length := max((int(layer.get_seq_length()) for layer in cache.layers), default=0):
+    if length := int(cache.get_seq_length()):
         raise StateError(
             f"cache holds {length} tokens from an unpatched model; expected a DeviceCache or an empty cache"
         )
-    recording = [layer for layer in cache.layers if hasattr(layer, "recurrent_states_to_keep")]
-    del cache.layers
-    cache.__class__ = DeviceCache
-    DeviceCache.__init__(cache)
-    for layer in recording:
-        cache.activate_past_recording(layer.recurrent_states_to_keep)
+
+
+def adopt(cache: Any) -> DeviceCache:
+    """An empty `DynamicCache` becomes a `DeviceCache` in place, since its owner goes on using it."""
+    if not isinstance(cache, DeviceCache):
+        _check_adoptable(cache)
+        layers = vars(cache).pop("layers")
+        cache.__class__ = DeviceCache
+        cache.__init__()
+        for layer in layers:
+            if hasattr(layer, "recurrent_states_to_keep"):  # activate_past_recording was called
+                cache.activate_past_recording(layer.recurrent_states_to_keep)
     return cache

@@ -40,6 +40,15 @@ def _refuse_features(decoder: Any, inputs_embeds: torch.Tensor | None, kwargs: d
             refuse_gradient("inputs_embeds", inputs_embeds)
 
 
+def _refuse_repeated_prompt(position_ids: torch.Tensor, past: int) -> None:
+    """Assisted `generate` does not skip the tokens that a cache has, and would consume them twice."""
+    if (position_ids == torch.arange(position_ids.shape[-1])).all():
+        raise InputError(
+            f"position_ids start at 0 and the cache holds {past} tokens: "
+            "pass only the new input_ids, with an attention_mask for the old and the new"
+        )
+
+
 def _real_tokens(mask: Any, rows: int, past: int, count: int) -> np.ndarray:
     """[B, past + T], False at padding."""
     if mask is None:
@@ -104,6 +113,8 @@ class DecoderForward:
             cache = DeviceCache()
 
         past = 0 if cache is None else cache.get_seq_length()
+        if count > past > 0 and position_ids is not None and attention_mask is None:
+            _refuse_repeated_prompt(position_ids, past)
         real, starts = _real_tokens(attention_mask, rows, past, count), None
         if position_ids is None:
             position_ids = torch.arange(past, past + count).expand(rows, -1)
@@ -124,5 +135,7 @@ class DecoderForward:
                 return_dict=True,
                 **kwargs,
             )
-        output = type(output)(**output, cache=cache)
-        return output.to_tuple() if return_dict is False else output
+        result = type(output)(last_hidden_state=output.last_hidden_state, cache=cache)
+        for name, value in output.items():  # one at a time, which keeps their order in the tuple
+            result[name] = value
+        return result.to_tuple() if return_dict is False else result
