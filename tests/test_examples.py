@@ -1,0 +1,67 @@
+"""Every example runs, also from an installed wheel, and so does every Python block of the manual."""
+
+import re
+import shutil
+import textwrap
+
+import machine
+import pytest
+
+EXAMPLES = sorted(path.name for path in machine.ROOT.glob("examples/*.py"))
+BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+PAGES = [
+    page
+    for page in (machine.ROOT / "README.md", *sorted(machine.ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
+
+
+def check_chat(output):
+    assert re.findall(r"is (\w+)\.", output) == ["Paris", "Madrid", "Rome", "Tokyo"]
+    kept, rewound, read = map(int, re.findall(r"kept (\d+) tokens, rewound (\d+), read (\d+)", output)[-1])
+    assert rewound > 0 and read < kept / 4
+
+
+def check_decode_loop(output):
+    assert "lengths (64,)" in output
+    assert float(output.split()[-1]) < 2e-5
+
+
+CHECKS = {"chat.py": check_chat, "decode_loop.py": check_decode_loop}
+
+
+def succeed(*arguments, **options):
+    result = machine.python(*arguments, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs(name):
+    machine.open_device("opencl")
+    CHECKS[name](succeed(f"examples/{name}"))
+
+
+def test_the_examples_run_from_a_wheel_outside_the_checkout(tmp_path):
+    machine.open_device("opencl")
+    succeed("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path)
+    (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"
+    outside = {"env": {"PYTHONPATH": str(site)}, "cwd": tmp_path}
+    succeed("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel, **outside)
+    assert succeed("-c", "import linattn; print(linattn.__file__)", **outside).startswith(str(site))
+    for name in EXAMPLES:
+        CHECKS[name](succeed(shutil.copy(machine.ROOT / "examples" / name, tmp_path), "opencl", **outside))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_blocks_of_a_page_run(page, tmp_path):
+    """They run as one script, in which each line has the number that it has on the page."""
+    text, script = page.read_text(), ""
+    blocks = list(BLOCK.finditer(text))
+    assert len(blocks) == text.count("```python")
+    for block in blocks:
+        script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n"))
+        script += textwrap.dedent(block[2])
+    path = tmp_path / f"{page.stem}_md.py"
+    path.write_text(script)
+    succeed(path, cwd=tmp_path)
