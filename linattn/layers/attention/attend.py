@@ -281,12 +281,15 @@ class Attender:
             if all(first >= end for first, end in sights):
                 return
 
+    def splits(self, longest: int) -> int:
+        """How many work-groups share the keys when the longest sequence has `longest`."""
+        return min(self.fold.splits, -(-min(longest, self._reach) // self.fold.split_keys)) or 1
+
     def launch(
         self, passes: Sequence[Pass], store: PageStore, buffers: dict[str, Buffer], step: int, longest: int
     ) -> None:
         """Queues repeat number `step` of the passes, when the longest sequence has `longest` keys."""
-        runtime, fold = self.device.runtime, self.fold
-        splits = max(1, min(fold.splits, -(-min(longest, self._reach) // fold.split_keys)))
+        runtime, splits = self.device.runtime, self.splits(longest)
         fused = splits == 1 and self.query.mode == "auto"
         for launch, groups, combine_groups, staging, spilled in passes:
             values = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +12,14 @@ import numpy as np
 from linattn.errors import StateError
 from linattn.executor.device import Device
 from linattn.executor.memory import Buffer
-from linattn.executor.runtime import Runtime
+from linattn.executor.runtime import Runtime, Template
 from linattn.layers.attention.append import KV_CACHE_UPDATE, Mover
 from linattn.layers.attention.attend import Attender, Pass, Query
 from linattn.layers.attention.steps import Step, backed
 from linattn.layers.base import Call, Spec
 from linattn.state.kv_cache import Contents, KVCache
 from linattn.state.page_format import FORMATS, PAGE, PageFormat
-from linattn.state.pages import ScratchStore, segment_pages
+from linattn.state.pages import PageStore, ScratchStore, segment_pages
 
 _MAX_LENGTH = 2**30
 _COUNTED = -1  # the scalar `step` of a repeat that the device counts
@@ -56,6 +56,7 @@ class _Schedule:
     epoch: int
     queued: int = 0  # repeats so far; more than a record's `step` if a call failed and was undone
     counter: Buffer | None = None
+    templates: dict[int, list[Template]] = field(default_factory=dict)  # of a counted repeat, by splits
 
     def repeat(self, runtime: Runtime, buffers: dict[str, Buffer]) -> int:
         """Queues the next repeat's appends, and returns the scalar `step` for its passes."""
@@ -67,6 +68,23 @@ class _Schedule:
         for append in self.appends:
             append.launch(runtime, buffers, step=step)
         return step
+
+    def run(self, store: PageStore, buffers: dict[str, Buffer], longest: int) -> None:
+        """Queues the next repeat, when the longest sequence will have `longest` keys."""
+        runtime, attender = self.planned.mover.device.runtime, self.planned.attender
+        if attender is None:
+            self.repeat(runtime, buffers)
+            return
+        splits = attender.splits(longest)
+        if templates := self.templates.get(splits):
+            self.queued += 1
+            runtime.relaunch(templates, buffers)
+            return
+        first, varying = len(runtime.pending), set(buffers)
+        step = self.repeat(runtime, buffers)
+        attender.launch(self.passes, store, buffers, step, longest)
+        if step == _COUNTED and all(each.staging is None for each in self.passes):
+            self.templates[splits] = runtime.templates(first, varying)
 
 
 class CachedCall(Call):
@@ -108,16 +126,16 @@ class CachedCall(Call):
         if not is_repeat:
             data = state._open(self.device, layout, len(mover.counts))
         lengths = tuple(map(operator.add, data.lengths, mover.counts))
-        longest = max(lengths, default=0)
+        longest = max(lengths) if lengths else 0
         if attender and attender.query.mask:
             attender.query.mask.check(longest, self._specs["k"].shape[1])
         if is_repeat:
+            schedule.run(data.store, buffers, longest)
             data = Contents(data.device, data.store, lengths, data.pages, schedule, data.step + 1)
-            step = schedule.repeat(self.device.runtime, buffers)
         else:
-            data, step = self._append(planned, data, lengths, buffers), 0
-        if attender:
-            attender.launch(data.schedule.passes, data.store, buffers, step, longest)
+            data = self._append(planned, data, lengths, buffers)
+            if attender:
+                attender.launch(data.schedule.passes, data.store, buffers, 0, longest)
         state._data = data
 
     def _append(
