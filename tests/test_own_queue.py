@@ -151,6 +151,30 @@ def test_a_state_advances_through_views_of_one_array(queue):
     assert relative_error(out, OPS[RULE].reference(**whole)["out"]) < 2e-5
 
 
+def test_a_replay_reads_the_arrays_anew_as_a_cache_grows(queue, tmp_path):
+    whole, cache = drawn(0, q=(1, 70, 2, 8), k=(1, 70, 1, 8), v=(1, 70, 1, 8)), linattn.KVCache()
+    arrays = send(queue, {name: x[:, :1] for name, x in whole.items()})
+    with linattn.record() as step:
+        out = linattn.run("attention", arrays, state=cache, causal=True)["out"]
+    outs = [out.get()]
+    for t in range(1, 70):
+        for name, x in whole.items():
+            arrays[name].set(x[:, t : t + 1].copy())
+        step.replay()
+        outs.append(out.get())
+    expected = OPS["attention"].reference(**whole, causal=True)["out"]
+    assert relative_error(np.concatenate(outs, 1), expected) < 2e-5
+    cache.save(tmp_path / "cache")
+    np.testing.assert_array_equal(linattn.load(tmp_path / "cache", queue).arrays()["k"], whole["k"])
+
+
+def test_launches_on_pyopencl_arrays_can_be_timed(queue):
+    with linattn.device(queue).runtime.profile() as profile:
+        results = linattn.run(RULE, send(queue, rule()))
+    assert profile.times
+    assert_right(results, rule())
+
+
 @pytest.mark.parametrize("pooled", [False, True])
 def test_dropped_inputs_are_neither_kept_nor_confused(queue, pooled):
     pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
