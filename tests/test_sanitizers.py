@@ -24,6 +24,9 @@ def validation(tmp_path):
     manifest["layer"]["library_path"] = str(machine.VULKAN_TOOLS / "lib" / manifest["layer"]["library_path"])
     (tmp_path / "validation.json").write_text(json.dumps(manifest))
     return {
+        # The layer needs a newer C++ library than the system's, which NumPy would load first.
+        "LD_PRELOAD": str(machine.VULKAN_TOOLS / "lib/libstdc++.so.6"),
+        "VK_LOADER_DEBUG": "error",  # otherwise a layer that fails to load is left out in silence
         "VK_LAYER_PATH": str(tmp_path),
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
         "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
@@ -82,8 +85,11 @@ def oclgrind(tmp_path):
     log = tmp_path / "oclgrind.log"
     under = [machine.tool("oclgrind"), "--data-races", "--uniform-writes", "--max-errors", "5", "--log", log]
 
-    def run(*arguments):
-        return machine.python(machine.ROOT / "tests/under_oclgrind.py", *arguments, under=under), log.read_text()
+    def run(family, *ops):
+        # Oclgrind cannot interpret what its compiler makes of the vector kernels when it optimises.
+        options = ["--build-options", "-cl-opt-disable -Dalways_inline=noinline"] * (family == "cpu")
+        script, env = machine.ROOT / "tests/under_oclgrind.py", {"PYOPENCL_NO_CACHE": "1"}
+        return machine.python(script, family, *ops, env=env, under=under + options), log.read_text()
 
     return run
 
@@ -95,6 +101,15 @@ def test_oclgrind_finds_no_race_and_no_stray_access(oclgrind, family, needs):
     assert done.returncode == 0, done.stderr
     runnable = {name for name, kernel in KERNELS.items() if kernel.needs == needs and "probe" not in name}
     assert set(done.stdout.split()) == runnable
+
+
+@pytest.mark.parametrize("lanes", [32, 64])
+def test_subgroups_wider_than_any_driver_here_give_the_same_result(oclgrind, lanes):
+    done, findings = oclgrind(lanes)
+    assert not findings, findings
+    assert done.returncode == 0, done.stderr
+    shuffling = {name for name, x in KERNELS.items() if x.needs | x.uses == {"subgroup"}}
+    assert set(done.stdout.split()) == shuffling
 
 
 @pytest.mark.parametrize(
