@@ -3,8 +3,8 @@
 //
 // A work-group owns ROWS rows, and each subgroup ROW_TILES tiles of them, whose queries and sums stay
 // in registers. Subgroups beyond the rows only load, which is how a decode keeps the memory busy.
-// `stage` holds two blocks of KEYS keys and values, the next arriving while this one is used. Before
-// the first block it holds the queries, and after the last the output.
+// `stage` holds BUFFERS blocks of KEYS keys and values; the next is loaded while this one is used.
+// Before the first block it holds the queries, and after the last the output, STAGED rows at a time.
 
 #include "include/key_blocks.h"
 #include "include/matrix_operand.h"
@@ -17,6 +17,7 @@
 #define VALUES_AT (KEYS * K_STRIDE)
 #define BLOCK_QUADS (KEYS * (K_STRIDE + V_STRIDE))
 #define KEY_TILES (KEYS / TILE)
+#define ACC(m, n) acc[(m) * (DVP / TILE) + (n)]
 #define EACH_ROW(m, e) EACH(m, ROW_TILES) EACH(e, ELEMENTS) if (ROW_SLOT(e) == e)
 
 // With neither a mask nor a cap, scores stay bare products and the scale joins the exponent's factor.
@@ -31,7 +32,7 @@
 #ifdef GLSL
 #define COPIES false
 #else
-#define COPIES (K_TYPE == OPERAND_TYPE && V_TYPE == OPERAND_TYPE)
+#define COPIES (BUFFERS > 1 && K_TYPE == OPERAND_TYPE && V_TYPE == OPERAND_TYPE)
 INLINE void start_copy(uint target, uint2 address, int quad) {
     const ulong source = as_ulong(address) + 16u * (uint)LOCAL_ID + 16ul * quad;
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
@@ -75,6 +76,13 @@ INLINE bool all_finite(uint4 quad) {
     FOR_RUNS(KEYS, K_RUNS) { LOAD_KEY_RUN(key_runs[i], segment, page, slot + row, index) }      \
     FOR_RUNS(KEYS, V_RUNS) { LOAD_VALUE_RUN(value_runs[i], segment, page, slot + row, index) }
 
+// Where each of this lane's elements of a row's first tile lies in `partial`.
+#define LIST_PLACES(first)                                                                                  \
+    int places[ROW_TILES][ELEMENTS];                                                                        \
+    EACH(m, ROW_TILES) EACH(e, ELEMENTS)                                                                    \
+        places[m][e] = partial_at(PASS LISTED_ROW((first) + m * TILE + matrix_row(e)), t.split) + matrix_column(e);
+#define IS_STORED(m, e) (first_row + (m) * TILE + matrix_row(e) < t.rows)
+
 KERNEL {
     const Tile t = find_tile(PASS GROUP_ID);
     const int first = first_block(PASS t, KEYS);
@@ -86,37 +94,40 @@ KERNEL {
     const float flip = !BARE || p.scale > 0.0f ? 1.0f : p.scale < 0.0f ? -1.0f : 0.0f;
     const float unit = BARE && p.scale != 0.0f ? fabs(p.scale) : 1.0f;
     const float to_exponent = unit * LOG2E;
-    FOR_RUNS(ROWS, K_RUNS) {
-        stage[row * K_STRIDE + index] =
-            operand_quad(listed_query4(PASS row, 8 * index) * flip, listed_query4(PASS row, 8 * index + 4) * flip);
-    }
     list_sources(PASS t, 0, first);
-    BARRIER();
-
     MatrixA queries[ROW_TILES][DP / TILE];
-    MatrixC acc[ROW_TILES][DVP / TILE];
+    const int own_row = computes ? first_row : 0, staged_row = own_row & (STAGED - 1);
+    EACH(round, ROWS / STAGED) {
+        if (round > 0) BARRIER();
+        FOR_RUNS(STAGED, K_RUNS) {
+            const int r = round * STAGED + row;
+            stage[row * K_STRIDE + index] =
+                operand_quad(listed_query4(PASS r, 8 * index) * flip, listed_query4(PASS r, 8 * index + 4) * flip);
+        }
+        BARRIER();
+        if (round == 0 || own_row >= round * STAGED) EACH(m, ROW_TILES) EACH(d, DP / TILE)
+            LOAD_A(queries[m][d], stage, (staged_row + m * TILE) * K_STRIDE + d * TILE_QUADS, K_STRIDE);
+    }
+
+    MatrixC acc[ROW_TILES * (DVP / TILE)];
     float top[ROW_TILES][ELEMENTS], total[ROW_TILES][ELEMENTS];  // by row slot; total is this lane's part
-    EACH(m, ROW_TILES) {
-        const int own_row = (computes ? first_row : 0) + m * TILE;
-        EACH(d, DP / TILE) LOAD_A(queries[m][d], stage, own_row * K_STRIDE + d * TILE_QUADS, K_STRIDE);
-        EACH(n, DVP / TILE) acc[m][n] = matrix_fill(0.0f);
-        EACH(e, ELEMENTS) {
-            top[m][e] = NO_SCORE;
-            total[m][e] = 0.0f;
-        }
-        if (p.resume != 0) EACH(e, ELEMENTS) {
-            const int r = own_row + matrix_row(e), at = partial_at(PASS LISTED_ROW(r), t.split) + matrix_column(e);
-            const float4 stats = load_stats(PASS t, r);
-            top[m][e] = stats.z;
-            total[m][e] = matrix_column(e) == 0 ? stats.y * to_float(1 << LIFT) : 0.0f;
-            EACH(n, DVP / TILE) ELEMENT(acc[m][n], e) = LD(partial, at + n * TILE) * to_float(1 << LIFT);
-        }
+    EACH(n, ROW_TILES * (DVP / TILE)) acc[n] = matrix_fill(0.0f);
+    EACH(m, ROW_TILES) EACH(e, ELEMENTS) {
+        const float4 stats = load_stats(PASS t, own_row + m * TILE + matrix_row(e));
+        top[m][e] = stats.z;
+        total[m][e] = matrix_column(e) == 0 ? stats.y * to_float(1 << LIFT) : 0.0f;
+    }
+    if (p.resume != 0) {
+        LIST_PLACES(own_row)
+        EACH(m, ROW_TILES) EACH(n, DVP / TILE) EACH(e, ELEMENTS)
+            ELEMENT(ACC(m, n), e) = LD(partial, places[m][e] + n * TILE) * to_float(1 << LIFT);
     }
     BARRIER();
 
+    const int clear_from = CLEAR_FROM, clear_until = CLEAR_UNTIL;
     // Each turn starts to load block `next`, folds in the one before it, and then stores the first.
     NO_UNROLL for (int turn = 0, next = first;; turn++, next += p.splits) {
-        const int arriving = (turn & 1) * BLOCK_QUADS, held = BLOCK_QUADS - arriving;
+        const int arriving = (turn & (BUFFERS - 1)) * BLOCK_QUADS, held = (BUFFERS - 1) * BLOCK_QUADS - arriving;
         const int slot = (next & (PAGE / KEYS - 1)) * KEYS;
         const bool more = next * KEYS < t.end_key;
         Run key_runs[RUNS_EACH(KEYS, K_RUNS)], value_runs[RUNS_EACH(KEYS, V_RUNS)];
@@ -136,7 +147,7 @@ KERNEL {
 
         if (turn != 0 && computes) {
             const int start = (next - p.splits) * KEYS;
-            const bool edge = is_edge(PASS start);
+            const bool edge = start < clear_from || start > clear_until;
             MatrixB b;
             MatrixC scores[ROW_TILES][KEY_TILES];
             EACH(m, ROW_TILES) EACH(j, KEY_TILES) scores[m][j] = matrix_fill(0.0f);
@@ -164,7 +175,7 @@ KERNEL {
                     top[m][e] = risen;
                     total[m][e] *= kept[m][e];
                 }
-                EACH(m, ROW_TILES) EACH(n, DVP / TILE) EACH(e, ELEMENTS) ELEMENT(acc[m][n], e) *= kept[m][ROW_SLOT(e)];
+                EACH(m, ROW_TILES) EACH(n, DVP / TILE) EACH(e, ELEMENTS) ELEMENT(ACC(m, n), e) *= kept[m][ROW_SLOT(e)];
             }
 
             EACH(j, KEY_TILES) {
@@ -180,11 +191,12 @@ KERNEL {
                 }
                 EACH(n, DVP / TILE) {
                     LOAD_B(b, stage, held + VALUES_AT + j * TILE * V_STRIDE + n * TILE_QUADS, V_STRIDE);
-                    EACH(m, ROW_TILES) acc[m][n] = matrix_mad(weights[m], b, acc[m][n]);
+                    EACH(m, ROW_TILES) ACC(m, n) = matrix_mad(weights[m], b, ACC(m, n));
                 }
             }
         }
         if (!more) break;
+        if (BUFFERS == 1) BARRIER();
 
         if (!COPIES) {
             FOR_RUNS(KEYS, K_RUNS) stage[arriving + row * K_STRIDE + index] = run_operands(K_TYPE, key_runs[i]);
@@ -202,39 +214,42 @@ KERNEL {
         BARRIER();
     }
 
-    BARRIER();
+    GLOBAL_BARRIER();
     const float drop = 1.0f / to_float(1 << LIFT);
     EACH_ROW(m, e) total[m][e] = row_sum(total[m][e]) * drop;
     if (p.direct == 0) {
+        LIST_PLACES(own_row)
         EACH(m, ROW_TILES) EACH(e, ELEMENTS) {
-            const int r = first_row + m * TILE + matrix_row(e);
-            if (r >= t.rows) continue;
             const float own_top = top[m][ROW_SLOT(e)], own_total = total[m][ROW_SLOT(e)];
-            const int at = partial_at(PASS LISTED_ROW(r), t.split) + matrix_column(e);
             // Dividing by `unit` would not give back exactly the top that a later launch must resume from.
-            if (matrix_column(e) == 0)
-                ST4(partial, at + PARTIAL_STATS, make4(own_total == 0.0f ? NO_SCORE : own_top * unit, own_total, own_top, 0.0f));
-            EACH(n, DVP / TILE) ST(partial, at + n * TILE, ELEMENT(acc[m][n], e) * drop);
+            if (IS_STORED(m, e) && matrix_column(e) == 0)
+                ST4(partial, places[m][e] + PARTIAL_STATS, make4(own_total == 0.0f ? NO_SCORE : own_top * unit, own_total, own_top, 0.0f));
+        }
+        EACH(m, ROW_TILES) EACH(n, DVP / TILE) EACH(e, ELEMENTS) {
+            const float sum = ELEMENT(ACC(m, n), e) * drop;
+            if (IS_STORED(m, e)) ST(partial, places[m][e] + n * TILE, sum);
         }
         return;
     }
-    if (computes) {
-        float factor[ROW_TILES][ELEMENTS];
-        EACH_ROW(m, e)
-            factor[m][e] = drop * output_factor(PASS LISTED_ROW(first_row + m * TILE + matrix_row(e)), top[m][e] * unit, total[m][e]);
-        EACH(m, ROW_TILES) EACH(n, DVP / TILE) {
-            EACH(e, ELEMENTS) ELEMENT(acc[m][n], e) *= factor[m][ROW_SLOT(e)];
-            STORE_C(acc[m][n], stage, (first_row + m * TILE) * V_STRIDE + n * TILE_QUADS, V_STRIDE);
+    float factor[ROW_TILES][ELEMENTS];
+    EACH_ROW(m, e)
+        factor[m][e] = drop * output_factor(PASS LISTED_ROW(own_row + m * TILE + matrix_row(e)), top[m][e] * unit, total[m][e]);
+    EACH(m, ROW_TILES) EACH(n, DVP / TILE) EACH(e, ELEMENTS) ELEMENT(ACC(m, n), e) *= factor[m][ROW_SLOT(e)];
+    NO_UNROLL for (int done = 0; done < ROWS; done += STAGED) {
+        if (computes && own_row - staged_row == done) EACH(m, ROW_TILES) EACH(n, DVP / TILE) {
+            STORE_C(ACC(m, n), stage, (staged_row + m * TILE) * V_STRIDE + n * TILE_QUADS, V_STRIDE);
         }
-    }
-    BARRIER();
-    FOR_RUNS(ROWS, V_RUNS) if (row < t.rows) {
-        const uint4 quad = stage[row * V_STRIDE + index];
-        if (DV % 8 == 0) {
-            if (index < DV / 8) STW4(result, LISTED_ROW(row) * DV + 8 * index, quad);
-        } else {
-            store_output4(PASS LISTED_ROW(row), 8 * index, unpack4(OPERAND_TYPE, quad.xy));
-            store_output4(PASS LISTED_ROW(row), 8 * index + 4, unpack4(OPERAND_TYPE, quad.zw));
+        BARRIER();
+        FOR_RUNS(STAGED, V_RUNS) if (done + row < t.rows) {
+            const uint4 quad = stage[row * V_STRIDE + index];
+            const int place = LISTED_ROW(done + row);
+            if (DV % 8 == 0) {
+                if (index < DV / 8) STW4(result, place * DV + 8 * index, quad);
+            } else {
+                store_output4(PASS place, 8 * index, unpack4(OPERAND_TYPE, quad.xy));
+                store_output4(PASS place, 8 * index + 4, unpack4(OPERAND_TYPE, quad.zw));
+            }
         }
+        if (STAGED < ROWS) BARRIER();
     }
 }

@@ -13,8 +13,9 @@
 #define OWN_KEYS (KEYS / STREAMS)
 #define SCORES (OWN_KEYS * ROWS)
 
-#define LOAD_BLOCK(segment)                                                                          \
-    EACH(j, OWN_KEYS) { LOAD_KEY_RUN(key_runs[j], segment, page, slot + j * STREAMS, min(lane, DP / 8 - 1)) } \
+#define LOAD_KEYS(segment) \
+    EACH(j, OWN_KEYS) { LOAD_KEY_RUN(key_runs[j], segment, page, slot + j * STREAMS, min(lane, DP / 8 - 1)) }
+#define LOAD_VALUES(segment) \
     EACH(j, OWN_KEYS) { LOAD_VALUE_RUN(value_runs[j], segment, page, slot + j * STREAMS, min(lane, DVP / 8 - 1)) }
 
 KERNEL {
@@ -36,11 +37,14 @@ KERNEL {
         }
     }
 
+    // The next block's keys are loaded while this one's values are used, and its values while its keys are.
+    Run key_runs[OWN_KEYS];
+    int slot = (first * KEYS & (PAGE - 1)) + stream;
+    if (first * KEYS < t.end_key) { FROM_PAGE(page, LOAD_KEYS) }
     NO_UNROLL for (int block = first; block * KEYS < t.end_key; block += p.splits) {
-        const int start = block * KEYS, slot = (start & (PAGE - 1)) + stream;
-        Run key_runs[OWN_KEYS], value_runs[OWN_KEYS];
-        FROM_PAGE(page, LOAD_BLOCK)
-        page = page_of_block(PASS t, block + p.splits);
+        const int start = block * KEYS, next_page = page_of_block(PASS t, block + p.splits);
+        Run value_runs[OWN_KEYS];
+        FROM_PAGE(page, LOAD_VALUES)
 
         float scores[OWN_KEYS][ROWS];
         EACH(j, OWN_KEYS) {
@@ -48,8 +52,8 @@ KERNEL {
             EACH(r, ROWS) scores[j][r] = add_products(add_products(0.0f, queries[r][0], low), queries[r][1], high);
         }
 #ifdef HAS_SUBGROUP
-        if (LANES <= SUBGROUP) EACH(step, 6) if (1 << step < LANES) EACH(j, OWN_KEYS) EACH(r, ROWS)
-            scores[j][r] += shuffle_xor(scores[j][r], 1 << step);
+        if (LANES <= SUBGROUP) UNROLL for (int mask = 1; mask < LANES; mask *= 2) EACH(j, OWN_KEYS) EACH(r, ROWS)
+            scores[j][r] += shuffle_xor(scores[j][r], mask);
 #endif
         if (LANES > SUBGROUP) {
             const int at = stream * SCORES;
@@ -63,6 +67,10 @@ KERNEL {
             BARRIER();
             EACH(j, OWN_KEYS) EACH(r, ROWS) scores[j][r] = sums[at + j * ROWS + r];
         }
+
+        page = next_page;
+        slot = ((block + p.splits) * KEYS & (PAGE - 1)) + stream;
+        if ((block + p.splits) * KEYS < t.end_key) { FROM_PAGE(page, LOAD_KEYS) }
 
         EACH(j, OWN_KEYS) EACH(r, ROWS) scores[j][r] = scaled(PASS scores[j][r]);
         if (HAS(mask) || is_edge(PASS start)) EACH(j, OWN_KEYS) {
@@ -94,7 +102,7 @@ KERNEL {
     }
 
     EACH(r, ROWS) {
-        BARRIER();
+        GLOBAL_BARRIER();
         if (lane == 0) stream_stats[stream] = make2(top[r], total[r]);
         EACH(part, 2) stream_acc[2 * LOCAL_ID + part] = acc[r][part];
         BARRIER();

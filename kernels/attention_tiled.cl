@@ -19,13 +19,6 @@
 #define V_STRIDE (OWN_QUADS * LANES)
 #define P_STRIDE (PAGE / 4 + 1)
 
-// One float of a shared float4 array. OpenCL would rewrite the whole vector to assign a component.
-#ifdef GLSL
-#define QUAD_FLOAT(array, quad, i) array[quad][i]
-#else
-#define QUAD_FLOAT(array, quad, i) ((__local float*)(array))[4 * (quad) + (i)]
-#endif
-
 #define LOAD_KEYS(segment) FOR_RUNS(PAGE, DEPTH / 8) { LOAD_KEY_RUN(key_runs[i], segment, page, row, column / 8 + index) }
 #define LOAD_VALUES(segment) \
     FOR_RUNS(VALUE_KEYS, DVP / 8) { LOAD_VALUE_RUN(value_runs[i], segment, page, slot + row, index) }
@@ -121,7 +114,7 @@ KERNEL {
         }
     }
 
-    BARRIER();
+    GLOBAL_BARRIER();
     EACH(i, OWN_ROWS) QUAD_FLOAT(by_lane, (band + i * BANDS) * (LANES / 4) + lane / 4, lane & 3) = total[i];
     BARRIER();
     EACH(i, OWN_ROWS) {

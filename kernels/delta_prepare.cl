@@ -3,6 +3,7 @@
 //
 //   prepared [chunks, CHUNK, | q [Hk, KP] | k [Hk, KP] | v [Hv, VP] |], zero beyond K, V and a chunk's end
 //   factors  [chunks, 2 Hk + Hv, CHUNK], only for matrix units
+//   next_state, if given, gets the new convolution state from each sequence's last chunk
 //
 // With `factors`, prepared is float16: each head's row is brought near 1 by a power of two, and
 // its factor gives the true size. The norm is that of the rounded row, so keys stay exactly unit.
@@ -24,7 +25,8 @@ KERNEL {
     float4 y[RUN];
     if (HAS(conv_weight)) {
         convolve_run(PASS span, start, key_heads_before * K + value_heads_before * V + 4 * lane, valid, y);
-        UNROLL for (int t = 0; t < RUN; t++) y[t] = start + t < span.count ? silu4(y[t]) : splat4(0.0f);
+        EACH(t, RUN) y[t] = silu4(y[t]);
+        if (start + RUN > span.count || valid <= 0) EACH(t, RUN) if (start + t >= span.count || valid <= 0) y[t] = splat4(0.0f);
     } else {
         UNROLL for (int t = 0; t < RUN; t++) {
             const int token = span.first + start + t, n = start + t < span.count ? valid : 0;
@@ -56,4 +58,13 @@ KERNEL {
     const int stride = 2 * p.key_heads * KP + p.heads * VP, room = (is_key ? KP : VP) - 4 * lane;
     const int first = (span.chunk * CHUNK + start) * stride + key_heads_before * KP + value_heads_before * VP + 4 * lane;
     UNROLL for (int t = 0; t < RUN; t++) ST_QUAD(prepared, first + t * stride, room, y[t] * multipliers[start + t]);
+
+    if (HAS(next_state) && span.after == 0) {
+        for (int i = LOCAL_ID; i < (is_key ? K : V) * (W - 1); i += GROUP) {
+            const int channel = key_heads_before * K + value_heads_before * V + i / max(W - 1, 1);
+            const int t = span.count + i % max(W - 1, 1) - (W - 1);
+            const float value = conv_input(PASS span.first + t, span.before + t, span.row, channel);
+            ST(next_state, (span.row * p.channels + channel + 1) * (W - 1) + t - span.count, value);
+        }
+    }
 }

@@ -4,35 +4,37 @@
 #include "include/matrix.h"
 #include "include/solve.h"
 
-#define KEY_QUADS (KP / 8)
-#define PITCH (KEY_QUADS + 1)
+#define SLICES CEIL_DIV(KP, 8 * SLICE_QUADS)
 #define TILES (CHUNK / TILE)
 
 KERNEL {
-    const int key_head = GROUP_ID % p.key_heads, stride = 2 * p.key_heads * KP + p.heads * VP;
-    const Span span = load_span(PASS GROUP_ID / p.key_heads);
-    // rows = | k | q |, each [CHUNK, PITCH]
-    UNROLL for (int n = 0; n < CEIL_DIV(2 * CHUNK * KEY_QUADS, GROUP); n++) {
-        const int i = n * GROUP + LOCAL_ID, row = i / KEY_QUADS, head = row < CHUNK ? p.key_heads + key_head : key_head;
-        const int at = (span.chunk * CHUNK + row % CHUNK) * stride + head * KP + i % KEY_QUADS * 8;
-        if (row < 2 * CHUNK) rows[row * PITCH + i % KEY_QUADS] = LDW4(prepared, at);
+    uint4 loaded[SLICES * SLICE_LOADS];
+    EACH(slice, SLICES) EACH(n, SLICE_LOADS) {
+        const int column = min(8 * (slice * SLICE_QUADS + LOCAL_ID % SLICE_QUADS), KP - 8);
+        loaded[slice * SLICE_LOADS + n] = LDW4(prepared, slice_row(PASS n, KP, VP) + column);
     }
-    BARRIER();
-    for (int job = SUBGROUP_ID; job < 2 * TILES * TILES; job += GROUP / SUBGROUP) {
-        const int down = job / TILES, across = job % TILES;
-        MatrixC sum = matrix_fill(0.0f);
-        if (across <= down % TILES) {
-            UNROLL for (int d = 0; d < KP / TILE; d++) {
-                MatrixA a;
-                MatrixB b;
-                LOAD_A(a, rows, down * TILE * PITCH + d * TILE_QUADS, PITCH);
-                LOAD_B_T(b, rows, across * TILE * PITCH + d * TILE_QUADS, PITCH);
-                sum = matrix_mad(a, b, sum);
+    const Token token = load_token(PASS 0);
+
+    // One subgroup multiplies k with k, and the next q with k.
+    const int first_row = (SUBGROUP_ID & 1) * CHUNK;
+    MatrixC sums[TILES * TILES];
+    EACH(n, TILES * TILES) sums[n] = matrix_fill(0.0f);
+    EACH(slice, SLICES) {
+        STAGE_SLICE(loaded, slice)
+        EACH(d, SLICE_QUADS / TILE_QUADS) if (8 * slice * SLICE_QUADS + d * TILE < KP) {
+            MatrixA a;
+            MatrixB b[TILES];
+            EACH(i, TILES) {
+                LOAD_A(a, stage, (first_row + i * TILE) * PITCH + d * TILE_QUADS, PITCH);
+                LOAD_B_T(b[i], stage, i * TILE * PITCH + d * TILE_QUADS, PITCH);
+                EACH(j, TILES) if (j <= i) sums[i * TILES + j] = matrix_mad(a, b[j], sums[i * TILES + j]);
             }
         }
-        UNROLL for (int e = 0; e < ELEMENTS; e++) {
-            gram[(down * TILE + matrix_row(e)) * CHUNK + across * TILE + matrix_column(e)] = ELEMENT(sum, e);
-        }
     }
-    solve_heads(PASS span, key_head);
+    BARRIER();
+    if (SUBGROUP_ID < 2) EACH(n, TILES * TILES) EACH(e, ELEMENTS) {
+        const int row = first_row + n / TILES * TILE + matrix_row(e);
+        QUAD_WORD(stage, row * (CHUNK / 4), n % TILES * TILE + matrix_column(e)) = as_uint(ELEMENT(sums[n], e));
+    }
+    solve_heads(PASS token);
 }

@@ -16,19 +16,7 @@
 #define QUADS (COLUMNS / 4)
 #define LANES (GROUP / QUADS)
 #define ROWS CEIL_DIV(K, LANES)
-
-// Several groups compute each channel of q and k; only its `owner` moves the convolution state on.
-INLINE float convolve(CONTEXT int row, int channel, bool owner) {
-    float inputs[W];
-    UNROLL for (int i = 0; i < W; i++) inputs[i] = conv_input(PASS row, i - (W - 1), row, channel);
-    float y = HAS(conv_bias) ? LD(conv_bias, channel) : 0.0f;
-    UNROLL for (int i = 0; i < W; i++) y = fma(LD(conv_weight, channel * W + i), inputs[i], y);
-    if (owner) {
-        UNROLL for (int i = 1; i < W; i++) ST(next_state, (row * p.channels + channel) * (W - 1) + i - 1, inputs[i]);
-        if (HAS(journal)) ST(journal, journal_slot(PASS row, 0) + JOURNAL_INPUTS + channel, inputs[W - 1]);
-    }
-    return silu(y);
-}
+#define ROUNDS CEIL_DIV(2 * K + COLUMNS, GROUP)
 
 KERNEL {
     const int tiles = CEIL_DIV(V, COLUMNS), first_column = GROUP_ID % tiles * COLUMNS;
@@ -38,30 +26,49 @@ KERNEL {
     const int quad = LOCAL_ID % QUADS, lane = LOCAL_ID / QUADS, column = first_column + 4 * quad;
     const int unit = row * p.heads + head;
 
-    // These loads are issued first, so that their latency covers the convolution.
-    float4 s[ROWS];
-    UNROLL for (int r = 0; r < ROWS; r++) {
-        const int i = r * LANES + lane;
-        s[r] = LD_STATE_QUAD(p.fresh != 0, (unit * K + i) * V + column, i < K ? V - column : 0);
+    // Every load is issued before the first store, so that they all wait together. The few that the
+    // convolution needs go first. Item i of qkv = | q | k | this group's part of v | is one channel.
+    float inputs[ROUNDS * W], taps[ROUNDS * W], biases[ROUNDS];
+    int channels[ROUNDS];
+    EACH(n, ROUNDS) {
+        const int i = n * GROUP + LOCAL_ID;
+        const int within = i < 2 * K ? key_head * K + i % K : head * V + min(first_column + i - 2 * K, V - 1);
+        const int channel = channels[n] = min(i / K, 2) * keys + within;
+        if (HAS(conv_weight)) {
+            EACH(t, W) {
+                inputs[n * W + t] = conv_input(PASS row, t - (W - 1), row, channel);
+                taps[n * W + t] = LD(conv_weight, channel * W + t);
+            }
+            biases[n] = HAS(conv_bias) ? LD(conv_bias, channel) : 0.0f;
+        } else if (i < K) {
+            inputs[n * W] = LD(x, row * keys + within);
+        } else {
+            inputs[n * W] = i < 2 * K ? LD(k, row * keys + within) : LD(v, row * p.heads * V + within);
+        }
     }
     const float gate = HAS(g) ? LD(g, unit * GATES) : 0.0f;
     const float strength = HAS(beta) ? LD(beta, unit) : 1.0f;
-    const int slot = HAS(journal) ? journal_slot(PASS row, 0) : 0;
+    const int position = HAS(journal) ? LDI(cursor, row) : 0, slot = (row * p.slots + position) * p.journal_stride;
+    float4 s[ROWS];
+    EACH(r, ROWS) {
+        const int i = r * LANES + lane;
+        s[r] = LD_STATE_QUAD(p.fresh != 0, (unit * K + i) * V + column, i < K ? V - column : 0);
+    }
 
-    // qkv = | q | k | this group's part of v |
-    UNROLL for (int round = 0; round < CEIL_DIV(2 * K + COLUMNS, GROUP); round++) {
-        const int i = round * GROUP + LOCAL_ID;
-        const bool is_key = i < 2 * K;
-        const int within = is_key ? key_head * K + i % K : head * V + first_column + i - 2 * K;
-        if (i < 2 * K + COLUMNS) {
-            float value = 0.0f;
-            if (is_key || first_column + i - 2 * K < V) {
-                if (HAS(conv_weight)) value = convolve(PASS row, min(i / K, 2) * keys + within, owns_key || !is_key);
-                else if (i < K) value = LD(x, row * keys + within);
-                else value = is_key ? LD(k, row * keys + within) : LD(v, row * p.heads * V + within);
+    EACH(n, ROUNDS) {
+        const int i = n * GROUP + LOCAL_ID;
+        float value = inputs[n * W];
+        if (HAS(conv_weight)) {
+            value = biases[n];
+            EACH(t, W) value = fma(taps[n * W + t], inputs[n * W + t], value);
+            value = silu(value);
+            // Several groups compute each channel of q and k; only one moves its convolution state on.
+            if (i < 2 * K ? owns_key : i - 2 * K < min(COLUMNS, V - first_column)) {
+                EACH(t, W - 1) ST(next_state, (row * p.channels + channels[n]) * (W - 1) + t, inputs[n * W + t + 1]);
+                if (HAS(journal)) ST(journal, slot + JOURNAL_INPUTS + channels[n], inputs[n * W + W - 1]);
             }
-            qkv[i] = value;
         }
+        if (i < 2 * K + COLUMNS) qkv[i] = value;
     }
     BARRIER();
 
@@ -108,7 +115,7 @@ KERNEL {
             if (i < GATES) ST(journal, slot + JOURNAL_GATES + head * GATES + i, GATES > 1 ? LD(g, unit * GATES + i) : gate);
         }
         if (LOCAL_ID == 0 && head == 0 && first_column == 0) {
-            STW(next_cursor, row, to_uint((slot / p.journal_stride + 1) % p.slots));
+            STW(next_cursor, row, to_uint(position + 1 < p.slots ? position + 1 : 0));
         }
     }
 }

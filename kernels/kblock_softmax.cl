@@ -68,7 +68,7 @@ KERNEL {
         acc[i] = splat4(0.0f);
         if (p.resume != 0 && column < DVP) acc[i] = LD4(partial, partial_of(PASS t, i % 4) + column);
     }
-    BARRIER();
+    GLOBAL_BARRIER();
 
     float4 query_step = splat4(0.0f), code_sum = splat4(0.0f);
     if (Q_INT8 != 0) {

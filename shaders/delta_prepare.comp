@@ -26,8 +26,9 @@ layout(constant_id = 21) const int v_type = 1;
 layout(constant_id = 22) const int spans_type = 1;
 layout(constant_id = 23) const int prepared_type = 1;
 layout(constant_id = 24) const int factors_type = 1;
-layout(constant_id = 25) const int partial_length = 1;
-layout(constant_id = 26) const int multipliers_length = 1;
+layout(constant_id = 25) const int next_state_type = 1;
+layout(constant_id = 26) const int partial_length = 1;
+layout(constant_id = 27) const int multipliers_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
@@ -39,6 +40,7 @@ layout(push_constant) uniform Scalars {
     int spans_at;
     int prepared_at;
     int factors_at;
+    int next_state_at;
     int channels;
     int lead;
     int tokens;
@@ -54,6 +56,7 @@ READS(5, v)
 READS(6, spans)
 WRITES(7, prepared)
 WRITES(8, factors)
+WRITES(9, next_state)
 shared float2 partial[partial_length];
 shared float multipliers[multipliers_length];
 

@@ -13,7 +13,7 @@ layout(constant_id = 8) const int COLUMNS = 1;
 layout(constant_id = 9) const int prepared_type = 1;
 layout(constant_id = 10) const int solved_type = 1;
 layout(constant_id = 11) const int weights_type = 1;
-layout(constant_id = 12) const int reach_type = 1;
+layout(constant_id = 12) const int output_factors_type = 1;
 layout(constant_id = 13) const int initial_type = 1;
 layout(constant_id = 14) const int spans_type = 1;
 layout(constant_id = 15) const int result_type = 1;
@@ -29,7 +29,7 @@ layout(push_constant) uniform Scalars {
     int prepared_at;
     int solved_at;
     int weights_at;
-    int reach_at;
+    int output_factors_at;
     int initial_at;
     int spans_at;
     int result_at;
@@ -41,7 +41,7 @@ layout(push_constant) uniform Scalars {
 READS(0, prepared)
 READS(1, solved)
 READS(2, weights)
-READS(3, reach)
+READS(3, output_factors)
 READS(4, initial)
 READS(5, spans)
 WRITES(6, result)
@@ -49,7 +49,7 @@ WRITES(7, state)
 shared float4 s[s_length];
 shared float4 queries[queries_length];
 shared float4 keys[keys_length];
-shared float matrices[matrices_length];
+shared float4 matrices[matrices_length];
 shared float4 residuals[residuals_length];
 shared float4 written[written_length];
 

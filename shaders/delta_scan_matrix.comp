@@ -13,28 +13,29 @@ layout(constant_id = 8) const int COLUMNS = 1;
 layout(constant_id = 9) const int KP = 1;
 layout(constant_id = 10) const int VP = 1;
 layout(constant_id = 11) const int LAYOUT = 1;
-layout(constant_id = 12) const int prepared_type = 1;
-layout(constant_id = 13) const int solved_type = 1;
-layout(constant_id = 14) const int weights_type = 1;
-layout(constant_id = 15) const int reach_type = 1;
-layout(constant_id = 16) const int initial_type = 1;
-layout(constant_id = 17) const int spans_type = 1;
-layout(constant_id = 18) const int result_type = 1;
-layout(constant_id = 19) const int state_type = 1;
-layout(constant_id = 20) const int queries_length = 1;
-layout(constant_id = 21) const int keys_length = 1;
-layout(constant_id = 22) const int matrices_length = 1;
-layout(constant_id = 23) const int values_length = 1;
-layout(constant_id = 24) const int token_weights_length = 1;
-layout(constant_id = 25) const int token_reach_length = 1;
-layout(constant_id = 26) const int staged_length = 1;
-layout(constant_id = 27) const int operand_tiles_length = 1;
+layout(constant_id = 12) const int PARTS = 1;
+layout(constant_id = 13) const int prepared_type = 1;
+layout(constant_id = 14) const int solved_type = 1;
+layout(constant_id = 15) const int weights_type = 1;
+layout(constant_id = 16) const int output_factors_type = 1;
+layout(constant_id = 17) const int initial_type = 1;
+layout(constant_id = 18) const int spans_type = 1;
+layout(constant_id = 19) const int result_type = 1;
+layout(constant_id = 20) const int state_type = 1;
+layout(constant_id = 21) const int queries_length = 1;
+layout(constant_id = 22) const int keys_length = 1;
+layout(constant_id = 23) const int matrices_length = 1;
+layout(constant_id = 24) const int values_length = 1;
+layout(constant_id = 25) const int token_weights_length = 1;
+layout(constant_id = 26) const int exchange_length = 1;
+layout(constant_id = 27) const int staged_length = 1;
+layout(constant_id = 28) const int operand_tiles_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
     int solved_at;
     int weights_at;
-    int reach_at;
+    int output_factors_at;
     int initial_at;
     int spans_at;
     int result_at;
@@ -42,11 +43,14 @@ layout(push_constant) uniform Scalars {
     int key_heads;
     int heads;
     int fresh;
+    int span_count;
+    int together;
+    int last_chunk;
 } p;
 READS(0, prepared)
 READS(1, solved)
 READS(2, weights)
-READS(3, reach)
+READS(3, output_factors)
 READS(4, initial)
 READS(5, spans)
 WRITES(6, result)
@@ -56,8 +60,8 @@ shared uint4 keys[keys_length];
 shared uint4 matrices[matrices_length];
 shared uint4 values[values_length];
 shared float4 token_weights[token_weights_length];
-shared float token_reach[token_reach_length];
-shared float staged[staged_length];
+shared float4 exchange[exchange_length];
+shared float4 staged[staged_length];
 shared uint4 operand_tiles[operand_tiles_length];
 
 #include "../kernels/delta_scan_matrix.cl"

@@ -19,10 +19,9 @@ layout(constant_id = 14) const int beta_type = 1;
 layout(constant_id = 15) const int spans_type = 1;
 layout(constant_id = 16) const int solved_type = 1;
 layout(constant_id = 17) const int weights_type = 1;
-layout(constant_id = 18) const int reach_type = 1;
-layout(constant_id = 19) const int rows_length = 1;
-layout(constant_id = 20) const int gram_length = 1;
-layout(constant_id = 21) const int steps_length = 1;
+layout(constant_id = 18) const int output_factors_type = 1;
+layout(constant_id = 19) const int stage_length = 1;
+layout(constant_id = 20) const int steps_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
@@ -32,7 +31,7 @@ layout(push_constant) uniform Scalars {
     int spans_at;
     int solved_at;
     int weights_at;
-    int reach_at;
+    int output_factors_at;
     int key_heads;
     int heads;
     float scale;
@@ -44,9 +43,8 @@ READS(3, beta)
 READS(4, spans)
 WRITES(5, solved)
 WRITES(6, weights)
-WRITES(7, reach)
-shared uint4 rows[rows_length];
-shared float gram[gram_length];
+WRITES(7, output_factors)
+shared uint4 stage[stage_length];
 shared float4 steps[steps_length];
 
 #include "../kernels/delta_solve_matrix.cl"

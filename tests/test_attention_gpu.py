@@ -35,6 +35,9 @@ class Target:
         self.device = self.device.variant(knobs, **caps)
         return self
 
+    def spread(self, groups):
+        return self.vary({"attention_groups": groups, "attention_split_groups": groups})
+
     def draw(self, queries, keys, d=None, dv=None, batch=1, heads=4, kv_heads=2):
         d = d or self.width
         rng = np.random.default_rng([queries, keys, d])
@@ -89,7 +92,7 @@ decode_and_prefill = pytest.mark.parametrize("queries", [1, 70])
 @pytest.mark.parametrize("groups", [0, 64])
 @pytest.mark.parametrize("params", [{}, {"causal": True}, {"window": 45}, {"scale": -0.3}, {"scale": 0.0}])
 def test_whole_and_split_keys(target, queries, groups, params):
-    target.vary({"attention_groups": groups}).check(target.draw(queries, 333, batch=2), **params)
+    target.spread(groups).check(target.draw(queries, 333, batch=2), **params)
 
 
 @each_kernel
@@ -182,7 +185,7 @@ def test_scores_that_keep_rising(target, queries):
 def test_many_faint_keys_beside_a_heavy_one(target, queries):
     inputs = {name: np.zeros_like(x) for name, x in target.draw(queries, 3000).items()}
     inputs["q"][..., 0], inputs["k"][:, 0, :, 0], inputs["v"][:, 1:] = 1, 16, 1000
-    target.vary({"attention_groups": 0}).check(inputs, scale=1.0)
+    target.spread(0).check(inputs, scale=1.0)
 
 
 @pytest.mark.parametrize("name", ["plain", *GPUS])
@@ -209,7 +212,7 @@ def test_cache_formats(target, queries, formats):
 @pytest.mark.parametrize("groups", [0, 64])
 def test_resuming_over_spilled_pages(target, queries, groups, tmp_path):
     cache = linattn.KVCache(memory_limit=1, spill_dir=tmp_path)
-    target.vary({"attention_groups": groups}).check(target.draw(queries, 700), cache, causal=True)
+    target.spread(groups).check(target.draw(queries, 700), cache, causal=True)
     assert target.launches.count(target.kernel(queries)) > 1
 
 

@@ -1,16 +1,26 @@
 """The matrix-unit kernels round their operands to 16 bits: these inputs would show it."""
 
+import itertools
+
 import machine
 import numpy as np
 import pytest
 from delta_data import check, layer_inputs, rule_inputs
 
+import linattn
 from linattn.dtypes import BFLOAT16
 
+GPUS = [info.spec for info in linattn.devices() if info.kind == "gpu"]
+SPREADS = {"shared columns": 2**30, "whole columns": 0}
 
-@pytest.fixture(scope="module")
-def run():
-    device = machine.lavapipe(matrix=True)
+
+@pytest.fixture(scope="module", params=itertools.product(["lavapipe", *GPUS], SPREADS), ids="-".join)
+def run(request):
+    name, spread = request.param
+    device = linattn.device(name) if name in GPUS else machine.lavapipe(matrix=True)
+    if "matrix" not in device.caps.features:
+        pytest.skip(f"{device.name} has no matrix units")
+    device = device.variant({"delta.matrix_spread": SPREADS[spread]})
 
     def checked(op, inputs, **params):
         with device.runtime.profile() as profile:
@@ -60,6 +70,19 @@ def test_long_keys_with_weak_writes(run):
 def test_packed_sequences_and_shared_key_heads(run):
     inputs, params = layer_inputs(T=68, Hk=2, Hv=10, dtype=np.float16, rows=4)
     run("linear_attention", inputs | {"cu_seqlens": np.array([0, 1, 3, 3, 68])}, **params)
+
+
+def test_many_short_sequences_in_one_group(run):
+    offsets = np.cumsum([0, *np.random.default_rng(0).choice([0, 1, 5, 16, 17, 40], 70)])
+    inputs, params = layer_inputs(T=offsets[-1], Hk=2, Hv=10, dtype=np.float16, rows=70)
+    run("linear_attention", inputs | {"cu_seqlens": offsets}, **params)
+
+
+def test_large_state_forgotten_within_a_chunk(run):
+    inputs = rule_inputs(T=14, dtype=np.float16)
+    inputs["initial_state"] *= 1e4
+    inputs["g"][:, 6] = -40
+    run("gated_delta_rule", inputs)
 
 
 def test_widths_that_fill_no_tile(run):

@@ -8,6 +8,8 @@
 //   LDW, LDW2, LDW4, STW, ...     the 4, 8 or 16 raw bytes from element i on, aligned to that size
 // Alignment counts from the start of the buffer, not from the start of the bound slice.
 
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+
 #define TYPE_F32 1
 #define TYPE_I32 2
 #define TYPE_F16 3

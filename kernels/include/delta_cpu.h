@@ -8,65 +8,21 @@
 #include "gates.h"
 #include "spans.h"
 #include "state_source.h"
+#include "vectors.h"
 
 #define KEY_VECTORS CEIL_DIV(K, 16)
 #define VALUE_VECTORS CEIL_DIV(V, 16)
 #define VECTORS (2 * KEY_VECTORS + HEADS * VALUE_VECTORS)
 #define VALUE_VECTOR(h, n) (2 * KEY_VECTORS + (h) * VALUE_VECTORS + (n))
 
-typedef union {
-    float16 vector;
-    float lanes[16];
-} Lanes;
-
-INLINE float sum16(float16 a) {
-    const float8 b = a.lo + a.hi;
-    return sum4(b.lo + b.hi);
-}
-
-// 16 elements `step` apart, of which the first `valid` exist.
-INLINE float16 load16(__global const uchar* at, int type, long step, int valid) {
-    if (step == 1 && valid >= 16) {
-        if (type == TYPE_F32) return vload16(0, (__global const float*)at);
-        if (type == TYPE_F16) return vload_half16(0, (__global const half*)at);
-        return as_float16(convert_uint16(vload16(0, (__global const ushort*)at)) << 16);
-    }
-    Lanes gathered = {0.0f};
-    for (int i = 0; i < min(valid, 16); i++) gathered.lanes[i] = load1(at + i * step * TYPE_BYTES(type), type);
-    return gathered.vector;
-}
-
-INLINE void store16(__global uchar* at, int type, int valid, float16 value) {
-    if (valid < 16) {
-        const Lanes parts = {value};
-        for (int i = 0; i < valid; i++) store1(at + i * TYPE_BYTES(type), type, parts.lanes[i]);
-    } else if (type == TYPE_F32) {
-        vstore16(value, 0, (__global float*)at);
-    } else if (type == TYPE_F16) {
-        vstore_half16_rte(value, 0, (__global half*)at);
-    } else {
-        const uint16 bits = as_uint16(value), rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-        vstore16(convert_ushort16(select(rounded, (uint16)(0x7fc0u), value != value)), 0, (__global ushort*)at);
-    }
-}
-
-// How many lanes of vector n of a row exist; a constant where the row is whole vectors.
-#define VALID(width, n) ((width) % 16 == 0 ? 16 : (width) - 16 * (n))
-#define LD16(b, i, valid) load16(ADDRESS(b, i), b##_type, 1, valid)
-#define ST16(b, i, valid, value) store16(ADDRESS(b, i), b##_type, valid, value)
 #define LD16_STATE(fresh, i, valid) \
     ((fresh) ? (HAS(initial) ? LD16(initial, i, valid) : (float16)(0.0f)) : LD16(state, i, valid))
 
-// PoCL's exp is a library call for each vector, so this is 2^n times a polynomial, good to 2e-7.
 INLINE float16 silu16(float16 y) {
     float16 power = -y * LOG2_E;
     power = power > 125.0f ? 125.0f : power;
     power = power < -125.0f ? -125.0f : power;
-    const float16 shifted = power + 12582912.0f;  // 1.5 * 2^23: the low bits are now the nearest integer
-    const float16 f = (power - (shifted - 12582912.0f)) * 0.6931471805599453f;
-    const float16 tail = 1.0f / 24.0f + f * (1.0f / 120.0f + f * (1.0f / 720.0f));
-    const float16 series = 1.0f + f * (1.0f + f * (0.5f + f * (1.0f / 6.0f + f * tail)));
-    return y / (1.0f + series * as_float16((as_uint16(shifted) + 127u) << 23));
+    return y / (1.0f + power_of_two16(power));
 }
 
 typedef struct {

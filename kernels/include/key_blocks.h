@@ -3,8 +3,6 @@
 
 #include "attention.h"
 
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
-
 INLINE float largest(float4 x) { return fmax(fmax(x.x, x.y), fmax(x.z, x.w)); }
 
 // sum + a . b as one chain of multiply-adds, which `dot` is not.
@@ -38,10 +36,10 @@ INLINE float4 listed_query4(CONTEXT int r, int i) {
     return Q_INT8 != 0 ? rint(x * (127.0f / query_sizes[r])) * (query_sizes[r] / 127.0f) : x;
 }
 
-// Whether the causal mask, the window or the end of the keys hides some of a block from some row.
-INLINE bool is_edge(CONTEXT int start) {
-    return start < to_int(row_list[ROWS - 1].x) || start + KEYS > to_int(row_list[0].y);
-}
+// The causal mask, the window and the end of the keys hide nothing of a block that starts between these.
+#define CLEAR_FROM to_int(row_list[ROWS - 1].x)
+#define CLEAR_UNTIL (to_int(row_list[0].y) - KEYS)
+INLINE bool is_edge(CONTEXT int start) { return start < CLEAR_FROM || start > CLEAR_UNTIL; }
 
 // What is added to row r's score for a key, or HIDDEN. The mask is read whatever the key, so that a
 // lane's loads need not wait for each other.

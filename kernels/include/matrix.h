@@ -15,13 +15,13 @@
 //   matrix_row(e), matrix_column(e)   its place in the tile
 //   ROW_SLOT(e)                       the lane's first element in the same row: indexes per-row values
 //   row_max(x), row_sum(x)            over the lanes that share this lane's rows
+//   subgroup_largest(x)               of a uint, over the subgroup
 //   any_lane(condition)               whether it holds anywhere in the subgroup
 // matrix_operand.h turns an accumulator into an A operand.
 
 #define ELEMENTS (TILE * TILE / SUBGROUP)
 #define TILE_QUADS (TILE / 8)
 #define LANE_ID (LOCAL_ID & (SUBGROUP - 1))
-#define SUBGROUP_ID (LOCAL_ID / SUBGROUP)
 
 #ifdef HAS_BFLOAT
 #define OPERAND_TYPE TYPE_BF16
@@ -46,14 +46,14 @@ INLINE int matrix_column(int e) { return layout_index(LANE_ID * ELEMENTS, 0) + l
 INLINE int matrix_row(int e) { return layout_index(LANE_ID * ELEMENTS, 4) + layout_index(e, 4); }
 
 INLINE float row_max(float x) {
-    UNROLL for (int i = 0; i < 6; i++)
-        if (1 << i < SUBGROUP && (ELEMENTS << i & ROW_BITS) == 0) x = fmax(x, shuffle_xor(x, 1 << i));
+    UNROLL for (int mask = 1; mask < SUBGROUP; mask *= 2)
+        if ((ELEMENTS * mask & ROW_BITS) == 0) x = fmax(x, shuffle_xor(x, mask));
     return x;
 }
 
 INLINE float row_sum(float x) {
-    UNROLL for (int i = 0; i < 6; i++)
-        if (1 << i < SUBGROUP && (ELEMENTS << i & ROW_BITS) == 0) x += shuffle_xor(x, 1 << i);
+    UNROLL for (int mask = 1; mask < SUBGROUP; mask *= 2)
+        if ((ELEMENTS * mask & ROW_BITS) == 0) x += shuffle_xor(x, mask);
     return x;
 }
 
@@ -61,6 +61,8 @@ INLINE float row_sum(float x) {
 
 #extension GL_KHR_shader_subgroup_vote : require
 #define any_lane subgroupAny
+#define subgroup_largest subgroupMax
+#define SUBGROUP_ID int(gl_SubgroupID)
 
 #ifdef HAS_BFLOAT
 #extension GL_EXT_bfloat16 : require
@@ -74,6 +76,7 @@ INLINE float row_sum(float x) {
 #define MatrixC coopmat<float, gl_ScopeSubgroup, TILE, TILE, gl_MatrixUseAccumulator>
 #define ELEMENT(c, e) c[e]
 #define matrix_fill(x) MatrixC(x)
+#define MATRIX_B_ZERO MatrixB(Operand(0.0))
 #define matrix_mad(a, b, c) coopMatMulAdd(a, b, c)
 #define pack_operands(first, second) pack2(OPERAND_TYPE, first, second)
 
@@ -81,7 +84,6 @@ INLINE float row_sum(float x) {
 #define LOAD_A_T(a, array, at, stride) coopMatLoad(a, array, at, stride, gl_CooperativeMatrixLayoutColumnMajor)
 #define LOAD_B LOAD_A
 #define LOAD_B_T LOAD_A_T
-#define QUAD_WORD(array, quad, word) array[quad][word]
 
 #else
 
@@ -90,6 +92,13 @@ INLINE float row_sum(float x) {
 #else
 #define PTX_OPERAND "f16"
 #endif
+
+#define SUBGROUP_ID (LOCAL_ID / SUBGROUP)
+
+INLINE uint subgroup_largest(uint x) {
+    asm volatile("redux.sync.max.u32 %0, %0, -1;" : "+r"(x));
+    return x;
+}
 
 INLINE bool any_lane(bool condition) {
     uint found;
@@ -101,6 +110,7 @@ INLINE bool any_lane(bool condition) {
 // Each word of an operand is an 8 x 8 block: top left, bottom left, top right, bottom right.
 #define MatrixA uint4
 #define MatrixB uint4
+#define MATRIX_B_ZERO ((uint4)(0u))
 typedef struct { float element[8]; } MatrixC;
 #define ELEMENT(c, e) (c).element[e]
 
@@ -145,9 +155,6 @@ INLINE uint4 load_blocks(uint address, int stride, bool across, bool transposed)
 #define LOAD_A_T(a, array, at, stride) a = load_blocks(SHARED_ADDRESS(array, at), stride, true, true)
 #define LOAD_B(b, array, at, stride) b = load_blocks(SHARED_ADDRESS(array, at), stride, false, true)
 #define LOAD_B_T(b, array, at, stride) b = load_blocks(SHARED_ADDRESS(array, at), stride, true, false)
-// The type may alias, so that the compiler orders these stores with loads of whole quads.
-typedef uint __attribute__((may_alias)) QuadWord;
-#define QUAD_WORD(array, quad, word) ((__local QuadWord*)(array))[4 * (quad) + (word)]
 
 #endif
 

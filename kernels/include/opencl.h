@@ -22,9 +22,18 @@
 #define GROUP_ID ((int)(get_group_id(1) * get_num_groups(0) + get_group_id(0)))
 #define GLOBAL_ID (GROUP_ID * GROUP + LOCAL_ID)
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+// Also orders a read of a buffer before another invocation's write to it.
+#define GLOBAL_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define PRECISE  // OpenCL never reassociates; GLSL must be told not to
+
+// Word i from the start of a quad of a shared uint4 or float4 array. Assigning to a vector's component
+// would rewrite all four. The types may alias, so that these accesses stay in order with whole quads'.
+typedef uint __attribute__((may_alias)) QuadWord;
+typedef float __attribute__((may_alias)) QuadFloat;
+#define QUAD_WORD(array, quad, i) ((__local QuadWord*)(array))[4 * (quad) + (i)]
+#define QUAD_FLOAT(array, quad, i) ((__local QuadFloat*)(array))[4 * (quad) + (i)]
 
 #define to_float(x) ((float)(x))
 #define to_int(x) ((int)(x))
@@ -64,11 +73,20 @@ INLINE float fast_recip(float x) {
     return y;
 }
 #else
-INLINE float2 unpack_halves(uint word) { return vload_half2(0, (const half*)&word); }
-INLINE uint pack_halves(float first, float second) {
+// Through a plain uint these would break the aliasing rules, and PoCL 3.0 then drops the store.
+typedef union {
     uint word;
-    vstore_half2_rte(make2(first, second), 0, (half*)&word);
-    return word;
+    ushort halves[2];
+} HalfPair;
+INLINE float2 unpack_halves(uint word) {
+    HalfPair pair;
+    pair.word = word;
+    return vload_half2(0, (const half*)pair.halves);
+}
+INLINE uint pack_halves(float first, float second) {
+    HalfPair pair;
+    vstore_half2_rte(make2(first, second), 0, (half*)pair.halves);
+    return pair.word;
 }
 INLINE float fast_exp2(float x) { return exp2(x); }
 INLINE float fast_recip(float x) { return 1.0f / x; }

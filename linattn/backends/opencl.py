@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, DeviceInfo, Dispatch, Driver, Program
-from linattn.errors import BackendError, InputError, OutOfMemoryError
+from linattn.backends.opencl_launch import Clock, Enqueued, Launcher, Pipeline, build, cl, failure, prepare
+from linattn.errors import BackendError, InputError
 
 _INSTALL = (
     "install your GPU's OpenCL driver, or PoCL for the CPU: "
     "`pip install 'pyopencl[pocl]'` or `apt install pocl-opencl-icd`"
 )
 
-try:
-    import pyopencl as cl
-except ImportError as missing:
-    raise BackendError(f"pyopencl cannot be imported ({missing}): `pip install pyopencl`") from missing
-
-_NO_MEMORY = {
-    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
-    cl.status_code.OUT_OF_HOST_MEMORY,
-    cl.status_code.INVALID_BUFFER_SIZE,
-}
 _WRITES_IN_FLIGHT = 64
 
 
@@ -65,7 +54,7 @@ def connect(info: DeviceInfo) -> Driver:
     try:
         return OpenCLDriver(cl.CommandQueue(cl.Context([info.handle])), info.kind)
     except cl.Error as error:
-        raise _failure(f"opening {info.name}", error) from error
+        raise failure(f"opening {info.name}", error) from error
 
 
 def connect_queue(queue: Any, spec: str) -> tuple[DeviceInfo, OpenCLDriver]:
@@ -79,11 +68,6 @@ def connect_queue(queue: Any, spec: str) -> tuple[DeviceInfo, OpenCLDriver]:
         )
     info = describe(queue.device, spec)
     return info, OpenCLDriver(queue, info.kind)
-
-
-def _failure(doing: str, error: Any) -> BackendError:
-    kind = OutOfMemoryError if getattr(error, "code", None) in _NO_MEMORY else BackendError
-    return kind(f"OpenCL failed while {doing}: {error}")
 
 
 def _capabilities(device: Any, kind: str) -> Capabilities:
@@ -116,20 +100,14 @@ def _capabilities(device: Any, kind: str) -> Capabilities:
     )
 
 
-@dataclass
-class _Pipeline:
-    kernel: Any
-    group_size: int
-    arguments: list[Any]  # as last set: setting one costs more than comparing it
-
-
 class OpenCLDriver(Driver):
     def __init__(self, queue: Any, kind: str) -> None:
         self.queue = queue
         self.caps = _capabilities(queue.device, kind)
         self.shares_host_memory = kind == "cpu"
         self._context = queue.context
-        self._timed_queue: Any = None
+        self._launcher = Launcher(queue)
+        self._clock: Clock | None = None
         self._writes: list[Any] = []
 
     def allocate(self, nbytes: int) -> Any:
@@ -140,7 +118,7 @@ class OpenCLDriver(Driver):
                 # before any launch has changed a state.
                 cl.enqueue_fill_buffer(self.queue, handle, np.zeros(1, np.uint32), 0, 4)
         except cl.Error as error:
-            raise _failure(f"allocating {nbytes} bytes", error) from error
+            raise failure(f"allocating {nbytes} bytes", error) from error
         return handle
 
     def free(self, handle: Any) -> None:
@@ -151,7 +129,7 @@ class OpenCLDriver(Driver):
         try:
             return cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=data)
         except cl.Error as error:
-            raise _failure(f"sharing {data.size} bytes", error) from error
+            raise failure(f"sharing {data.size} bytes", error) from error
 
     def write(self, handle: Any, offset: int, data: np.ndarray) -> None:
         # A small write goes from a private copy, so that it need not wait for the queue.
@@ -160,7 +138,7 @@ class OpenCLDriver(Driver):
             source = data if blocking else data.copy()
             event = cl.enqueue_copy(self.queue, handle, source, dst_offset=offset, is_blocking=blocking)
         except cl.Error as error:
-            raise _failure("copying to the device", error) from error
+            raise failure("copying to the device", error) from error
         if blocking:
             self._writes.clear()
         else:
@@ -170,65 +148,41 @@ class OpenCLDriver(Driver):
         try:
             cl.enqueue_copy(self.queue, out, handle, src_offset=offset)
         except cl.Error as error:
-            raise _failure("copying from the device", error) from error
+            raise failure("copying from the device", error) from error
         self._writes.clear()
 
-    def compile(self, program: Program) -> _Pipeline:
+    def compile(self, program: Program) -> Pipeline:
         try:
-            with warnings.catch_warnings():  # some compilers log their progress, of which pyopencl warns
-                warnings.simplefilter("ignore", cl.CompilerWarning)
-                built = cl.Program(self._context, program.code).build(["-w"], devices=[self.queue.device])
-            kernel = cl.Kernel(built, program.name)
+            kernel = cl.Kernel(build(self.queue, program.code), program.name)
         except cl.Error as error:
-            raise _failure(f"compiling {program.name}", error) from error
-        return _Pipeline(kernel, program.group_size, [None] * (program.buffers + 1))
+            raise failure(f"compiling {program.name}", error) from error
+        return Pipeline(kernel, program.group_size, program.buffers)
 
-    def prepare(self, dispatches: Sequence[Dispatch]) -> list[tuple[Any, ...]]:
-        batch = []
-        for pipeline, bindings, push, (across, down), _ in dispatches:
-            arguments = [handle for handle, _, _ in bindings] + [push]
-            size = pipeline.group_size
-            batch.append((pipeline, arguments, (across * size, down), (size, 1)))
-        return batch
+    def prepare(self, dispatches: Sequence[Dispatch]) -> list[Enqueued]:
+        return prepare(dispatches)
 
-    def _enqueue(self, queue: Any, batch: list[tuple[Any, ...]]) -> list[Any]:
-        events = []
+    def submit(self, batch: list[Enqueued]) -> None:
         try:
-            for pipeline, arguments, grid, group in batch:
-                kernel, current = pipeline.kernel, pipeline.arguments
-                if current is not arguments:
-                    pipeline.arguments = [None] * len(arguments)
-                    for index, argument in enumerate(arguments):
-                        if argument is not current[index]:
-                            kernel.set_arg(index, argument)
-                    pipeline.arguments = arguments
-                events.append(cl.enqueue_nd_range_kernel(queue, kernel, grid, group))
-            queue.flush()
+            self._launcher.enqueue(batch)
+            self.queue.flush()
         except cl.Error as error:
-            raise _failure(f"launching {pipeline.kernel.function_name}", error) from error
-        return events
-
-    def submit(self, batch: list[tuple[Any, ...]]) -> None:
-        self._enqueue(self.queue, batch)
+            names = dict.fromkeys(launch.pipeline.kernel.function_name for launch in batch)
+            raise failure(f"launching {', '.join(names)}", error) from error
 
     def time(self, dispatches: Sequence[Dispatch], each: bool) -> list[float]:
         self.synchronize()
+        batch = prepare(dispatches)
         try:
-            if self._timed_queue is None:
-                # Profiling slows every launch, so it has a queue of its own.
-                profiling = cl.command_queue_properties.PROFILING_ENABLE
-                self._timed_queue = cl.CommandQueue(self._context, self.queue.device, profiling)
-            events = self._enqueue(self._timed_queue, self.prepare(dispatches))
-            self._timed_queue.finish()
-            seconds = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+            self._clock = self._clock or Clock(self.queue)
+            return self._clock.each(batch) if each else [self._clock.total(batch)]
         except cl.Error as error:
-            raise _failure("timing launches", error) from error
-        return seconds if each else [sum(seconds)]
+            raise failure("timing launches", error) from error
+        finally:
+            self.discard(batch)
 
-    def discard(self, batch: list[tuple[Any, ...]]) -> None:
-        for pipeline, arguments, *_ in batch:
-            if pipeline.arguments is arguments:  # they may keep a caller's memory alive
-                pipeline.arguments = [None] * len(arguments)
+    def discard(self, batch: list[Enqueued]) -> None:
+        for launch in batch:
+            launch.pipeline.forget(launch.buffers)  # they may keep a caller's memory alive
 
     def mark(self) -> Any:
         """An event that ends with the work submitted so far."""
@@ -236,7 +190,7 @@ class OpenCLDriver(Driver):
             event = cl.enqueue_marker(self.queue)
             self.queue.flush()
         except cl.Error as error:
-            raise _failure("marking the queue", error) from error
+            raise failure("marking the queue", error) from error
         return event
 
     def wait_for(self, events: Sequence[Any]) -> None:
@@ -254,11 +208,11 @@ class OpenCLDriver(Driver):
             if awaited:
                 cl.enqueue_barrier(self.queue, wait_for=awaited)
         except cl.Error as error:
-            raise _failure("waiting for an array's events", error) from error
+            raise failure("waiting for an array's events", error) from error
 
     def synchronize(self) -> None:
         try:
             self.queue.finish()
         except cl.Error as error:
-            raise _failure("waiting for the device", error) from error
+            raise failure("waiting for the device", error) from error
         self._writes.clear()

@@ -26,21 +26,27 @@ layout(local_size_x_id = 0) in;
 #define KERNEL void kernel_body()
 #define KERNEL_ENTRY void main() { if (GROUP_ID < p.groups) kernel_body(); }
 
+// Masking LOCAL_ID with these tells a compiler its range, so that divisions become shifts.
+#define ID_BITS ((GROUP & (GROUP - 1)) == 0 ? GROUP - 1 : 0xffff)
 #ifdef HAS_SUBGROUP
 // Vulkan does not promise that a subgroup's lanes have consecutive local ids, so ids come from lanes.
-#define LOCAL_ID (int(gl_SubgroupID) * SUBGROUP + int(gl_SubgroupInvocationID))
+#define LOCAL_ID (int(gl_SubgroupID) * SUBGROUP + int(gl_SubgroupInvocationID) & ID_BITS)
 #define shuffle_xor(x, mask) subgroupShuffleXor(x, uint(mask))
 #define shuffle_from(x, lane) subgroupShuffle(x, uint(lane))
 #define SUBGROUP_BARRIER() subgroupBarrier()
 #else
-#define LOCAL_ID int(gl_LocalInvocationID.x)
+#define LOCAL_ID (int(gl_LocalInvocationID.x) & ID_BITS)
 #endif
 #define GROUP_ID int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x)
 #define GLOBAL_ID (GROUP_ID * GROUP + LOCAL_ID)
 #define BARRIER() barrier()
+#define GLOBAL_BARRIER() barrier()
 #define UNROLL [[unroll]]
 #define NO_UNROLL [[dont_unroll]]
 #define PRECISE precise
+
+#define QUAD_WORD(array, quad, i) array[(quad) + ((i) >> 2)][(i) & 3]
+#define QUAD_FLOAT QUAD_WORD
 
 #define float2 vec2
 #define float4 vec4

@@ -20,12 +20,19 @@ _DECODE = ("attention-decode-f32", *_DECODE_16)
 # Without matrix units, a call with fewer rows than this gets the portable kernel, which compiles sooner.
 TUNED_FROM = Knob("attention_tuned_from", 1, (1, 1024, 2**31), _PREFILL_16 + _PREFILL_32 + _DECODE)
 # The work-groups that fill the device. A call with fewer tiles splits its keys to reach this many.
-GROUPS = Knob("attention_groups", 256, (64, 128, 256, 264, 396, 528, 792, 1056), _DECODE)
+_COUNTS = (64, 128, 256, 264, 396, 528, 792, 1056)
+GROUPS = Knob("attention_groups", 256, _COUNTS, _DECODE_16, needs="matrix")
+SPLIT_GROUPS = Knob("attention_split_groups", 256, _COUNTS, _DECODE)  # without matrix units, or for many rows
 
 # The next three are for heads of 128. Narrower heads get more keys, and wider ones fewer of each.
 MATRIX_SUBGROUPS = Knob("attention_matrix_subgroups", 4, (2, 4, 8), _PREFILL_16, needs="matrix")
 MATRIX_ROW_TILES = Knob("attention_matrix_row_tiles", 1, (1, 2), _PREFILL_16, needs="matrix")
-MATRIX_KEY_TILES = Knob("attention_matrix_key_tiles", 2, (1, 2), _PREFILL_16, needs="matrix")
+MATRIX_KEY_TILES = Knob("attention_matrix_key_tiles", 2, (1, 2, 4), _PREFILL_16, needs="matrix")
+# A second block of keys in shared memory saves a barrier, and leaves room for fewer groups.
+MATRIX_BUFFERS = Knob("attention_matrix_buffers", 2, (1, 2), _PREFILL_16 + _DECODE_16, needs="matrix")
+# The same for few rows, where one subgroup computes and the others only load.
+FEW_SUBGROUPS = Knob("attention_few_subgroups", 4, (1, 2, 4), _DECODE_16, needs="matrix")
+FEW_KEY_TILES = Knob("attention_few_key_tiles", 2, (1, 2), _DECODE_16, needs="matrix")
 # Whether matrix units take calls of several queries, and of one, which leaves most of a tile empty.
 MATRIX_PREFILL = Knob("attention_matrix_prefill", 1, (0, 1), _PREFILL_16, needs="matrix")
 MATRIX_DECODE = Knob("attention_matrix_decode", 1, (0, 1), _DECODE_16, needs="matrix")
@@ -41,15 +48,16 @@ SPLIT_KEYS = Knob("attention_split_keys", 4, (1, 2, 4, 8), _DECODE)  # that an i
 _FEW_ROWS = 16
 _SPLIT_ROWS = 8
 _BATCH_SPLITS = 8
+_STAGED_ELEMENTS = 2**14  # of queries or outputs, in shared memory at a time
 
 _ROW_LIST = {"row_list": ("uint4", "ROWS"), "query_sizes": ("float", "ROWS * Q_INT8")}
 _K_STRIDE, _V_STRIDE = "((D + 15) // 16 * 2 + 1)", "((DV + 15) // 16 * 2 + 1)"
 
 
 def _matrix_kernel(name: str, needs: str) -> Kernel:
-    stage = f"max(2 * KEYS * ({_K_STRIDE} + {_V_STRIDE}), ROWS * {_K_STRIDE}, ROWS * {_V_STRIDE})"
+    stage = f"max(BUFFERS * KEYS * ({_K_STRIDE} + {_V_STRIDE}), STAGED * {_K_STRIDE}, STAGED * {_V_STRIDE})"
     shared = {"stage": ("uint4", stage), "sources": ("uint4", "64"), **_ROW_LIST, **matrix.OPERAND_TILES}
-    return fold_kernel(name, "SOFTCAP KEYS ROW_TILES LAYOUT", shared=shared, needs=needs)
+    return fold_kernel(name, "SOFTCAP KEYS ROW_TILES BUFFERS STAGED LAYOUT", shared=shared, needs=needs)
 
 
 _MATRIX = {
@@ -105,7 +113,8 @@ def _most_rows(problem: Problem) -> int:
 def _fold(
     graph: Graph, problem: Problem, kernel: Kernel, group: int, rows: int, page_loops: int, **constants: int
 ) -> Fold:
-    tiles, live, groups = problem.tiles(rows), min(rows, _most_rows(problem)), graph.device.knob(GROUPS)
+    tiles, live = problem.tiles(rows), min(rows, _most_rows(problem))
+    groups = graph.device.knob(GROUPS if "matrix" in kernel.needs and live <= _FEW_ROWS else SPLIT_GROUPS)
     splits = max(1, groups // tiles)
     # A split should read several times the bytes of the partial sums that it writes.
     split_keys = max(PAGE, 4 * live)
@@ -133,21 +142,21 @@ def _matrix_folds(graph: Graph, problem: Problem) -> Iterator[Fold]:
     if not (layout := matrix.layout(device)):
         return
     lanes, few = graph.caps.subgroup_size, _most_rows(problem) <= _FEW_ROWS
-    subgroups = max(device.knob(MATRIX_SUBGROUPS), width // 8 // lanes)
+    subgroups = max(device.knob(FEW_SUBGROUPS if few else MATRIX_SUBGROUPS), width // 8 // lanes)
     # Masks and conversions need the registers that a second tile of rows would take.
     plain = problem.mask_type is None and stored == {problem.q_type}
-    roomy = width * (1 if plain else 2) <= 128 and not few
+    roomy = width * (1 if plain else 2) <= 128 and _most_rows(problem) > subgroups * tile
     row_tiles = device.knob(MATRIX_ROW_TILES) if roomy else 1
-    most_keys = tile * min(4, max(1, device.knob(MATRIX_KEY_TILES) * 128 // width))
+    most_keys = tile * min(4, max(1, device.knob(FEW_KEY_TILES if few else MATRIX_KEY_TILES) * 128 // width))
     for count, keys in itertools.product(_halvings(subgroups, 1), _halvings(most_keys, tile)):
         group, rows = count * lanes, count * row_tiles * tile
         rows = min(rows, _FEW_ROWS) if few else rows
         if group >= width // 8:
             products = PAGE // tile * row_tiles * (width // tile * (tile + 4) + 16 * tile)
             loops = products + _search_loops(problem, rows, group)
-            yield _fold(
-                graph, problem, kernel, group, rows, loops, KEYS=keys, ROW_TILES=row_tiles, LAYOUT=layout
-            )
+            tiling = {"KEYS": keys, "ROW_TILES": row_tiles, "BUFFERS": device.knob(MATRIX_BUFFERS)}
+            tiling["STAGED"] = min(rows, max(row_tiles * tile, _STAGED_ELEMENTS // width))
+            yield _fold(graph, problem, kernel, group, rows, loops, LAYOUT=layout, **tiling)
 
 
 def _tiled_folds(graph: Graph, problem: Problem) -> Iterator[Fold]:

@@ -16,12 +16,12 @@ _NEVER = 2**30
 def _crossover(name: str, default: int, kind: str, needs: str = "") -> Knob:
     """The length of the longest sequence from which `mode="auto"` takes a chunked kernel."""
     workloads = (*(f"delta-tokens-{tokens}-{kind}" for tokens in (8, 32, 128)), f"delta-prefill-{kind}")
-    return Knob(f"delta.{name}", default, (2, 4, 16, 64, 256, _NEVER), workloads, needs)
+    return Knob(f"delta.{name}", default, (2, 4, 16, 32, 64, 256, _NEVER), workloads, needs)
 
 
 CPU_FROM = _crossover("cpu_chunks_from", 4, "f32", needs="cpu")
 CHUNKS_FROM = _crossover("chunks_from", _NEVER, "f32")
-MATRIX_FROM = _crossover("matrix_from", 64, "f16", needs="matrix")
+MATRIX_FROM = _crossover("matrix_from", 32, "f16", needs="matrix")
 
 
 def fuses_step(graph: Graph, sequences: Sequences, mode: str) -> bool:
@@ -31,7 +31,10 @@ def fuses_step(graph: Graph, sequences: Sequences, mode: str) -> bool:
 
 def moves_conv_state(graph: Graph, sequences: Sequences, mode: str) -> bool:
     """Whether `add_rule` also writes the next convolution state."""
-    return fuses_step(graph, sequences, mode) or ("cpu" in graph.caps.features and mode != "staged")
+    if mode == "staged" or graph.caps.language == "host":
+        return False
+    # On a GPU it comes from a sequence's last chunk, so an empty sequence needs a launch of its own.
+    return "cpu" in graph.caps.features or all(start < end for start, end in sequences.parts)
 
 
 def add_rule(graph: Graph, rule: Rule, sequences: Sequences, mode: str) -> None:
@@ -48,7 +51,7 @@ def add_rule(graph: Graph, rule: Rule, sequences: Sequences, mode: str) -> None:
         cpu.add_cpu(graph, rule, sequences, cpu.CHUNKS if chunks_pay(CPU_FROM) else cpu.TOKENS)
     elif fuses_step(graph, sequences, mode):
         recurrent.add_step(graph, rule, sequences)
-    elif chunks_pay(MATRIX_FROM) and (variant := chunked.on_matrix_units(graph, rule)):
+    elif chunks_pay(MATRIX_FROM) and (variant := chunked.on_matrix_units(graph, rule, sequences)):
         chunked.add_chunked(graph, rule, sequences, variant)
     elif chunks_pay(CHUNKS_FROM) and rule.result is not None and not on_host:
         chunked.add_chunked(graph, rule, sequences, chunked.portable(graph, rule))

@@ -19,60 +19,59 @@ from linattn.layers.delta.rule import Rule, power_of_two
 from linattn.layers.slabs import Sequences, span_table
 
 
-def _solver(name: str, constants: str, rows: tuple[str, str], **more: Any) -> Kernel:
+def _solver(name: str, constants: str = "", **more: Any) -> Kernel:
     """Declares a kernel that includes solve.h."""
     return Kernel(
         name,
         reads="prepared factors g beta spans",
-        writes="solved weights reach",
+        writes="solved weights output_factors",
         ints="key_heads heads",
         floats="scale",
         constants=f"K V ALIGNED CHUNK {constants}",
-        shared={"rows": rows, "gram": ("float", "2 * CHUNK * CHUNK"), "steps": ("float4", "GROUP")},
+        shared={"stage": ("uint4", "CHUNK * max(10, CHUNK // 2)"), "steps": ("float4", "GROUP")},
         **more,
     )
 
 
-def _scanner(name: str, constants: str, **more: Any) -> Kernel:
+def _scanner(name: str, constants: str = "", ints: str = "", **more: Any) -> Kernel:
     return Kernel(
         name,
-        reads="prepared solved weights reach initial spans",
+        reads="prepared solved weights output_factors initial spans",
         writes="result",
         updates="state",
-        ints="key_heads heads fresh",
+        ints=f"key_heads heads fresh {ints}",
         constants=f"K V ALIGNED CHUNK COLUMNS {constants}",
         **more,
     )
 
 
-_ROWS = "CHUNK * ((K + 3) // 4 | 1)"
-SOLVE = _solver("delta_solve", "", ("float4", f"2 * {_ROWS}"))
+_KEY_QUADS = "((K + 7) // 8 * 2)"
+_ROWS = f"CHUNK * ({_KEY_QUADS} + 1)"
+SOLVE = _solver("delta_solve")
 SCAN = _scanner(
     "delta_scan",
-    "",
     shared={
-        "s": ("float4", "(K + 3) // 4 * COLUMNS"),
+        "s": ("float4", f"{_KEY_QUADS} * COLUMNS"),
         "queries": ("float4", _ROWS),
         "keys": ("float4", _ROWS),
-        "matrices": ("float", "2 * CHUNK * CHUNK"),
+        "matrices": ("float4", "2 * CHUNK * (CHUNK // 4 + 1)"),
         "residuals": ("float4", "GROUP"),
         "written": ("float4", "2 * GROUP"),
     },
 )
-SOLVE_MATRIX = _solver(
-    "delta_solve_matrix", "KP VP LAYOUT", ("uint4", "2 * CHUNK * (KP // 8 + 1)"), needs="subgroup matrix"
-)
+SOLVE_MATRIX = _solver("delta_solve_matrix", "KP VP LAYOUT", needs="subgroup matrix")
 SCAN_MATRIX = _scanner(
     "delta_scan_matrix",
-    "KP VP LAYOUT",
+    "KP VP LAYOUT PARTS",
+    "span_count together last_chunk",
     shared={
         "queries": ("uint4", "CHUNK * (KP // 8 + 1)"),
         "keys": ("uint4", "CHUNK * (KP // 8 + 1)"),
         "matrices": ("uint4", "4 * CHUNK * (CHUNK // 8 + 1)"),
         "values": ("uint4", "CHUNK * (COLUMNS // 8 + 1)"),
         "token_weights": ("float4", "CHUNK + 1"),
-        "token_reach": ("float", "CHUNK"),
-        "staged": ("float", "CHUNK * (COLUMNS + 4)"),
+        "exchange": ("float4", "-(-CHUNK * TILE // (4 * SUBGROUP)) * GROUP // 2 * (PARTS - 1)"),
+        "staged": ("float4", "PARTS * CHUNK * (COLUMNS // 4 + 1)"),
         **matrix.OPERAND_TILES,
     },
     needs="subgroup matrix",
@@ -80,10 +79,16 @@ SCAN_MATRIX = _scanner(
 
 _HALF = ("delta-prefill-f16", "delta-short-f16")
 MATRIX_CHUNK = Knob("delta.matrix_chunk", 32, (16, 32), _HALF, needs="matrix")
-MATRIX_COLUMNS = Knob("delta.matrix_columns", 64, (32, 64, 128), _HALF, needs="matrix")
+# The most groups that a matrix scan may have for its subgroups to share columns: about one for each core.
+MATRIX_SPREAD = Knob("delta.matrix_spread", 64, (0, 64, 128, 256), (*_HALF, "delta-hv48-f16"), needs="matrix")
 MATRIX_SOLVE_GROUP = Knob("delta.matrix_solve_group", 64, (64, 128), _HALF, needs="matrix")
 CHUNK = Knob("delta.chunk", 16, (8, 16, 32), ("delta-prefill-f32",))
 COLUMNS = Knob("delta.scan_columns", 32, (16, 32, 64), ("delta-prefill-f32",))
+SOLVE_GROUP = Knob("delta.solve_group", 64, (32, 64, 128), ("delta-prefill-f32",))
+
+# A matrix scan takes short spans together, up to this many chunks, while it leaves this many groups.
+_CHUNKS_TOGETHER = 32
+_FEWEST_GROUPS = 256
 
 
 class Variant(NamedTuple):
@@ -109,15 +114,14 @@ def portable(graph: Graph, rule: Rule) -> Variant:
     """The float32 kernels, with the largest tiles up to the tuned ones that fit."""
     chunk, columns = graph.device.knob(CHUNK), min(graph.device.knob(COLUMNS), max(4, power_of_two(rule.V)))
     while True:
-        variant = Variant(
-            SOLVE, graph.group_size(128), SCAN, chunk * columns // 4, {"CHUNK": chunk, "COLUMNS": columns}
-        )
+        group = graph.group_size(graph.device.knob(SOLVE_GROUP))
+        variant = Variant(SOLVE, group, SCAN, chunk * columns // 4, {"CHUNK": chunk, "COLUMNS": columns})
         if variant.fits(graph, rule) or chunk == columns == 4:
             return variant
         chunk, columns = (chunk, columns // 2) if columns > chunk else (chunk // 2, columns)
 
 
-def on_matrix_units(graph: Graph, rule: Rule) -> Variant | None:
+def on_matrix_units(graph: Graph, rule: Rule, sequences: Sequences) -> Variant | None:
     """The matrix-unit kernels, if the device has such units and the activations have 16 bits."""
     if (
         rule.result is None
@@ -125,19 +129,19 @@ def on_matrix_units(graph: Graph, rule: Rule) -> Variant | None:
         or not (layout := matrix.layout(graph.device))
     ):
         return None
-    knob, caps = graph.device.knob, graph.caps
-    padded = {"KP": rule.K - rule.K % -16, "VP": rule.V - rule.V % -16, "LAYOUT": layout}
-    widest = min(knob(MATRIX_COLUMNS), max(64, power_of_two(rule.V)))
-    for chunk, columns in itertools.product(
-        (min(knob(MATRIX_CHUNK), 2 * caps.matrix_tile), 16), (widest, widest // 2)
-    ):
-        group = columns // caps.matrix_tile * caps.subgroup_size
-        constants = padded | {"CHUNK": chunk, "COLUMNS": columns}
-        variant = Variant(
-            SOLVE_MATRIX, max(knob(MATRIX_SOLVE_GROUP), caps.subgroup_size), SCAN_MATRIX, group, constants, 16
-        )
-        # One invocation fetches each token's weights, and one more the chunk's decay.
-        if group > chunk and variant.fits(graph, rule):
+    knob, tile, lanes = graph.device.knob, graph.caps.matrix_tile, graph.caps.subgroup_size
+    multiple = 2 * tile  # two subgroups share the rows of S
+    padded = {"KP": rule.K - rule.K % -multiple, "VP": rule.V - rule.V % -multiple, "LAYOUT": layout}
+    solve_group = max(knob(MATRIX_SOLVE_GROUP), 2 * lanes)
+    busy = sum(end - start for start, end in sequences.parts) / max(1, sequences.longest)  # at one time
+    spreads = busy * rule.heads * -(-rule.V // (2 * tile)) <= knob(MATRIX_SPREAD)
+    widest = max(2 * tile, min(4 * tile, power_of_two(rule.V)))
+    tilings = [(2, 2 * tile)] * spreads + [(1, widest), (1, widest // 2)]
+    for chunk, (parts, columns) in itertools.product((min(knob(MATRIX_CHUNK), 2 * tile), 16), tilings):
+        constants = padded | {"CHUNK": chunk, "COLUMNS": columns, "PARTS": parts}
+        group = parts**2 * columns // tile * lanes
+        variant = Variant(SOLVE_MATRIX, solve_group, SCAN_MATRIX, group, constants, multiple)
+        if variant.fits(graph, rule):
             return variant
     return None
 
@@ -153,12 +157,12 @@ def add_chunked(graph: Graph, rule: Rule, sequences: Sequences, variant: Variant
 
     for slab in sequences.slabs(graph, rule.cost(scratch, loops), chunk):
         prepared = prepare.add_prepare(graph, rule, slab, chunk, variant.multiple)
-        units = prepared.count * rule.heads
+        units = max(1, prepared.count) * rule.heads
         shared = rule.shape() | {
             "prepared": prepared.rows,
             "solved": graph.scratch(prepared.rows.dtype, units * (4 if halves else 2) * chunk * chunk),
             "weights": graph.scratch(dtypes.FLOAT32, units * 4 * (chunk + 1)),
-            "reach": graph.scratch(dtypes.FLOAT32, units * chunk),
+            "output_factors": graph.scratch(dtypes.FLOAT32, units * chunk),
         }
         given = (
             shared
@@ -174,7 +178,12 @@ def add_chunked(graph: Graph, rule: Rule, sequences: Sequences, variant: Variant
             **declared(variant.solve, given),
         )
         given = shared | rule.outputs(slab) | {"spans": span_table(graph, slab.spans)}
-        groups = len(slab.spans) * rule.heads * -(-rule.V // columns)
+        spans, span_groups, together = len(slab.spans), rule.heads * -(-rule.V // columns), 1
+        if halves:
+            most = _CHUNKS_TOGETHER * spans // max(1, prepared.count)
+            together = max(1, min(most, spans * span_groups // _FEWEST_GROUPS))
+            given |= {"span_count": spans, "together": together, "last_chunk": max(0, prepared.count - 1)}
+        groups = -(-spans // together) * span_groups
         graph.launch(
             variant.scan, groups, variant.scan_group, rule.work(slab), **declared(variant.scan, given)
         )

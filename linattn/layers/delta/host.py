@@ -26,8 +26,9 @@ def l2_norm(a: Any) -> None:
 
 def delta_recurrent(a: Any) -> None:
     for span in read_spans(a):
-        q, k = (host_tokens(x, span, a.key_heads, a.K, stride=a.key_stride) for x in (a.q, a.k))
-        v = host_tokens(a.v, span, a.heads, a.V, stride=a.value_stride)
+        source = span._replace(first=span.chunk * a.padded_chunk) if a.padded_chunk else span
+        q, k = (host_tokens(x, source, a.key_heads, a.K, stride=a.key_stride) for x in (a.q, a.k))
+        v = host_tokens(a.v, source, a.heads, a.V, stride=a.value_stride)
         g = host_tokens(a.g, span, a.heads, a.GATES, stride=a.gate_stride)
         start = _state(a, span, a.heads, a.K, a.V)
         out, written, state = delta.recurrence(

@@ -15,7 +15,7 @@ from linattn.layers.slabs import Slab, span_table
 PREPARE = Kernel(
     "delta_prepare",
     reads=f"{INPUT_BUFFERS} conv_weight conv_bias k v spans",
-    writes="prepared factors",
+    writes="prepared factors next_state",
     ints=f"{INPUT_INTS} key_heads heads",
     constants=f"{INPUT_CONSTANTS} K V KP VP NORM CHUNK LANES RUN",
     shared={"partial": ("float2", "CHUNK * (LANES + 1)"), "multipliers": ("float", "CHUNK")},
@@ -59,7 +59,7 @@ def fits(graph: Graph, rule: Rule, chunk: int, multiple: int = 1) -> bool:
 def add_prepare(graph: Graph, rule: Rule, slab: Slab, chunk: int, multiple: int = 1) -> Prepared:
     """With a `multiple`, the rows are for matrix units: padded, in float16, with factors."""
     chunks = slab.chunks(chunk)
-    all_heads, tokens = 2 * rule.key_heads + rule.heads, len(chunks) * chunk
+    all_heads, tokens = 2 * rule.key_heads + rule.heads, max(1, len(chunks)) * chunk
     rows = graph.scratch(dtypes.FLOAT16 if multiple > 1 else dtypes.FLOAT32, tokens * stride(rule, multiple))
     factors = graph.scratch(dtypes.FLOAT32, tokens * all_heads) if multiple > 1 else None
     table = span_table(graph, chunks)
@@ -73,6 +73,7 @@ def add_prepare(graph: Graph, rule: Rule, slab: Slab, chunk: int, multiple: int 
         spans=table,
         prepared=rows,
         factors=factors,
+        next_state=rule.front.next_rows(slab),
         **given,
     )
     return Prepared(rows, factors, table, len(chunks))

@@ -47,7 +47,7 @@ RECURRENT = Kernel(
 # A decode's work-group: its size and its columns of S, for few heads in all and for many.
 STEP_GROUP = Knob("delta.step_group", 128, (64, 128, 256), ("delta-decode",))
 STEP_COLUMNS = Knob("delta.step_columns", 32, (16, 32, 64), ("delta-decode",))
-BATCH_GROUP = Knob("delta.batch_step_group", 256, (128, 256, 512), ("delta-decode-64",))
+BATCH_GROUP = Knob("delta.batch_step_group", 128, (128, 256, 512), ("delta-decode-64",))
 BATCH_COLUMNS = Knob("delta.batch_step_columns", 64, (32, 64, 128), ("delta-decode-64",))
 _MANY_HEADS = 256
 
