@@ -113,8 +113,8 @@ class Launcher:
             elif code := eventless(
                 self._handle, pipeline.handle, 2, None, native_grid, pipeline.native_group, 0, None, None
             ):
-                reason = cl.status_code.to_string(code, "error %d")
-                raise failure(f"launching {pipeline.kernel.function_name}", reason, code)
+                names = [name for name, value in vars(cl.status_code).items() if value == code]
+                raise failure(f"launching {pipeline.kernel.function_name}", [*names, code][0], code)
         return event
 
 

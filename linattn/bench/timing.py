@@ -14,6 +14,7 @@ import numpy as np
 import linattn
 from linattn.bench.workloads import Attention, Inputs, Workload
 from linattn.executor.device import Device
+from linattn.state.page_format import PAGE
 
 # Several times any GPU's last cache: data touched this long ago comes from memory again.
 COLD_BYTES = 256 * 2**20
@@ -71,19 +72,20 @@ class Instance:
             "out"
         ]
 
-    def undo(self) -> None:
-        """Takes a call's keys out of a cache again, so that every call sees the same number."""
+    def undo(self, calls: int = 1) -> None:
+        """Takes the calls' keys out of a cache again, so that every call sees the same number."""
         if self.state is not None and isinstance(self.workload, Attention):
-            self.state.rewind(self.workload.tokens)
+            self.state.rewind(calls * self.workload.tokens)
 
-    def wall_seconds(self) -> float:
-        """One call from Python, and the wait for it."""
+    def wall_seconds(self, calls: int = 1) -> float:
+        """The mean time of a call from Python and the wait for it."""
         start = time.perf_counter()
-        self.call()
-        self.device.synchronize()
+        for _ in range(calls):
+            self.call()
+            self.device.synchronize()
         seconds = time.perf_counter() - start
-        self.undo()
-        return seconds
+        self.undo(calls)
+        return seconds / calls
 
 
 class Bench:
@@ -154,9 +156,14 @@ class Bench:
         return repeat(lambda: statistics.fmean(self._step() for _ in range(steps)), seconds)
 
     def wall_times(self, seconds: float) -> list[float]:
-        """Samples of the time to call from Python and wait."""
+        """Samples of the time to call from Python and wait.
+
+        A sample of a cache's decode spans a page of steps, since a new page is planned for.
+        """
         steps = max(1, getattr(self.workload, "history", 0))
-        return repeat(lambda: statistics.fmean(self.first.wall_seconds() for _ in range(steps)), seconds)
+        if isinstance(self.workload, Attention) and self.workload.past:
+            steps = max(1, min(PAGE, self.workload.past // PAGE) // self.workload.tokens)
+        return repeat(lambda: self.first.wall_seconds(steps), seconds)
 
     def kernel_times(self) -> dict[str, float]:
         """Each kernel's device time in one call. Timing them apart adds a little to each."""

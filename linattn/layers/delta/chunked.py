@@ -157,7 +157,7 @@ def add_chunked(graph: Graph, rule: Rule, sequences: Sequences, variant: Variant
 
     for slab in sequences.slabs(graph, rule.cost(scratch, loops), chunk):
         prepared = prepare.add_prepare(graph, rule, slab, chunk, variant.multiple)
-        units = max(1, prepared.count) * rule.heads
+        units = max(1, prepared.chunk_count) * rule.heads
         shared = rule.shape() | {
             "prepared": prepared.rows,
             "solved": graph.scratch(prepared.rows.dtype, units * (4 if halves else 2) * chunk * chunk),
@@ -172,7 +172,7 @@ def add_chunked(graph: Graph, rule: Rule, sequences: Sequences, variant: Variant
         work = 4.0 * units * chunk * chunk * (rule.K + chunk)
         graph.launch(
             variant.solve,
-            prepared.count * rule.key_heads,
+            prepared.chunk_count * rule.key_heads,
             variant.solve_group,
             work,
             **declared(variant.solve, given),
@@ -180,9 +180,13 @@ def add_chunked(graph: Graph, rule: Rule, sequences: Sequences, variant: Variant
         given = shared | rule.outputs(slab) | {"spans": span_table(graph, slab.spans)}
         spans, span_groups, together = len(slab.spans), rule.heads * -(-rule.V // columns), 1
         if halves:
-            most = _CHUNKS_TOGETHER * spans // max(1, prepared.count)
+            most = _CHUNKS_TOGETHER * spans // max(1, prepared.chunk_count)
             together = max(1, min(most, spans * span_groups // _FEWEST_GROUPS))
-            given |= {"span_count": spans, "together": together, "last_chunk": max(0, prepared.count - 1)}
+            given |= {
+                "span_count": spans,
+                "together": together,
+                "last_chunk": max(0, prepared.chunk_count - 1),
+            }
         groups = -(-spans // together) * span_groups
         graph.launch(
             variant.scan, groups, variant.scan_group, rule.work(slab), **declared(variant.scan, given)

@@ -29,7 +29,7 @@ class Prepared(NamedTuple):
     rows: Ref
     factors: Ref | None
     chunks: Ref  # the table of spans, one for each chunk
-    count: int  # of chunks
+    chunk_count: int
 
 
 def stride(rule: Rule, multiple: int = 1) -> int:

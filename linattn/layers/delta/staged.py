@@ -75,7 +75,7 @@ def add_stage(graph: Graph, kernel: Kernel, spans: Sequence[Span], given: Mappin
 def add_front(graph: Graph, rule: Rule, slab: Slab) -> dict[str, Any]:
     """Convolves and normalises a slab stage by stage. Returns q, k and v with their strides."""
     keys = rule.key_heads * rule.K
-    parts = {"q": slab.tokens(rule.front.x, keys)} | rule.keys_and_values(slab) | rule.strides
+    parts: dict[str, Any] = {"q": slab.tokens(rule.front.x, keys)} | rule.keys_and_values(slab) | rule.strides
     if rule.convolves:
         channels = rule.front.channels
         mixed = graph.scratch(dtypes.FLOAT32, slab.size * channels)
