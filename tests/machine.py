@@ -13,6 +13,9 @@ import linattn
 ROOT = Path(__file__).resolve().parent.parent
 VULKAN_TOOLS = ROOT / ".venv-vulkan"
 
+# For tests that make hundreds of states: kp builds its pipelines again for each new buffer.
+without_kompute = pytest.mark.parametrize("backend", ["numpy", "opencl", "vulkan"], indirect=True)
+
 
 def add_vulkan_drivers():
     """Lets the loader find two drivers that are not registered with it.

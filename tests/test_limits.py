@@ -15,6 +15,7 @@ from linattn.check.variants import launches, minimum_limits, schedule, variants
 from linattn.executor import sources, tuning
 from linattn.executor.device import Device
 from linattn.executor.kernel import KERNELS
+from linattn.executor.plan import Plan
 from linattn.layers import matrix
 
 DEFAULT_CASES = [case for case in CASES if not case.full]
@@ -172,6 +173,23 @@ def test_no_launch_of_a_large_call_outlasts_a_display_driver(profile):
         case = Case(op, "large", make=None)
         work = [launch.work for launch in launches(case, inputs, device)]
         assert max(work) <= device.caps.max_work < sum(work)
+
+
+@pytest.mark.parametrize("mode", ["recurrent", "chunked", "staged"])
+def test_no_grid_axis_of_a_real_layer_exceeds_the_limit(mode, monkeypatch):
+    device, gates = imagined("the least that Vulkan allows"), (1, 4096, 32)
+    inputs = zeros(qkv=(1, 4096, 8192), g=gates, beta=gates, conv_weight=(8192, 4))
+    grids, dispatches = [], Plan.dispatches
+
+    def noted(*arguments):
+        for step in dispatches(*arguments):
+            grids.append(step[1].groups)
+            yield step
+
+    monkeypatch.setattr(Plan, "dispatches", noted)
+    params = {"num_k_heads": 16, "head_k_dim": 128, "mode": mode}
+    launches(Case("linear_attention", "real", None, params), inputs, device)
+    assert max(map(max, grids)) <= 65535
 
 
 def test_a_state_that_no_binding_holds_is_refused(api):

@@ -32,6 +32,7 @@ def test_a_snapshot_is_restored_any_number_of_times(backend):
     assert_holds(model, prompt)
 
 
+@machine.without_kompute
 def test_rewinding_reaches_every_token_within_the_history(backend):
     model, (tokens,) = started(backend, 70)
     for token in range(100, 100 + HISTORY // 2):
@@ -159,6 +160,7 @@ def test_bad_layers_are_refused():
             linattn.ModelState(layers)
 
 
+@machine.without_kompute
 def test_forks_are_used_from_separate_threads(backend, tmp_path):
     model, prompt = started(backend, 70)
 
@@ -198,6 +200,7 @@ ACTIONS = {
 
 
 @pytest.mark.parametrize("action", ACTIONS)
+@machine.without_kompute
 def test_running_out_of_memory_changes_nothing(backend, action, monkeypatch):
     """The device fills up at the first allocation, then at the second, until the action has enough."""
     driver = backend.runtime.driver

@@ -149,7 +149,7 @@ def _run(devices, folder, examples):
 
 
 def test_any_edits_equal_a_fresh_run(backend, tmp_path):
-    _run([backend], tmp_path, 12)
+    _run([backend], tmp_path, 2 if backend.backend == "kompute" else 12)
 
 
 def test_edits_continue_on_other_backends(tmp_path):
