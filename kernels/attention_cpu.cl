@@ -20,12 +20,6 @@
 // Few rows: TOGETHER rows times RUN vectors of a value are.
 #define RUN (V_VECTORS % COLUMNS == 0 ? COLUMNS : V_VECTORS % 2 == 0 && COLUMNS > 1 ? 2 : 1)
 
-#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
-#define PREFETCH(at) __builtin_prefetch((const void*)(size_t)(at), 0, 2)
-#else
-#define PREFETCH(at)
-#endif
-
 // Rows `r` to r + TOGETHER. While it reads the keys it asks for the values, and then for `next`.
 APART void fold_few(CONTEXT Tile t, Rows* rows, int r, Block block, __global const uchar* next) {
     const int count = min(PAGE, t.end_key - block.first_key);

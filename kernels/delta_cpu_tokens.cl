@@ -6,11 +6,8 @@
 #include "include/delta_cpu.h"
 #include "include/journal.h"
 
-#ifdef __AVX512F__
-#define STRIP 8  // vectors of columns at a time: their sums must stay in registers
-#else
-#define STRIP 2
-#endif
+// Rows of S that are read side by side. Going along whole rows keeps the hardware's prefetcher ahead.
+#define BAND (K % 4 == 0 ? 4 : 1)
 
 KERNEL {
     Item item;
@@ -50,33 +47,43 @@ KERNEL {
                 decays[i] = decay_of(gate);
                 if (HAS(journal)) ST(journal, slot + JOURNAL_GATES + head * GATES + i, gate);
             }
-            NO_UNROLL for (int first = 0; first < VALUE_VECTORS; first += STRIP) {
-                const int at = (span.row * p.heads + head) * K * V + 16 * first;
-#define EACH_VECTOR UNROLL for (int n = 0; n < STRIP; n++) if (VALUE_VECTORS % STRIP == 0 || first + n < VALUE_VECTORS)
-                float16 by_key[STRIP] = {0.0f}, by_query[STRIP] = {0.0f}, written[STRIP];
-                NO_UNROLL for (int i = 0; i < K; i++) {
-                    const float decay = decays[i % GATES].x + decays[i % GATES].y;
-                    EACH_VECTOR {
-                        const float16 s = LD16_STATE(fresh, at + i * V + 16 * n, VALID(V, first + n));
-                        by_key[n] += (decay * key[i]) * s;
-                        by_query[n] += (decay * query[i]) * s;
-                    }
+            const int at = (span.row * p.heads + head) * K * V;
+            float16 by_key[VALUE_VECTORS] = {0.0f}, by_query[VALUE_VECTORS] = {0.0f}, written[VALUE_VECTORS];
+            NO_UNROLL for (int first = 0; first < K; first += BAND) {
+                float16 keys[BAND], queries[BAND];
+                EACH(i, BAND) {
+                    const float decay = GATES > 1 ? decays[(first + i) % GATES].x + decays[(first + i) % GATES].y : 1.0f;
+                    keys[i] = decay * key[first + i];
+                    queries[i] = decay * query[first + i];
                 }
-                EACH_VECTOR {
-                    const int column = 16 * (first + n), valid = VALID(V, first + n);
-                    written[n] = token.vectors[VALUE_VECTOR(h, first + n)];
-                    if (HAS(beta)) written[n] = LD(beta, unit) * (written[n] - by_key[n]);
-                    if (HAS(result)) ST16(result, unit * V + column, valid, p.scale * (by_query[n] + overlap * written[n]));
-                    if (HAS(journal)) ST16(journal, slot + JOURNAL_WRITTEN + head * V + column, valid, written[n]);
-                }
-                // Backwards, since the last rows are the ones still in the first-level cache.
-                NO_UNROLL for (int i = K - 1; i >= 0; i--) {
-                    const float2 decay = decays[i % GATES];
-                    EACH_VECTOR {
-                        const int element = at + i * V + 16 * n, valid = VALID(V, first + n);
-                        const float16 s = LD16_STATE(fresh, element, valid);
-                        ST16(state, element, valid, s * decay.x + (s * decay.y + key[i] * written[n]));
+                NO_UNROLL for (int n = 0; n < VALUE_VECTORS; n++) {
+                    float16 key_sum = by_key[n], query_sum = by_query[n];
+                    EACH(i, BAND) {
+                        const float16 s = LD16_STATE(fresh, at + (first + i) * V + 16 * n, VALID(V, n));
+                        key_sum += keys[i] * s;
+                        query_sum += queries[i] * s;
                     }
+                    by_key[n] = key_sum;
+                    by_query[n] = query_sum;
+                }
+            }
+            const float common_decay = GATES > 1 ? 1.0f : decays[0].x + decays[0].y;
+            NO_UNROLL for (int n = 0; n < VALUE_VECTORS; n++) {
+                written[n] = token.vectors[VALUE_VECTOR(h, n)];
+                if (HAS(beta)) written[n] = LD(beta, unit) * (written[n] - common_decay * by_key[n]);
+                const float16 sum = common_decay * by_query[n] + overlap * written[n];
+                if (HAS(result)) ST16(result, unit * V + 16 * n, VALID(V, n), p.scale * sum);
+                if (HAS(journal)) ST16(journal, slot + JOURNAL_WRITTEN + head * V + 16 * n, VALID(V, n), written[n]);
+            }
+            // Backwards, since the last rows are the ones still in the first-level cache. Meanwhile
+            // the next head's are asked for.
+            NO_UNROLL for (int i = K - 1; i >= 0; i--) {
+                const float2 decay = decays[i % GATES];
+                const float16 row_key = key[i];
+                EACH(n, VALUE_VECTORS) {
+                    const float16 s = LD16_STATE(fresh, at + i * V + 16 * n, VALID(V, n));
+                    PREFETCH(ADDRESS(state, at + i * V + 16 * n) + 4 * K * V);
+                    ST16(state, at + i * V + 16 * n, VALID(V, n), s * decay.x + (s * decay.y + row_key * written[n]));
                 }
             }
         }

@@ -122,20 +122,31 @@ def _run_from_host(call: Call, values: Mapping[str, np.ndarray], state: Any) -> 
     """The call is waited for, so a device that shares the host's memory can use it in place."""
     recording.refuse_host_call()
     runtime = call.device.runtime
-    pool = runtime.pool
-    buffers = {
-        name: pool.borrow(as_bytes(value), False) or runtime.upload(value) for name, value in values.items()
-    }
-    results, targets = {}, []
+    pool, window, start = runtime.pool, runtime.window, 0
+    buffers = {}
+    for name, value in values.items():
+        data = as_bytes(value)
+        if place := window and window.place(start, data.size):
+            buffers[name], shown, start = place
+            shown[:] = data
+        else:
+            buffers[name] = pool.borrow(data, False) or runtime.upload(value)
+    results, reads, copies = {}, [], []
     for name, slot, shape, dtype, nbytes in call.outputs:
         results[name] = np.empty(shape, dtype)
         target = as_bytes(results[name])
-        buffers[slot] = pool.borrow(target, True) or pool.take(nbytes)
-        targets.append((buffers[slot], target))
+        if place := window and window.place(start, nbytes):
+            buffers[slot], shown, start = place
+            copies.append((shown, target))
+        else:
+            buffers[slot] = pool.borrow(target, True) or pool.take(nbytes)
+            reads.append((buffers[slot], target))
     try:
         recording.execute(runtime, ((call, buffers, state),))
-        for buffer, target in targets:
+        for buffer, target in reads:
             runtime.read_into(buffer, target)
     finally:
         runtime.driver.synchronize()  # nothing may still be using the host's arrays
+    for shown, target in copies:
+        target[:] = shown
     return results

@@ -1,5 +1,11 @@
 // Vectors of 16 floats, for the kernels of CPU OpenCL.
 
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define PREFETCH(at) __builtin_prefetch((const void*)(size_t)(at), 0, 2)
+#else
+#define PREFETCH(at)
+#endif
+
 typedef union {
     float16 vector;
     float lanes[16];

@@ -29,6 +29,7 @@ class GuardedPool(Pool):
 
     def __init__(self, driver: Driver, lock: Any) -> None:
         super().__init__(driver, lock)
+        self.borrows = False  # host memory has no guards
         self.blocks: dict[int, Buffer] = {}  # each buffer with its guards, by the identity of its handle
 
     def take(self, nbytes: int, reuse: bool = True) -> Buffer:
@@ -36,9 +37,6 @@ class GuardedPool(Pool):
         self.driver.write(block.memory.handle, 0, poison(block, 0, block.nbytes))
         self.blocks[id(block.memory.handle)] = block
         return Buffer(block.memory, GUARD_BYTES, nbytes, None, False)
-
-    def borrow(self, data: np.ndarray, writable: bool) -> None:
-        """Host memory has no guards, so it is always copied."""
 
     def damage(self, block: Buffer) -> str | None:
         """Where a block's guards were overwritten, if they were."""

@@ -60,6 +60,7 @@ class Pool:
 
     def __init__(self, driver: Driver, lock: Any = None) -> None:
         self.driver = driver
+        self.borrows = driver.shares_host_memory  # whether kernels may use the host's memory in place
         self.allocated_bytes = 0  # held from the driver, in use or idle
         self.idle_bytes = 0
         self.allocations = 0  # made so far
@@ -132,7 +133,7 @@ class Pool:
 
     def borrow(self, data: np.ndarray, writable: bool) -> Buffer | None:
         """Host bytes as a buffer, without a copy; None where the device cannot address them."""
-        if not self.driver.shares_host_memory or not data.size or data.ctypes.data % 16:
+        if not self.borrows or not data.size or data.ctypes.data % 16:
             return None
         with self._lock:
             memory = Memory.new(self.driver.wrap(data, writable), data.size, once=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import threading
@@ -18,6 +19,7 @@ from linattn.executor import sources
 from linattn.executor.graph import Launch
 from linattn.executor.memory import Buffer, Pool
 from linattn.executor.plan import Plan, submissions
+from linattn.executor.window import Window
 
 _RECORDED_BATCHES = 1024
 _NO_VALUES: Mapping[str, Any] = {}
@@ -72,6 +74,10 @@ class Runtime:
         self._absent = self.pool.take(256, reuse=False)
         self._recorded: OrderedDict[tuple[Any, ...], list[Any]] = OrderedDict()
         self._profile: Profile | None = None
+
+    @functools.cached_property
+    def window(self) -> Window | None:
+        return Window(self.driver) if self.pool.borrows else None
 
     def pipeline(self, launch: Launch, caps: Capabilities) -> Any:
         key = (launch.kernel, launch.constants, launch.features)
