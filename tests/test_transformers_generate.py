@@ -95,6 +95,20 @@ def test_assisted_decoding_continues_a_cache_that_had_no_history(family, api):
     assert_same_generation(ours, theirs)
 
 
+def test_drafts_longer_than_the_least_history():
+    model, assistant = (small.build("qwen3_5", seed, pad_token_id=None) for seed in (0, 1))
+    assistant.generation_config.update(num_assistant_tokens=70, assistant_confidence_threshold=0.0)
+    prompt = small.tokens(1, 9)
+    theirs = generate(model, 72, input_ids=prompt)
+    enough = [lambda ids, scores, **_: torch.tensor([ids.shape[1] > 10])]
+    options = {"input_ids": prompt, "assistant_model": assistant, "stopping_criteria": enough}
+    with patched("opencl", model, assistant):
+        with pytest.raises(linattn.StateError, match="longer history"):
+            generate(model, 72, **options)
+        ours = generate(model, 72, **options, num_assistant_tokens=70).sequences
+    assert ours.tolist() == theirs.sequences[:, : ours.shape[1]].tolist()
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -102,6 +116,7 @@ def test_assisted_decoding_continues_a_cache_that_had_no_history(family, api):
         {"prompt_lookup_num_tokens": 3},
         {"prefill_chunk_size": 4},
         {"use_cache": False},
+        {"assistant_early_exit": 2},
     ],
     ids=lambda options: next(iter(options)),
 )
