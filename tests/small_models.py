@@ -8,6 +8,9 @@ import transformers
 import linattn
 from linattn.accuracy import relative_error
 
+# PyTorch's threads spin while they wait, which makes them many times slower beside other tests.
+torch.set_num_threads(1)
+
 VOCABULARY = 96
 
 _SIZES = {

@@ -30,8 +30,9 @@ def check_decode_loop(output):
 CHECKS = {"chat.py": check_chat, "decode_loop.py": check_decode_loop}
 
 
-def succeed(*arguments, **options):
-    result = machine.python(*arguments, **options)
+def succeed(*arguments, env=None, **options):
+    """With more threads, PyTorch is many times slower beside other tests."""
+    result = machine.python(*arguments, env={"OMP_NUM_THREADS": "1"} | (env or {}), **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
