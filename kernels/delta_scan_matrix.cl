@@ -136,7 +136,7 @@ KERNEL {
                 // Left unset, these would keep their registers all the way round the loop.
                 EACH(n, TOKEN_ELEMENTS) r[n] = fading[n] = 0.0f;
                 EACH(i, TILES) by_query[i] = matrix_fill(0.0f);
-                EACH(n, OWN_TILES * TILES) own_keys[n] = MATRIX_B_ZERO;
+                EACH(n, OWN_TILES * TILES) own_keys[n] = matrix_b_zero();
             }
             BARRIER();
 

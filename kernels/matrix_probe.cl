@@ -21,8 +21,8 @@ KERNEL {
     MatrixC c = matrix_mad(a, b, matrix_fill(0.0f));
     UNROLL for (int e = 0; e < ELEMENTS; e++) {
 #ifdef GLSL
-        const float summed = c.length() == ELEMENTS ? c[e] : -1.0f;
-        const float operand = a.length() == ELEMENTS ? to_float(a[e]) : -1.0f;
+        const float summed = SPREAD_EVENLY(c) ? ELEMENT(c, e) : -1.0f;
+        const float operand = OPERAND_SPREAD_EVENLY(a) ? to_float(OPERAND_ELEMENT(a, e)) : -1.0f;
 #else
         const float2 pair = unpack2(OPERAND_TYPE, e < 2 ? a.x : e < 4 ? a.y : e < 6 ? a.z : a.w);
         const float summed = ELEMENT(c, e), operand = e % 2 == 0 ? pair.x : pair.y;

@@ -5,13 +5,14 @@
 layout(constant_id = 1) const int GROUP = 1;
 layout(constant_id = 2) const int SUBGROUP = 1;
 layout(constant_id = 3) const int TILE = 16;
-layout(constant_id = 4) const int DV = 1;
-layout(constant_id = 5) const int LANES = 1;
-layout(constant_id = 6) const int partial_type = 1;
-layout(constant_id = 7) const int sinks_type = 1;
-layout(constant_id = 8) const int result_type = 1;
-layout(constant_id = 9) const int sums_length = 1;
-layout(constant_id = 10) const int lane_stats_length = 1;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int DV = 1;
+layout(constant_id = 6) const int LANES = 1;
+layout(constant_id = 7) const int partial_type = 1;
+layout(constant_id = 8) const int sinks_type = 1;
+layout(constant_id = 9) const int result_type = 1;
+layout(constant_id = 10) const int sums_length = 1;
+layout(constant_id = 11) const int lane_stats_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int partial_at;

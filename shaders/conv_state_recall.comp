@@ -5,10 +5,11 @@
 layout(constant_id = 1) const int GROUP = 1;
 layout(constant_id = 2) const int SUBGROUP = 1;
 layout(constant_id = 3) const int TILE = 16;
-layout(constant_id = 4) const int journal_type = 1;
-layout(constant_id = 5) const int cursor_type = 1;
-layout(constant_id = 6) const int known_type = 1;
-layout(constant_id = 7) const int next_state_type = 1;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int journal_type = 1;
+layout(constant_id = 6) const int cursor_type = 1;
+layout(constant_id = 7) const int known_type = 1;
+layout(constant_id = 8) const int next_state_type = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int journal_at;

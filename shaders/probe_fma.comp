@@ -5,8 +5,9 @@
 layout(constant_id = 1) const int GROUP = 1;
 layout(constant_id = 2) const int SUBGROUP = 1;
 layout(constant_id = 3) const int TILE = 16;
-layout(constant_id = 4) const int CHAINS = 1;
-layout(constant_id = 5) const int result_type = 1;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int CHAINS = 1;
+layout(constant_id = 6) const int result_type = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int result_at;

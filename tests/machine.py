@@ -51,6 +51,11 @@ def lavapipe(matrix):
     missing(f"there is no lavapipe {'with' if matrix else 'without'} cooperative matrices")
 
 
+def in_pieces(device, piece=(8, 8, 8)):
+    """The device as one without a square tile is used: with tiles of 16 made of smaller ones."""
+    return device.variant(features=device.caps.features | {"pieces"}, matrix_tile=16, matrix_piece=piece)
+
+
 def tool(name, folder=None):
     """The path of a program, on PATH or in `folder`."""
     return shutil.which(name, path=folder) or missing(f"{name} is not installed")

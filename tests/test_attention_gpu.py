@@ -222,7 +222,12 @@ def test_int8_queries_agree_with_integer_products(target, queries):
     inputs = target.draw(queries, 150)
     inputs["q"][..., 0], inputs["k"][..., 0] = 100, 0  # coarse codes, far from the unrounded result
     inputs["q"][:, 0, 1] = 0
-    out = target.run(inputs, linattn.KVCache("int8"), q_format="int8")
+    # Near a tie, two devices may round to different codes, so q and the reference's k keep clear of ties.
+    q, step = inputs["q"][..., 1:], 100 / 127
+    q[:] = np.where(q == 0, 0, (np.rint(q.astype(np.float32) / step) + 0.3) * step)
+    cache = linattn.KVCache("int8")
+    out = target.run(inputs, cache, q_format="int8")
+    inputs["k"] = cache.arrays()["k"]
     expected = linattn.run("attention", inputs, "numpy", state=linattn.KVCache("int8"), q_format="int8")
     assert relative_error(out, expected["out"]) < TOLERANCES[target.dtype]
 
@@ -245,6 +250,12 @@ def test_a_cache_of_several_segments(target):
 )
 def test_matrix_tile_shapes(name, knobs):
     target = Target(name, FLOAT16).vary(knobs)
+    target.check(target.draw(70, 170), causal=True)
+
+
+def test_tiles_made_of_pieces():
+    target = Target("matrix", FLOAT16)
+    target.device = machine.in_pieces(target.device)
     target.check(target.draw(70, 170), causal=True)
 
 

@@ -48,7 +48,7 @@ PROFILES = {
 def imagined(name):
     kind, caps = PROFILES[name]
     info = DeviceInfo(name, "opencl" if caps.language == "opencl" else "vulkan", name, kind)
-    matrix._probed[info] = matrix._PTX_LAYOUT
+    matrix._probed[info, (0, 0, 0)] = matrix._PTX_LAYOUT
     return Device(info, None, caps, tuning.load(info, caps))
 
 

@@ -25,6 +25,7 @@ ALLOWED = {
         "VulkanMemoryModel",
         "VulkanMemoryModelDeviceScope",
     },
+    "pieces": set(),
     "bfloat": {"BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"},
 }
 

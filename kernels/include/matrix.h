@@ -1,12 +1,12 @@
 // Matrix units: TILE x TILE tiles of 16-bit operands with float32 sums, each held by one subgroup.
 // Vulkan reaches them through VK_KHR_cooperative_matrix, and NVIDIA's OpenCL through inline PTX.
 //
-// A kernel declares `needs="subgroup matrix"` and the constant LAYOUT (see linattn/layers/matrix.py).
+// A kernel declares `matrix.features()` and the constant LAYOUT (see linattn/layers/matrix.py).
 // Operands are float16, or bfloat16 if it also needs "bfloat". Whole subgroups make every call.
 //
 // Tiles lie in shared uint4 arrays, eight elements to a quad. `at` is the tile's first quad and
 // `stride` the quads from one row to the next; an odd stride avoids bank conflicts.
-//   LOAD_A(a, array, at, stride)      a[i][k] is row i, element k     LOAD_A_T: row k, element i
+//   LOAD_A(a, array, at, stride)      a[i][k] is row i, element k
 //   LOAD_B(b, array, at, stride)      b[k][j] is row k, element j     LOAD_B_T: row j, element k
 //   STORE_C(c, array, at, stride)     rounds c to the operand type; a barrier must precede a load
 //   c = matrix_mad(a, b, c)           a b + c
@@ -71,19 +71,26 @@ INLINE float row_sum(float x) {
 #define Operand float16_t
 #endif
 
+#define pack_operands(first, second) pack2(OPERAND_TYPE, first, second)
+
+#ifdef HAS_PIECES
+#include "../../shaders/include/pieces.glsl"
+#else
 #define MatrixA coopmat<Operand, gl_ScopeSubgroup, TILE, TILE, gl_MatrixUseA>
 #define MatrixB coopmat<Operand, gl_ScopeSubgroup, TILE, TILE, gl_MatrixUseB>
 #define MatrixC coopmat<float, gl_ScopeSubgroup, TILE, TILE, gl_MatrixUseAccumulator>
 #define ELEMENT(c, e) c[e]
+#define OPERAND_ELEMENT ELEMENT
+#define SPREAD_EVENLY(c) (c.length() == ELEMENTS)
+#define OPERAND_SPREAD_EVENLY SPREAD_EVENLY
 #define matrix_fill(x) MatrixC(x)
-#define MATRIX_B_ZERO MatrixB(Operand(0.0))
+#define matrix_b_zero() MatrixB(Operand(0.0))
 #define matrix_mad(a, b, c) coopMatMulAdd(a, b, c)
-#define pack_operands(first, second) pack2(OPERAND_TYPE, first, second)
 
 #define LOAD_A(a, array, at, stride) coopMatLoad(a, array, at, stride, gl_CooperativeMatrixLayoutRowMajor)
-#define LOAD_A_T(a, array, at, stride) coopMatLoad(a, array, at, stride, gl_CooperativeMatrixLayoutColumnMajor)
 #define LOAD_B LOAD_A
-#define LOAD_B_T LOAD_A_T
+#define LOAD_B_T(b, array, at, stride) coopMatLoad(b, array, at, stride, gl_CooperativeMatrixLayoutColumnMajor)
+#endif
 
 #else
 
@@ -110,7 +117,7 @@ INLINE bool any_lane(bool condition) {
 // Each word of an operand is an 8 x 8 block: top left, bottom left, top right, bottom right.
 #define MatrixA uint4
 #define MatrixB uint4
-#define MATRIX_B_ZERO ((uint4)(0u))
+#define matrix_b_zero() ((uint4)(0u))
 typedef struct { float element[8]; } MatrixC;
 #define ELEMENT(c, e) (c).element[e]
 
@@ -152,7 +159,6 @@ INLINE uint4 load_blocks(uint address, int stride, bool across, bool transposed)
 }
 
 #define LOAD_A(a, array, at, stride) a = load_blocks(SHARED_ADDRESS(array, at), stride, false, false)
-#define LOAD_A_T(a, array, at, stride) a = load_blocks(SHARED_ADDRESS(array, at), stride, true, true)
 #define LOAD_B(b, array, at, stride) b = load_blocks(SHARED_ADDRESS(array, at), stride, false, true)
 #define LOAD_B_T(b, array, at, stride) b = load_blocks(SHARED_ADDRESS(array, at), stride, true, false)
 

@@ -16,7 +16,7 @@ INLINE MatrixA matrix_operand(CONTEXT MatrixC c) {
         return a;
     }
 #ifdef GLSL
-    UNROLL for (int e = 0; e < ELEMENTS; e++) a[e] = Operand(c[e]);
+    UNROLL for (int e = 0; e < ELEMENTS; e++) OPERAND_ELEMENT(a, e) = Operand(ELEMENT(c, e));
 #else
     a = make_uint4(matrix_pair(c, 0), matrix_pair(c, 2), matrix_pair(c, 4), matrix_pair(c, 6));
 #endif

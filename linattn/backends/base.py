@@ -34,10 +34,11 @@ class Capabilities:
     language: str  # the form of kernel that the device runs: "opencl", "spirv" or "host"
     vendor: str = ""
     # "cpu": wide-vector OpenCL kernels; "subgroup": shuffles; "matrix": matrix units for float16;
-    # "bfloat": those take bfloat16 too, at the same tile.
+    # "bfloat": those take bfloat16 too, at the same tile; "pieces": a tile is several of the device's own.
     features: frozenset[str] = frozenset()
     subgroup_size: int = 0
     matrix_tile: int = 0  # side of the square float16 tile, with float32 sums
+    matrix_piece: tuple[int, int, int] = (0, 0, 0)  # M, N and K of the device's own tile, with "pieces"
     max_groups: int = 65535  # along one axis
     max_group_size: int = 128
     max_shared_bytes: int = 16384

@@ -35,7 +35,7 @@ def variants(device: Device) -> dict[str, Device]:
     features = device.caps.features
     families = {NATIVE: device}
     if "matrix" in features:
-        families["no-matrix"] = device.variant(features=features - {"matrix", "bfloat"})
+        families["no-matrix"] = device.variant(features=features - {"matrix", "bfloat", "pieces"})
     if features:
         families["portable"] = device.variant(features=frozenset())
     found = families | {"minimum-limits": minimum_limits(families.get("portable", device))}

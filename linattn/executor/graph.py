@@ -95,6 +95,7 @@ class Graph:
             "GROUP": group,
             "SUBGROUP": self.caps.subgroup_size if "subgroup" in features else 0,
             "TILE": self.caps.matrix_tile if "matrix" in features else 0,
+            "PIECE": int("{:02}{:02}{:02}".format(*self.caps.matrix_piece)) if "pieces" in features else 0,
             **{name: int(given[name]) for name in kernel.constants if name in given},
         }
 

@@ -19,7 +19,8 @@ class Kernel:
     reads, writes, updates: buffers that are only read, only written, or both.
     ints, floats: run-time scalars, which the source reads as `p.<name>`.
     constants: compile-time integers. Every kernel also has GROUP, its work-group size; SUBGROUP,
-        the device's subgroup width or 0; TILE, its matrix tile's side or 0; and `<buffer>_type`.
+        the device's subgroup width or 0; TILE, its matrix tile's side or 0; PIECE, the sides of
+        `Capabilities.matrix_piece` as two decimal digits each; and `<buffer>_type`.
     shared: work-group arrays, as `name: (element type, length in terms of the constants)`.
     needs: device features without which it cannot run.
     uses: features it takes where present. Each feature in force defines `HAS_<FEATURE>`.
@@ -58,6 +59,7 @@ class Kernel:
             "GROUP",
             "SUBGROUP",
             "TILE",
+            "PIECE",
             *self.constants,
             *(f"{buffer}_type" for buffer in self.buffers),
             *(f"{array}_length" for array in self.shared),

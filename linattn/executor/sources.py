@@ -25,6 +25,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 
 _INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)
+_PLACEHOLDERS = {"TILE": 16, "PIECE": 161616}  # until a pipeline specialises them; the others are 1
 _DTYPES = {code: dtype for dtype, code in reversed(dtypes.CODES.items())}
 
 
@@ -81,7 +82,7 @@ def glsl_source(kernel: Kernel) -> str:
         '#include "include/vulkan.glsl"',
         "",
         *(
-            f"layout(constant_id = {index}) const int {name} = {16 if name == 'TILE' else 1};"
+            f"layout(constant_id = {index}) const int {name} = {_PLACEHOLDERS.get(name, 1)};"
             for index, name in enumerate(kernel.all_constants, start=1)
         ),
         f"layout(push_constant) uniform Scalars {{\n{_scalar_fields(kernel)}}} p;",

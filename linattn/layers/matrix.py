@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from linattn import dtypes
@@ -10,7 +12,6 @@ from linattn.executor.device import Device
 from linattn.executor.graph import Graph
 from linattn.executor.kernel import Kernel
 from linattn.executor.plan import Plan
-from linattn.executor.tuning import Knob
 
 _SAME_OPERAND = 1 << 24
 _PTX_LAYOUT = _SAME_OPERAND | 0o17652430  # fixed by the instruction set
@@ -18,8 +19,16 @@ _PTX_LAYOUT = _SAME_OPERAND | 0o17652430  # fixed by the instruction set
 # The shared array of kernels that include matrix_operand.h.
 OPERAND_TILES = {"operand_tiles": ("uint4", "0 if LAYOUT >> 24 else GROUP // SUBGROUP * TILE * TILE // 8")}
 
-# With 0, accumulators become operands through shared memory even where registers would do.
-IN_REGISTERS = Knob("matrix_in_registers", 1, (0, 1), ("attention-prefill-f16",), needs="matrix")
+# Set to 0 among a device's knobs, this makes accumulators operands through shared memory, as they must be
+# where their layouts differ. It is for tests, and no `Knob`: it is never faster, and NVIDIA's Vulkan
+# driver 580 does not finish compiling delta_scan_matrix that way.
+IN_REGISTERS = "matrix_in_registers"
+
+
+def features(more: str = "") -> dict[str, Any]:
+    """What a kernel that includes matrix.h declares."""
+    return {"needs": f"subgroup matrix {more}", "uses": "pieces"}
+
 
 _TILE = ("uint4", "TILE * TILE // 8")
 MATRIX_PROBE = Kernel(
@@ -27,10 +36,10 @@ MATRIX_PROBE = Kernel(
     writes="places",
     constants="LAYOUT",
     shared={"numbered": _TILE, "identity": _TILE},
-    needs="subgroup matrix",
+    **features(),
 )
 
-_probed: dict[DeviceInfo, int] = {}
+_probed: dict[tuple[DeviceInfo, tuple[int, int, int]], int] = {}
 
 
 def encode(summed: np.ndarray, operand: np.ndarray) -> int:
@@ -61,9 +70,11 @@ def probe(device: Device) -> int:
 def layout(device: Device) -> int:
     """The constant LAYOUT for this device, or 0 if matrix kernels cannot run on it."""
     caps = device.caps
-    if not {"subgroup", "matrix"} <= caps.features or caps.matrix_tile**2 < caps.subgroup_size:
+    rows, columns, depth = (side or caps.matrix_tile for side in caps.matrix_piece)
+    if not {"subgroup", "matrix"} <= caps.features or rows * min(columns, depth) < caps.subgroup_size:
         return 0
-    if device.info not in _probed:
-        _probed[device.info] = _PTX_LAYOUT if caps.language == "opencl" else probe(device)
-    found = _probed[device.info]
-    return found if device.knob(IN_REGISTERS) else found & ~_SAME_OPERAND
+    key = (device.info, caps.matrix_piece)
+    if key not in _probed:
+        _probed[key] = _PTX_LAYOUT if caps.language == "opencl" else probe(device)
+    found = _probed[key]
+    return found if device.knobs.get(IN_REGISTERS, 1) else found & ~_SAME_OPERAND

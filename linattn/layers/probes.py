@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from linattn.executor.kernel import Kernel
+from linattn.layers import matrix
 
 PROBE_COPY = Kernel("probe_copy", reads="source", writes="target", ints="items", constants="RUN")
 PROBE_FMA = Kernel(
@@ -14,5 +15,5 @@ PROBE_MATRIX = Kernel(
     ints="items rounds",
     constants="CHAINS LAYOUT",
     shared={"operands": ("uint4", "TILE * TILE // 8")},
-    needs="subgroup matrix",
+    **matrix.features(),
 )

@@ -75,6 +75,7 @@ class Adapter:
             features=frozenset(features.names),
             subgroup_size=features.subgroup_size,
             matrix_tile=features.matrix_tile,
+            matrix_piece=features.matrix_piece,
             max_groups=min(limits.maxComputeWorkGroupCount[0], limits.maxComputeWorkGroupCount[1]),
             max_group_size=group_size,
             max_shared_bytes=limits.maxComputeSharedMemorySize,

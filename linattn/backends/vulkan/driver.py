@@ -31,7 +31,7 @@ class VulkanDriver(Driver):
         self.caps = self._adapter.caps
         self._device = self._adapter.open()
         self._heap = Heap(self._adapter, self._device)
-        self._queue = Queue(self._device, self._adapter.family)
+        self._queue = Queue(self._device, self._adapter.family, polls=info.kind == "gpu")
         self._layouts: dict[tuple[int, int], pipelines.Layout] = {}
         self._staging, self._staged_bytes = self._heap.staging(_STAGING_BYTES + 4)
         # A wait on a lost device may report success, so each read also has the device write this word.

@@ -29,6 +29,11 @@ _PORTABILITY_EXTENSION = "VK_KHR_portability_subset"
 _BFLOAT = 1000141000  # both the extension's structure type and its component type
 
 
+Shape = tuple[int, int, int]  # M, N and K
+# In order of preference. Any that is not square becomes pieces of a tile of 16.
+_SHAPES = ((16, 16, 16), (8, 16, 16), (16, 8, 16), (8, 8, 16), (16, 16, 8), (16, 8, 8), (8, 16, 8), (8, 8, 8))
+
+
 def _bfloat_features(enabled: int) -> Any:
     """The binding predates the extension, so a structure of the same layout stands in.
 
@@ -39,8 +44,8 @@ def _bfloat_features(enabled: int) -> Any:
     )
 
 
-def _square_tiles(physical: Any) -> set[tuple[int, int]]:
-    """The side and operand type of each square subgroup tile that sums in float32."""
+def _tiles(physical: Any) -> set[tuple[Shape, int]]:
+    """The shape and operand type of each subgroup tile that sums in float32."""
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     shapes = enumerate_all(
         ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance(), name.encode())),
@@ -49,10 +54,9 @@ def _square_tiles(physical: Any) -> set[tuple[int, int]]:
         structure_type=vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR,
     )
     return {
-        (shape.MSize, shape.AType)
+        ((shape.MSize, shape.NSize, shape.KSize), shape.AType)
         for shape in shapes
-        if shape.MSize == shape.NSize == shape.KSize
-        and shape.AType == shape.BType
+        if shape.AType == shape.BType
         and shape.CType == shape.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
         and shape.scope == vk.VK_SCOPE_SUBGROUP_KHR
     }
@@ -65,6 +69,7 @@ class Features:
         self.names: set[str] = set()
         self.subgroup_size = 0
         self.matrix_tile = 0
+        self.matrix_piece: Shape = (0, 0, 0)
         self.max_subgroups = 0  # in a group; set only where pipelines must ask for their subgroup size
         self._votes = False  # whether subgroups are used and can vote, as matrix kernels need
         self._physical = physical
@@ -107,11 +112,16 @@ class Features:
         needed = (core.shaderFloat16, core.vulkanMemoryModel, core.vulkanMemoryModelDeviceScope)
         if not (matrix.cooperativeMatrix and all(needed)):
             return
-        tiles = _square_tiles(self._physical)
-        self.matrix_tile = next((n for n in (16, 8) if (n, vk.VK_COMPONENT_TYPE_FLOAT16_KHR) in tiles), 0)
-        if self.matrix_tile:
-            self.names.add("matrix")
-        if _BFLOAT_EXTENSION in self._extensions and (self.matrix_tile, _BFLOAT) in tiles:
+        tiles = _tiles(self._physical)
+        shape = next((shape for shape in _SHAPES if (shape, vk.VK_COMPONENT_TYPE_FLOAT16_KHR) in tiles), None)
+        if shape is None:
+            return
+        self.names.add("matrix")
+        self.matrix_tile = max(shape)
+        if min(shape) < max(shape):
+            self.names.add("pieces")
+            self.matrix_piece = shape
+        if _BFLOAT_EXTENSION in self._extensions and (shape, _BFLOAT) in tiles:
             bfloat = self._query(_bfloat_features(0))
             if bfloat.multiview and bfloat.multiviewTessellationShader:
                 self.names.add("bfloat")

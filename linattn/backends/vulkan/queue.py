@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,8 @@ from linattn.errors import BackendError
 _MAX_IN_FLIGHT = 32
 # Submissions are bounded to a few seconds, so one that takes this long has hung.
 _TIMEOUT_SECONDS = 300
+# A thread that sleeps on a fence wakes late, so a GPU's is first polled for this long.
+_POLL_SECONDS = 0.002
 
 _DEVICE_STAGES = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 _WRITES = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
@@ -34,7 +37,8 @@ host_barrier = _barrier(_DEVICE_STAGES, _WRITES, vk.VK_PIPELINE_STAGE_HOST_BIT, 
 
 
 class Queue:
-    def __init__(self, device: Any, family: int) -> None:
+    def __init__(self, device: Any, family: int, polls: bool) -> None:
+        self._polls = polls
         self._device = device
         handle = ffi.new("VkQueue*")
         lib.vkGetDeviceQueue(device, family, 0, handle)
@@ -102,6 +106,12 @@ class Queue:
 
     def _retire(self) -> None:
         fence, actions = self._in_flight[0]
+        if self._polls:
+            end = time.perf_counter() + _POLL_SECONDS
+            while (
+                lib.vkGetFenceStatus(self._device, fence[0]) == vk.VK_NOT_READY and time.perf_counter() < end
+            ):
+                pass
         if result := lib.vkWaitForFences(self._device, 1, fence, 1, _TIMEOUT_SECONDS * 10**9):
             self.check(result, "waiting for the device")
         self._in_flight.popleft()

@@ -54,15 +54,17 @@ _ROW_LIST = {"row_list": ("uint4", "ROWS"), "query_sizes": ("float", "ROWS * Q_I
 _K_STRIDE, _V_STRIDE = "((D + 15) // 16 * 2 + 1)", "((DV + 15) // 16 * 2 + 1)"
 
 
-def _matrix_kernel(name: str, needs: str) -> Kernel:
+def _matrix_kernel(name: str, needs: str = "") -> Kernel:
     stage = f"max(BUFFERS * KEYS * ({_K_STRIDE} + {_V_STRIDE}), STAGED * {_K_STRIDE}, STAGED * {_V_STRIDE})"
     shared = {"stage": ("uint4", stage), "sources": ("uint4", "64"), **_ROW_LIST, **matrix.OPERAND_TILES}
-    return fold_kernel(name, "SOFTCAP KEYS ROW_TILES BUFFERS STAGED LAYOUT", shared=shared, needs=needs)
+    return fold_kernel(
+        name, "SOFTCAP KEYS ROW_TILES BUFFERS STAGED LAYOUT", shared=shared, **matrix.features(needs)
+    )
 
 
 _MATRIX = {
-    dtypes.FLOAT16: _matrix_kernel("attention_matrix", "subgroup matrix"),
-    dtypes.BFLOAT16: _matrix_kernel("attention_matrix_bfloat", "subgroup matrix bfloat"),
+    dtypes.FLOAT16: _matrix_kernel("attention_matrix"),
+    dtypes.BFLOAT16: _matrix_kernel("attention_matrix_bfloat", "bfloat"),
 }
 
 _TILED = fold_kernel(

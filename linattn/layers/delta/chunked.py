@@ -59,7 +59,7 @@ SCAN = _scanner(
         "written": ("float4", "2 * GROUP"),
     },
 )
-SOLVE_MATRIX = _solver("delta_solve_matrix", "KP VP LAYOUT", needs="subgroup matrix")
+SOLVE_MATRIX = _solver("delta_solve_matrix", "KP VP LAYOUT", **matrix.features())
 SCAN_MATRIX = _scanner(
     "delta_scan_matrix",
     "KP VP LAYOUT PARTS",
@@ -74,7 +74,7 @@ SCAN_MATRIX = _scanner(
         "staged": ("float4", "PARTS * CHUNK * (COLUMNS // 4 + 1)"),
         **matrix.OPERAND_TILES,
     },
-    needs="subgroup matrix",
+    **matrix.features(),
 )
 
 _HALF = ("delta-prefill-f16", "delta-short-f16")
