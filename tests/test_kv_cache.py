@@ -6,15 +6,9 @@ import gc
 import numpy as np
 import pytest
 from attention_support import append, assert_close, attend, check_cached, draw, exact, tokens
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from stateful import run_machine
 
 import linattn
 from linattn.errors import OutOfMemoryError
@@ -199,15 +193,7 @@ class Edits(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("memory_limit", [None, 0, 80_000])
 def test_random_edits_equal_a_fresh_run(backend, memory_limit):
-    chosen = settings(
-        max_examples=12 if backend.backend == "numpy" else 3,
-        stateful_step_count=15,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(lambda: Edits(backend, memory_limit), settings=chosen)
+    run_machine(lambda: Edits(backend, memory_limit), 12 if backend.backend == "numpy" else 3, 15)
 
 
 def test_a_fork_copies_only_the_page_that_it_appends_to(backend):

@@ -5,16 +5,9 @@ import itertools
 import hybrid
 import machine
 from hybrid import HISTORY
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from stateful import run_machine
 
 import linattn
 
@@ -136,21 +129,10 @@ class Editing(RuleBasedStateMachine):
             hybrid.assert_holds(branch.model, branch.sequences)
 
 
-def _run(devices, folder, examples):
-    options = settings(
-        max_examples=examples,
-        stateful_step_count=25,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(lambda: Editing(devices, folder), settings=options)
-
-
 def test_any_edits_equal_a_fresh_run(backend, tmp_path):
-    _run([backend], tmp_path, 2 if backend.backend == "kompute" else 12)
+    run_machine(lambda: Editing([backend], tmp_path), 2 if backend.backend == "kompute" else 12, 25)
 
 
 def test_edits_continue_on_other_backends(tmp_path):
-    _run([machine.open_device(spec) for spec in ("opencl", "vulkan", "numpy")], tmp_path, 8)
+    devices = [machine.open_device(spec) for spec in ("opencl", "vulkan", "numpy")]
+    run_machine(lambda: Editing(devices, tmp_path), 8, 25)

@@ -1,4 +1,4 @@
-"""Run by test_sanitizers.py under Oclgrind: takes each OpenCL kernel through one case. Prints their names.
+"""Run by test_oclgrind.py under Oclgrind: takes each OpenCL kernel through one case. Prints their names.
 
 The first argument is "gpu", "cpu", or a number of lanes for the kernels that use subgroups.
 """

@@ -6,8 +6,6 @@ import contextlib
 import hashlib
 import json
 import os
-import secrets
-import shutil
 import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,6 +19,7 @@ from linattn import dtypes
 from linattn.errors import InputError, StateError
 from linattn.executor.runtime import as_bytes
 from linattn.executor.selection import Backend, device
+from linattn.state.atomic import replacing
 from linattn.state.base import LayerState, State
 from linattn.state.kv_cache import KVCache
 from linattn.state.model import ModelState
@@ -51,37 +50,6 @@ def checksum(manifest: str, tensors: Mapping[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A temporary file that, once the block has written it, takes the place of `path` in one step."""
-    path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():
-        raise OSError("it is not a regular file")
-    temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.tmp")
-    temporary.touch(exist_ok=False)
-    try:
-        mode = stat.S_IMODE(temporary.stat().st_mode)
-        yield temporary
-        _sync(temporary, os.O_RDWR)
-        temporary.chmod(mode)  # safetensors makes its files private
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, temporary)
-        os.replace(temporary, path)
-    except BaseException:
-        temporary.unlink(missing_ok=True)
-        raise
-    with contextlib.suppress(OSError):  # not every system can sync a directory
-        _sync(path.parent, os.O_RDONLY)
-
-
 def save(state: State, path: str | os.PathLike[str]) -> None:
     """Writes a state. Whatever happens, `path` is afterwards the old file or the new one."""
     target = _path(path)
@@ -102,7 +70,7 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         "sha256": checksum(manifest, tensors),
     }
     try:
-        with _replacing(target) as temporary:
+        with replacing(target) as temporary:
             safetensors.numpy.save_file(tensors, temporary, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         raise StateError(f"cannot save to {target}: {getattr(error, 'strerror', None) or error}") from error

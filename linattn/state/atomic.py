@@ -1,0 +1,42 @@
+"""Replaces a file so that a crash at any moment leaves the old one or the new one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary file that, once the block has written it, takes the place of `path` in one step."""
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():
+        raise OSError("it is not a regular file")
+    temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.tmp")
+    temporary.touch(exist_ok=False)
+    try:
+        mode = stat.S_IMODE(temporary.stat().st_mode)
+        yield temporary
+        _sync(temporary, os.O_RDWR)
+        temporary.chmod(mode)  # safetensors makes its files private
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, temporary)
+        os.replace(temporary, path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+    with contextlib.suppress(OSError):  # not every system can sync a directory
+        _sync(path.parent, os.O_RDONLY)
