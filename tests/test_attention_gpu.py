@@ -244,13 +244,14 @@ def test_a_cache_of_several_segments(target):
 @pytest.mark.parametrize(
     "knobs",
     [
-        {"attention_matrix_row_tiles": 2, "attention_matrix_subgroups": 2},
+        {"attention_matrix_row_tiles": 2, "attention_matrix_subgroups": 2, "attention_matrix_buffers": 1},
         {"attention_matrix_key_tiles": 1, "attention_matrix_subgroups": 8, "matrix_in_registers": 0},
     ],
 )
 def test_matrix_tile_shapes(name, knobs):
+    # Whole tiles of rows, since lavapipe takes a subgroup's barrier for the whole group's.
     target = Target(name, FLOAT16).vary(knobs)
-    target.check(target.draw(70, 170), causal=True)
+    target.check(target.draw(64, 170), causal=True)
 
 
 def test_tiles_made_of_pieces():

@@ -89,9 +89,11 @@ def test_widths_that_fill_no_tile(run):
     run("gated_delta_rule", rule_inputs(T=17, K=20, V=7, dtype=np.float16))
 
 
-def test_tiles_made_of_pieces_with_operands_through_shared_memory():
-    knobs = {"delta.matrix_chunk": 16, "matrix_in_registers": 0}
-    device = machine.in_pieces(machine.lavapipe(matrix=True)).variant(knobs)
+@pytest.mark.parametrize("way", ["tiles of pieces", "operands through shared memory"])
+def test_the_ways_of_other_vendors(way):
+    # lavapipe takes a subgroup's barrier for the whole group's, so there every subgroup must compute.
+    device = machine.lavapipe(matrix=True).variant({"delta.matrix_chunk": 16, "delta.matrix_spread": 0})
+    device = machine.in_pieces(device) if "pieces" in way else device.variant({"matrix_in_registers": 0})
     with device.runtime.profile() as profile:
         check("gated_delta_rule", rule_inputs(T=40, dtype=np.float16), device, mode="chunked")
     assert "delta_scan_matrix" in dict(profile.times)
