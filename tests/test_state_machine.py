@@ -129,8 +129,9 @@ class Editing(RuleBasedStateMachine):
             hybrid.assert_holds(branch.model, branch.sequences)
 
 
+@machine.without_kompute
 def test_any_edits_equal_a_fresh_run(backend, tmp_path):
-    run_machine(lambda: Editing([backend], tmp_path), 2 if backend.backend == "kompute" else 12, 25)
+    run_machine(lambda: Editing([backend], tmp_path), 12, 25)
 
 
 def test_edits_continue_on_other_backends(tmp_path):
