@@ -201,7 +201,7 @@ def test_a_refused_opencl_launch_carries_the_drivers_message():
     linattn.run("l2_norm", ROWS, device)
     device.trim()
     for pipeline in device.runtime.pipelines.values():
-        pipeline.group_size = 2 * device.caps.max_group_size
+        pipeline.group = (2 * device.caps.max_group_size, 1)
     with pytest.raises(linattn.BackendError, match=r"launching l2_norm.*INVALID_WORK"):
         linattn.run("l2_norm", ROWS, device)
 

@@ -21,6 +21,7 @@ from linattn.layers import matrix
 DEFAULT_CASES = [case for case in CASES if not case.full]
 GPU = {"max_group_size": 1024, "max_shared_bytes": 49152, "max_binding_bytes": 2**31, "max_buffers": 32}
 MATRIX = {"features": frozenset({"subgroup", "matrix", "bfloat"}), "subgroup_size": 32, "matrix_tile": 16}
+PIECES = MATRIX | {"features": MATRIX["features"] | {"pieces"}, "matrix_piece": (8, 8, 16)}
 SUBGROUP = frozenset({"subgroup"})
 
 # Kinds of device that CI does not have. They are planned for, and nothing runs.
@@ -33,6 +34,8 @@ PROFILES = {
     "64 lanes": ("gpu", Capabilities("spirv", "amd", SUBGROUP, 64, **GPU)),
     "128 lanes": ("gpu", Capabilities("spirv", "qualcomm", SUBGROUP, 128, **GPU)),
     "Vulkan matrices": ("gpu", Capabilities("spirv", "nvidia", **MATRIX, **GPU)),
+    "matrices in pieces": ("gpu", Capabilities("spirv", "intel", **PIECES, **GPU)),
+    "matrices of 64 lanes": ("gpu", Capabilities("spirv", "amd", **MATRIX | {"subgroup_size": 64}, **GPU)),
     "PTX matrices": (
         "gpu",
         Capabilities("opencl", "nvidia", **MATRIX, **GPU, alignment=0, max_push_bytes=1024),
@@ -48,7 +51,7 @@ PROFILES = {
 def imagined(name):
     kind, caps = PROFILES[name]
     info = DeviceInfo(name, "opencl" if caps.language == "opencl" else "vulkan", name, kind)
-    matrix._probed[info, (0, 0, 0)] = matrix._PTX_LAYOUT
+    matrix._probed[info, caps.matrix_piece] = matrix._PTX_LAYOUT
     return Device(info, None, caps, tuning.load(info, caps))
 
 
@@ -69,12 +72,17 @@ def assert_passes(case, device):
 
 
 def test_the_default_check_reaches_every_kernel_with_every_set_of_features():
-    devices = map(imagined, ["Vulkan matrices", "OpenCL CPU"])
+    devices = map(imagined, ["Vulkan matrices", "matrices in pieces", "OpenCL CPU"])
     reached = {(x.kernel, x.features) for device in devices for x in scheduled(device, DEFAULT_CASES)}
     for kernel in KERNELS.values():
         if "probe" not in kernel.name:  # these measure a device and compute nothing for a user
             assert (kernel, kernel.needs) in reached
             assert all((kernel, kernel.needs | {feature}) in reached for feature in kernel.uses)
+
+
+def test_the_default_check_reaches_both_matrix_scans():
+    launched = scheduled(imagined("Vulkan matrices"), DEFAULT_CASES)
+    assert {x.form[2:] for x in launched if x.kernel.name == "delta_scan_matrix"} == {(1,), (2,)}
 
 
 @pytest.mark.parametrize("profile", PROFILES)

@@ -141,7 +141,7 @@ def schedule(cases: Iterable[Case], device: Device, full: bool) -> Iterator[tupl
             except Error:
                 is_refused = not case.full  # running it reports why
             consulted.setdefault((case, form.caps), planner.knobs.consulted)
-            reached = {(x.kernel, x.features) for x in planner.runtime.launches}
+            reached = {x.form for x in planner.runtime.launches}
             compiled = {(x.kernel, x.features, x.constants) for x in planner.runtime.launches}
             has_new_constants = wants_constants and not case.full and compiled - pipelines
             if name == NATIVE or is_refused or reached - kernels or has_new_constants:

@@ -49,6 +49,12 @@ class Launch(NamedTuple):
     groups: int | Var
     work: float | Var
 
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """What decides which code runs, sizes and types aside."""
+        switches = (self.constants[self.kernel.all_constants.index(name)] for name in self.kernel.switches)
+        return self.kernel, self.features, *switches
+
 
 class Graph:
     def __init__(self, device: Device) -> None:

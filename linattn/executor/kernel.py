@@ -21,6 +21,7 @@ class Kernel:
     constants: compile-time integers. Every kernel also has GROUP, its work-group size; SUBGROUP,
         the device's subgroup width or 0; TILE, its matrix tile's side or 0; PIECE, the sides of
         `Capabilities.matrix_piece` as two decimal digits each; and `<buffer>_type`.
+    switches: those constants whose values select different code, so that the check runs each.
     shared: work-group arrays, as `name: (element type, length in terms of the constants)`.
     needs: device features without which it cannot run.
     uses: features it takes where present. Each feature in force defines `HAS_<FEATURE>`.
@@ -38,6 +39,7 @@ class Kernel:
         ints: str = "",
         floats: str = "",
         constants: str = "",
+        switches: str = "",
         shared: Mapping[str, tuple[str, str]] | None = None,
         needs: str = "",
         uses: str = "",
@@ -48,6 +50,7 @@ class Kernel:
         self.buffers = self.reads + self.writes + self.updates
         self.ints, self.floats = tuple(ints.split()), tuple(floats.split())
         self.constants = tuple(constants.split())
+        self.switches = tuple(switches.split())
         self.shared = dict(shared or {})
         self.needs, self.uses = frozenset(needs.split()), frozenset(uses.split())
         self.host = host

@@ -47,8 +47,15 @@ def copy(
 
     With no source the spans are zeroed.
     """
-    graph = Graph(device)
-    for to, start, size in spans:
-        origin = None if source is None else Ref("source", dtypes.UINT8, size, start)
-        add_copy(graph, Ref("target", dtypes.UINT8, size, to), origin)
-    device.runtime.launch(Plan(graph), {"target": target, "source": source or target})
+    listed = tuple(spans)
+
+    def planned() -> Plan:
+        graph = Graph(device)
+        for to, start, size in listed:
+            origin = None if source is None else Ref("source", dtypes.UINT8, size, start)
+            add_copy(graph, Ref("target", dtypes.UINT8, size, to), origin)
+        return Plan(graph)
+
+    # Whole states are copied again and again; lists of scattered rows or pages seldom recur.
+    plan = device.cached(("copy", listed, source is None), planned) if len(listed) == 1 else planned()
+    device.runtime.launch(plan, {"target": target, "source": source or target})

@@ -7,7 +7,9 @@ the journal is full, its oldest tokens are folded into the checkpoint by the sam
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +21,14 @@ from linattn.executor.graph import Graph, Ref
 from linattn.executor.memory import Buffer
 from linattn.executor.plan import Plan
 from linattn.layers.conv.launches import Conv, add_conv_state_recall
+from linattn.layers.copy import add_copy
 from linattn.layers.delta import choice
 from linattn.layers.delta.rule import Rule
 from linattn.layers.journal import Journal
 from linattn.layers.slabs import Sequences
-from linattn.state.contents import Contents, Layout, allocate, gather
+from linattn.state.contents import Contents, Layout, allocate
+
+Parts = tuple[tuple[int, int], ...]  # for each sequence, a first slot and a count of tokens
 
 
 class Ring(NamedTuple):
@@ -104,9 +109,9 @@ def begin(data: Contents, ring: Ring) -> Contents:
     return assemble(data, ring, journal, checkpoint, data.lengths, data.lengths)
 
 
-def _replay_plan(device: Device, ring: Ring, parts: tuple[tuple[int, int], ...]) -> Plan:
-    """Advances the buffer `state` by (first slot, count) tokens of each sequence's journal."""
-    graph, layout, widths, journal = Graph(device), ring.layout, ring.widths, ring.journal()
+def _add_replay(graph: Graph, ring: Ring, parts: Parts, initial: Ref | None = None) -> None:
+    """Advances the buffer `state`, or `initial` into it, by those tokens of each sequence's journal."""
+    layout, widths, journal = ring.layout, ring.widths, ring.journal()
     rule = Rule(
         *layout[3:],
         Conv(None, widths["k"]),
@@ -117,27 +122,33 @@ def _replay_plan(device: Device, ring: Ring, parts: tuple[tuple[int, int], ...])
         state=layout.state_ref("state"),
         stride=journal.stride,
     )
-    offsets = tuple(row * ring.slots for row in range(layout.sequences + 1))
     to_the_end = [(first, min(first + count, ring.slots)) for first, count in parts]
     wrapped = [(0, max(0, first + count - ring.slots)) for first, count in parts]
-    for slots in (to_the_end, wrapped):
-        ranges = tuple(
-            (offset + start, offset + end) for offset, (start, end) in zip(offsets, slots, strict=False)
-        )
-        if any(end > start for start, end in ranges):
-            choice.add_rule(graph, rule, Sequences(offsets, ranges), "auto")
+    for slots, source in ((to_the_end, initial), (wrapped, None)):
+        ranges = tuple((row * ring.slots + a, row * ring.slots + b) for row, (a, b) in enumerate(slots))
+        if layout.value_heads and (source or any(end > start for start, end in ranges)):
+            sequences = Sequences((*(start for start, _ in ranges), len(ranges) * ring.slots), ranges)
+            choice.add_rule(graph, replace(rule, fresh=bool(source), initial=source), sequences, "auto")
+
+
+def _parts(past: History, lengths: Sequence[int]) -> Parts:
+    """The tokens from each sequence's checkpoint to its length."""
+    slots = past.ring.slots
+    return tuple([(base % slots, length - base) for base, length in zip(past.bases, lengths, strict=True)])
+
+
+def _fold_plan(device: Device, ring: Ring, parts: Parts) -> Plan:
+    graph = Graph(device)
+    _add_replay(graph, ring, parts)
     return Plan(graph)
 
 
-def _replay(device: Device, past: History, state: Buffer, lengths: Sequence[int]) -> None:
-    """Advances `state`, which equals the checkpoint, to the given lengths."""
-    ring = past.ring
-    parts = tuple(
-        (base % ring.slots, length - base) for base, length in zip(past.bases, lengths, strict=True)
-    )
+def _fold(device: Device, past: History, lengths: Sequence[int]) -> None:
+    """Advances the checkpoint to the given lengths."""
+    ring, parts = past.ring, _parts(past, lengths)
     if ring.layout.value_heads and any(count for _, count in parts):
-        plan = device.cached((ring, parts), lambda: _replay_plan(device, ring, parts))
-        device.runtime.launch(plan, {"journal": past.journal, "state": state})
+        plan = device.cached((ring, parts), lambda: _fold_plan(device, ring, parts))
+        device.runtime.launch(plan, {"journal": past.journal, "state": past.checkpoint})
 
 
 def advance(
@@ -166,7 +177,7 @@ def advance(
             moved.append(
                 earliest if earliest > length else folded[-1]
             )  # the call itself moves that checkpoint
-        _replay(data.device, data.past, checkpoint, folded)
+        _fold(data.device, data.past, folded)
         bases = tuple(moved)
         room = min(ring.slots + base - end for base, end in zip(bases, grown, strict=True))
     buffers["journal"], buffers["checkpoint"] = journal, checkpoint
@@ -183,24 +194,26 @@ def rewound(data: Contents, counts: tuple[int, ...]) -> Contents:
         )
     ring = past.ring
     peaks = tuple(map(max, past.peaks, data.lengths))
-    allowed = tuple(min(n, ring.reach + n - peak) for n, peak in zip(data.lengths, peaks, strict=True))
-    if any(count > most for count, most in zip(counts, allowed, strict=True)):
+    allowed = tuple([min(n, ring.reach + n - peak) for n, peak in zip(data.lengths, peaks, strict=True)])
+    if any(map(operator.gt, counts, allowed)):
         raise StateError(f"cannot rewind {counts} tokens: history={ring.reach} still reaches back {allowed}")
-    lengths = tuple(length - count for length, count in zip(data.lengths, counts, strict=True))
-    state = gather(device, past.checkpoint, 1, [0])
-    _replay(device, past, state, lengths)
-    # The new convolution state goes to the spare buffer, whose contents mean nothing to `data`.
-    result = Contents(device, layout, lengths, data.spare, data.conv, state)
-    result = assemble(result, ring, past.journal, past.checkpoint, past.bases, peaks)
-    assert result.past is not None
-    known = tuple(min(length, layout.conv_width) for length in lengths)
-    plan = device.cached((ring, "recall", known), lambda: _recall_plan(device, ring, known))
-    device.runtime.launch(plan, {"journal": past.journal, "cursor": result.past.cursor, "conv": result.conv})
-    return result
+    lengths = tuple(map(operator.sub, data.lengths, counts))
+    parts, known = _parts(past, lengths), tuple([min(length, layout.conv_width) for length in lengths])
+    plan = device.cached((ring, parts, known), lambda: _rewind_plan(device, ring, parts, known))
+    # `data` must stay as it is. The spare buffers mean nothing to it, and the matrices go to pooled
+    # memory, so that a loop of rewinds allocates nothing and finds its launches recorded.
+    conv, state, cursor = data.spare, device.runtime.pool.take(data.state.nbytes), past.spare_cursor
+    sources = {"journal": past.journal, "checkpoint": past.checkpoint}
+    device.runtime.launch(plan, sources | {"conv": conv, "state": state, "cursor": cursor})
+    room = ring.slots - max([count for _, count in parts])
+    past = History(ring, past.journal, past.checkpoint, past.bases, peaks, cursor, past.cursor, room)
+    return Contents(device, layout, lengths, conv, data.conv, state, past)
 
 
-def _recall_plan(device: Device, ring: Ring, lengths: tuple[int, ...]) -> Plan:
-    graph, layout = Graph(device), ring.layout
+def _rewind_plan(device: Device, ring: Ring, parts: Parts, known: tuple[int, ...]) -> Plan:
+    graph, layout, journal = Graph(device), ring.layout, ring.journal()
+    _add_replay(graph, ring, parts, layout.state_ref("checkpoint"))
+    add_copy(graph, journal.cursor, graph.table([(first + count) % ring.slots for first, count in parts]))
     conv = Conv(None, layout.channels, layout.conv_width, next_state=layout.conv_ref("conv"))
-    add_conv_state_recall(graph, conv, ring.journal(), lengths)
+    add_conv_state_recall(graph, conv, journal, known)
     return Plan(graph)

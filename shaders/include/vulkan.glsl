@@ -10,6 +10,7 @@
 #ifdef HAS_MATRIX
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
+#pragma use_vulkan_memory_model
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #endif
 

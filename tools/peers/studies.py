@@ -90,15 +90,19 @@ def rewind(device: linattn.Device, workload: Workload) -> Finding:
     step = _instance(device, workload, past=100, history=64)
     prefill = _instance(device, workload, tokens=128, history=0)
 
+    again = _instance(device, workload, tokens=8, past=0)
+    again.state = step.state
+
     def rewound() -> float:
-        fork = step.state.fork()
-        return _waited(device, lambda: fork.rewind(8))
+        seconds = _waited(device, lambda: step.state.rewind(8))
+        again.call()
+        return seconds
 
     firsts, costs = [], []
     for _ in range(64):
         step.call()
         firsts.append(rewound())  # like a prefill of a new length, it is planned the first time
-        costs.append(statistics.median(repeat(rewound, 0, least=5)))
+        costs.append(statistics.median(repeat(rewound, 0, least=15)))
     whole = statistics.median(repeat(prefill.wall_seconds, 0.2, least=9))
     note = f"at worst {1e3 * max(costs):.3g} ms against {1e3 * whole:.3g}"
     return max(costs) / whole, f"{note}; {1e3 * statistics.median(firsts):.3g} when first planned"

@@ -64,6 +64,7 @@ SCAN_MATRIX = _scanner(
     "delta_scan_matrix",
     "KP VP LAYOUT PARTS",
     "span_count together last_chunk",
+    switches="PARTS",
     shared={
         "queries": ("uint4", "CHUNK * (KP // 8 + 1)"),
         "keys": ("uint4", "CHUNK * (KP // 8 + 1)"),
