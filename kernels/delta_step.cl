@@ -16,6 +16,7 @@
 #define QUADS (COLUMNS / 4)
 #define LANES (GROUP / QUADS)
 #define ROWS CEIL_DIV(K, LANES)
+#define SUMS (2 * QUADS + 1)  // quads: S^T k, S^T q, and the products of q and k
 #define ROUNDS CEIL_DIV(2 * K + COLUMNS, GROUP)
 
 KERNEL {
@@ -48,13 +49,18 @@ KERNEL {
     }
     const float gate = HAS(g) ? LD(g, unit * GATES) : 0.0f;
     const float strength = HAS(beta) ? LD(beta, unit) : 1.0f;
-    const int position = HAS(journal) ? LDI(cursor, row) : 0, slot = (row * p.slots + position) * p.journal_stride;
+    const int position = HAS(journal) ? LDI(cursor, row) : 0;
     float4 s[ROWS];
     EACH(r, ROWS) {
         const int i = r * LANES + lane;
         s[r] = LD_STATE_QUAD(p.fresh != 0, (unit * K + i) * V + column, i < K ? V - column : 0);
     }
 
+    const int slot = (row * p.slots + position) * p.journal_stride;
+    if (HAS(journal) && LOCAL_ID == GROUP - 1 && first_column == 0) {
+        if (GATES == 1) ST(journal, slot + JOURNAL_GATES + head, gate);
+        if (head == 0) STW(next_cursor, row, to_uint(position + 1 < p.slots ? position + 1 : 0));
+    }
     EACH(n, ROUNDS) {
         const int i = n * GROUP + LOCAL_ID;
         float value = inputs[n * W];
@@ -83,16 +89,22 @@ KERNEL {
             products += make4(query * query, key * key, query * key, 0.0f);
         }
     }
-    partial[LOCAL_ID] = by_key;
-    partial[GROUP + LOCAL_ID] = by_query;
-    if (quad == 0) partial[2 * GROUP + lane] = products;
+    partial[lane * SUMS + quad] = by_key;
+    partial[lane * SUMS + QUADS + quad] = by_query;
+    if (quad == 0) partial[lane * SUMS + 2 * QUADS] = products;
+    BARRIER();
+    EACH(n, CEIL_DIV(4 * SUMS, GROUP)) {
+        const int i = n * GROUP + LOCAL_ID;
+        if (i < 4 * SUMS) {
+            float4 sums = splat4(0.0f);  // four chains
+            EACH(l, LANES) sums = make4(sums.y, sums.z, sums.w, sums.x + QUAD_FLOAT(partial, l * SUMS, i));
+            QUAD_FLOAT(totals, 0, i) = sum4(sums);
+        }
+    }
     BARRIER();
 
-    by_key = products = splat4(0.0f);
-    UNROLL for (int l = 0; l < LANES; l++) {
-        by_key += partial[l * QUADS + quad];
-        products += partial[2 * GROUP + l];
-    }
+    by_key = totals[quad];
+    products = totals[2 * QUADS];
     const float key_norm = NORM != 0 ? rsqrt(products.y + NORM_EPSILON) : 1.0f;
     const int own = 2 * K + 4 * quad;
     float4 written = make4(qkv[own], qkv[own + 1], qkv[own + 2], qkv[own + 3]);
@@ -102,20 +114,17 @@ KERNEL {
         if (i < K) ST_QUAD(state, (unit * K + i) * V + column, V - column, fma(splat4(qkv[K + i] * key_norm), written, s[r]));
     }
     if (lane == 0) {
-        by_query = (products.z * key_norm) * written;
-        UNROLL for (int l = 0; l < LANES; l++) by_query += partial[GROUP + l * QUADS + quad];
+        by_query = (products.z * key_norm) * written + totals[QUADS + quad];
         const float factor = NORM != 0 ? p.scale * rsqrt(products.x + NORM_EPSILON) : p.scale;
         ST_QUAD(result, unit * V + column, V - column, factor * by_query);
     }
 
     if (HAS(journal)) {
         if (lane == 0) ST_QUAD(journal, slot + JOURNAL_WRITTEN + head * V + column, V - column, written);
-        for (int i = LOCAL_ID; i < K && first_column == 0; i += GROUP) {
-            if (owns_key) ST(journal, slot + key_head * K + i, qkv[K + i] * key_norm);
-            if (i < GATES) ST(journal, slot + JOURNAL_GATES + head * GATES + i, GATES > 1 ? LD(g, unit * GATES + i) : gate);
-        }
-        if (LOCAL_ID == 0 && head == 0 && first_column == 0) {
-            STW(next_cursor, row, to_uint(position + 1 < p.slots ? position + 1 : 0));
+        EACH(n, CEIL_DIV(K, GROUP)) {
+            const int i = n * GROUP + LOCAL_ID;
+            if (i < K && owns_key) ST(journal, slot + key_head * K + i, qkv[K + i] * key_norm);
+            if (i < K && GATES > 1 && first_column == 0) ST(journal, slot + JOURNAL_GATES + head * GATES + i, LD(g, unit * GATES + i));
         }
     }
 }

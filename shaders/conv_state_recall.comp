@@ -10,12 +10,14 @@ layout(constant_id = 5) const int journal_type = 1;
 layout(constant_id = 6) const int cursor_type = 1;
 layout(constant_id = 7) const int known_type = 1;
 layout(constant_id = 8) const int next_state_type = 1;
+layout(constant_id = 9) const int next_cursor_type = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int journal_at;
     int cursor_at;
     int known_at;
     int next_state_at;
+    int next_cursor_at;
     int items;
     int channels;
     int past;
@@ -26,6 +28,7 @@ READS(0, journal)
 READS(1, cursor)
 READS(2, known)
 WRITES(3, next_state)
+WRITES(4, next_cursor)
 
 #include "../kernels/conv_state_recall.cl"
 KERNEL_ENTRY

@@ -32,6 +32,7 @@ layout(constant_id = 27) const int next_cursor_type = 1;
 layout(constant_id = 28) const int state_type = 1;
 layout(constant_id = 29) const int qkv_length = 1;
 layout(constant_id = 30) const int partial_length = 1;
+layout(constant_id = 31) const int totals_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
@@ -76,6 +77,7 @@ WRITES(13, next_cursor)
 WRITES(14, state)
 shared float qkv[qkv_length];
 shared float4 partial[partial_length];
+shared float4 totals[totals_length];
 
 #include "../kernels/delta_step.cl"
 KERNEL_ENTRY

@@ -126,7 +126,7 @@ class Bench:
         return out.numpy()
 
     def _record(self) -> None:
-        once = self.first.wall_seconds()
+        once = min(self.first.wall_seconds() for _ in range(3))
         count = min(copies(self.workload.nbytes), math.ceil(_SUBMISSION_SECONDS / once))
         self._rotation = [self.first if self._resident else self._instance()]
         self._rotation += [self._instance() for _ in range(count - 1)]

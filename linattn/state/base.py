@@ -8,10 +8,10 @@ changes every layer or none.
 from __future__ import annotations
 
 import numbers
+import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -72,8 +72,9 @@ class State(ABC):
 
     def _install(self, records: dict[str, Any]) -> None:
         layers = self._layers()
-        homes = {layer._device for layer in layers.values()}
+        homes = set()
         for name, layer in layers.items():
+            homes.add(layer._device)
             layer._data = records[name]
         for home in homes:
             if home is not None:
@@ -116,10 +117,10 @@ class State(ABC):
 
     def rewind(self, n: int | Sequence[int]) -> None:
         """Drops the last `n` tokens: one number for all sequences, or one for each."""
-        given = _plain(n)
+        given = n if type(n) is int else _plain(n)
         is_single = type(given) is int
-        counts = _integers("n", [given] if is_single else given)
-        if any(count < 0 for count in counts):
+        counts = (given,) if is_single else _integers("n", given)
+        if min(counts, default=0) < 0:
             raise StateError(f"n is {n}; expected no negative count")
 
         def rewound(_: str, layer: LayerState) -> Any:
@@ -129,12 +130,11 @@ class State(ABC):
                 raise StateError(f"cannot rewind {n} tokens: the state is empty")
             if lengths and len(each) != len(lengths):
                 raise StateError(f"n has {len(each)} counts; the state has {len(lengths)} sequences")
-            if any(count > length for count, length in zip(each, lengths, strict=False)):
+            if any(map(operator.gt, each, lengths)):
                 raise StateError(f"cannot rewind {n} tokens: the lengths are {lengths}")
             if not any(each):
                 return layer._data
-            with _submitted(layer._data):
-                return layer._rewound(layer._data, each)
+            return _submitted(layer._rewound, layer._data, each)
 
         self._install(self._map(rewound))
 
@@ -148,8 +148,7 @@ class State(ABC):
                 raise StateError(
                     f"indices is {list(rows)}; expected one or more of the state's {count} sequences"
                 )
-            with _submitted(layer._data):
-                return layer._selected(layer._data, rows)
+            return _submitted(layer._selected, layer._data, rows)
 
         self._install(self._map(selected))
 
@@ -160,16 +159,16 @@ class State(ABC):
         files.save(self, path)
 
 
-@contextmanager
-def _submitted(data: Any) -> Iterator[None]:
-    """Holds a record's device, and submits what was launched unless the block raises."""
+def _submitted(change: Callable[..., Any], data: Any, *arguments: Any) -> Any:
+    """`change(data, ...)`, with the record's device held. What it launched is submitted unless it raises."""
     runtime = data.device.runtime
     with runtime.lock:
         try:
-            yield
+            changed = change(data, *arguments)
             runtime.flush()
         finally:
             runtime.pending = []
+    return changed
 
 
 class LayerState(State):
@@ -200,10 +199,7 @@ class LayerState(State):
         return (type(self).__name__, self._settings())
 
     def _copy(self, data: Any) -> Any:
-        if data is None:
-            return None
-        with _submitted(data):
-            return self._copied(data)
+        return None if data is None else _submitted(self._copied, data)
 
     @abstractmethod
     def arrays(self) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ the journal is full, its oldest tokens are folded into the checkpoint by the sam
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -187,33 +188,36 @@ def advance(
 
 
 def rewound(data: Contents, counts: tuple[int, ...]) -> Contents:
-    past, device, layout = data.past, data.device, data.layout
+    device, layout, before, conv, spare, _, past = data
     if past is None:
         raise StateError(
             "cannot rewind a state made with history=0: use RecurrentState(history=n) or snapshot()"
         )
     ring = past.ring
-    peaks = tuple(map(max, past.peaks, data.lengths))
-    allowed = tuple([min(n, ring.reach + n - peak) for n, peak in zip(data.lengths, peaks, strict=True)])
-    if any(map(operator.gt, counts, allowed)):
+    peaks, lengths = tuple(map(max, past.peaks, before)), tuple(map(operator.sub, before, counts))
+    if max(map(operator.sub, peaks, lengths)) > ring.reach:
+        allowed = tuple(min(n, ring.reach + n - peak) for n, peak in zip(before, peaks, strict=True))
         raise StateError(f"cannot rewind {counts} tokens: history={ring.reach} still reaches back {allowed}")
-    lengths = tuple(map(operator.sub, data.lengths, counts))
     parts, known = _parts(past, lengths), tuple([min(length, layout.conv_width) for length in lengths])
-    plan = device.cached((ring, parts, known), lambda: _rewind_plan(device, ring, parts, known))
+    plan = device.cached((ring, parts, known), functools.partial(_rewind_plan, device, ring, parts, known))
     # `data` must stay as it is. The spare buffers mean nothing to it, and the matrices go to pooled
     # memory, so that a loop of rewinds allocates nothing and finds its launches recorded.
-    conv, state, cursor = data.spare, device.runtime.pool.take(data.state.nbytes), past.spare_cursor
-    sources = {"journal": past.journal, "checkpoint": past.checkpoint}
-    device.runtime.launch(plan, sources | {"conv": conv, "state": state, "cursor": cursor})
-    room = ring.slots - max([count for _, count in parts])
+    state, cursor = device.runtime.pool.take(data.state.nbytes), past.spare_cursor
+    buffers = {"journal": past.journal, "checkpoint": past.checkpoint, "conv": spare, "state": state}
+    buffers["cursor"] = cursor
+    device.runtime.launch(plan, buffers)
+    room = ring.slots - max(map(operator.sub, lengths, past.bases))
     past = History(ring, past.journal, past.checkpoint, past.bases, peaks, cursor, past.cursor, room)
-    return Contents(device, layout, lengths, conv, data.conv, state, past)
+    return Contents(device, layout, lengths, spare, conv, state, past)
 
 
 def _rewind_plan(device: Device, ring: Ring, parts: Parts, known: tuple[int, ...]) -> Plan:
     graph, layout, journal = Graph(device), ring.layout, ring.journal()
     _add_replay(graph, ring, parts, layout.state_ref("checkpoint"))
-    add_copy(graph, journal.cursor, graph.table([(first + count) % ring.slots for first, count in parts]))
-    conv = Conv(None, layout.channels, layout.conv_width, next_state=layout.conv_ref("conv"))
-    add_conv_state_recall(graph, conv, journal, known)
+    slots = graph.table([(first + count) % ring.slots for first, count in parts])
+    if layout.channels and layout.conv_width > 1:
+        conv = Conv(None, layout.channels, layout.conv_width, next_state=layout.conv_ref("conv"))
+        add_conv_state_recall(graph, conv, replace(journal, cursor=slots, next_cursor=journal.cursor), known)
+    else:
+        add_copy(graph, journal.cursor, slots)
     return Plan(graph)

@@ -63,5 +63,6 @@ def conv_state_recall(a: Any) -> None:
     for row in range(a.items // a.channels // a.past):
         span = Span(0, a.past, row, -a.past, 0, 0)
         ring, slots = host_slots(a, span)
+        a.next_cursor[row] = a.cursor[row]
         known = np.arange(a.past, 0, -1) <= a.known[row]
         host_row(a.next_state, span, a.channels, a.past)[:] = np.where(known, ring[slots, -a.channels :].T, 0)

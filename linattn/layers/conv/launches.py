@@ -39,7 +39,7 @@ CONV_STATE_UPDATE = Kernel(
 CONV_STATE_RECALL = Kernel(
     "conv_state_recall",
     reads="journal cursor known",
-    writes="next_state",
+    writes="next_state next_cursor",
     ints="items channels past slots journal_stride",
     host=host.conv_state_recall,
 )
@@ -135,13 +135,14 @@ def add_conv_state_update(
 
 
 def add_conv_state_recall(graph: Graph, conv: Conv, journal: Journal, lengths: tuple[int, ...]) -> None:
-    """Rebuilds the convolution state from the journal, for sequences that have `lengths` tokens."""
+    """Rebuilds the convolution state of sequences that have `lengths` tokens, and copies the cursor."""
     known = graph.table([min(length, conv.width) for length in lengths])
     for slab in Sequences(tuple(range(len(lengths) + 1))).slabs(graph, conv.cost(journal)):
         graph.launch_items(
             CONV_STATE_RECALL,
             len(slab.spans) * conv.channels * (conv.width - 1),
             known=slab.rows(known, 1),
+            next_cursor=slab.rows(journal.next_cursor, 1),
             next_state=conv.next_rows(slab),
             channels=conv.channels,
             past=conv.width - 1,

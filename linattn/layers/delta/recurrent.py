@@ -20,7 +20,11 @@ STEP = Kernel(
     ints=f"{INPUT_INTS} key_heads heads fresh slots journal_stride",
     floats="scale",
     constants=f"{INPUT_CONSTANTS} K V NORM GATES COLUMNS",
-    shared={"qkv": ("float", "2 * K + COLUMNS"), "partial": ("float4", "2 * GROUP + 4 * GROUP // COLUMNS")},
+    shared={
+        "qkv": ("float", "2 * K + COLUMNS"),
+        "partial": ("float4", "2 * GROUP + 4 * GROUP // COLUMNS"),
+        "totals": ("float4", "COLUMNS // 2 + 1"),
+    },
 )
 RECURRENT = Kernel(
     "delta_recurrent",
@@ -46,7 +50,7 @@ RECURRENT = Kernel(
 
 # A decode's work-group: its size and its columns of S, for few heads in all and for many.
 STEP_GROUP = Knob("delta.step_group", 128, (64, 128, 256), ("delta-decode",))
-STEP_COLUMNS = Knob("delta.step_columns", 32, (16, 32, 64), ("delta-decode",))
+STEP_COLUMNS = Knob("delta.step_columns", 16, (16, 32, 64), ("delta-decode",))
 BATCH_GROUP = Knob("delta.batch_step_group", 128, (128, 256, 512), ("delta-decode-64",))
 BATCH_COLUMNS = Knob("delta.batch_step_columns", 64, (32, 64, 128), ("delta-decode-64",))
 _MANY_HEADS = 256
