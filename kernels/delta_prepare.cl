@@ -24,9 +24,9 @@ KERNEL {
 
     float4 y[RUN];
     if (HAS(conv_weight)) {
-        convolve_run(PASS span, start, key_heads_before * K + value_heads_before * V + 4 * lane, valid, y);
+        convolve_run(PASS span, start, key_heads_before * K + value_heads_before * V + (valid > 0 ? 4 * lane : 0), max(valid, 1), y);
         EACH(t, RUN) y[t] = silu4(y[t]);
-        if (start + RUN > span.count || valid <= 0) EACH(t, RUN) if (start + t >= span.count || valid <= 0) y[t] = splat4(0.0f);
+        if (start + RUN > span.count || valid < 4) EACH(t, RUN) y[t] = first_of(y[t], start + t < span.count ? valid : 0);
     } else {
         UNROLL for (int t = 0; t < RUN; t++) {
             const int token = span.first + start + t, n = start + t < span.count ? valid : 0;

@@ -70,10 +70,9 @@ KERNEL {
     NO_UNROLL for (int index = first_span; index < end_span; index++) {
         const Span next_span = load_span(PASS min(index + 1, end_span - 1));
         const int first_element = ((span.row * p.heads + head) * K + first_row) * V + first_column + own;
-#define EACH_OF_STATE                                                                                        \
-    EACH(d, OWN_TILES) EACH_ELEMENT                                                                          \
-        if ((KP == K || first_row + d * TILE + matrix_column(e) < K) &&                                      \
-            (V % COLUMNS == 0 || first_column + own + matrix_row(e) < V))
+#define EACH_OF_STATE EACH(d, OWN_TILES) EACH_ELEMENT
+#define IN_STATE \
+    ((KP == K || first_row + d * TILE + matrix_column(e) < K) && (V % COLUMNS == 0 || first_column + own + matrix_row(e) < V))
 #define STATE_AT (first_element + (d * TILE + matrix_column(e)) * V + matrix_row(e))
 
         // S is s times `unit`, a power of two.
@@ -82,15 +81,16 @@ KERNEL {
         EACH(d, OWN_TILES) s[d] = matrix_fill(0.0f);
         if (computes && (HAS(initial) || !STARTS_FRESH(span))) {
             if (HAS(initial) && STARTS_FRESH(span)) {
-                EACH_OF_STATE ELEMENT(s[d], e) = LD(initial, STATE_AT);
+                EACH_OF_STATE ELEMENT(s[d], e) = LD(initial, IN_STATE ? STATE_AT : 0);
             } else {
-                EACH_OF_STATE ELEMENT(s[d], e) = LD(state, STATE_AT);
+                EACH_OF_STATE ELEMENT(s[d], e) = LD(state, IN_STATE ? STATE_AT : 0);
             }
+            EACH_OF_STATE ELEMENT(s[d], e) = IN_STATE ? ELEMENT(s[d], e) : 0.0f;
             float size = 0.0f;
-            EACH(d, OWN_TILES) EACH_ELEMENT size = fmax(size, fabs(ELEMENT(s[d], e)));
+            EACH_OF_STATE size = fmax(size, fabs(ELEMENT(s[d], e)));
             // A span without tokens hands its state on exactly.
             const float2 scaling = common_scaling(span.count > 0 ? size : 1.0f, span.count > 0 ? 13 : 0);
-            EACH(d, OWN_TILES) EACH_ELEMENT ELEMENT(s[d], e) *= scaling.x;
+            EACH_OF_STATE ELEMENT(s[d], e) *= scaling.x;
             unit = scaling.y;
         }
 
@@ -203,7 +203,7 @@ KERNEL {
             BARRIER();
         }
 
-        if (computes) EACH_OF_STATE ST(state, STATE_AT, ELEMENT(s[d], e) * unit);
+        if (computes) EACH_OF_STATE if (IN_STATE) ST(state, STATE_AT, ELEMENT(s[d], e) * unit);
         span = next_span;
     }
     if (moves) store_outputs(PASS feed, held);

@@ -3,6 +3,7 @@
 //   fp8    scale = max |x| / 448,      offset = 0,                code = e4m3(x / scale)
 // include/runs.h has the buffers and what an invocation owns; include/pages.h, the layout.
 
+#include "include/quads.h"
 #include "include/runs.h"
 
 // Elements past the row's end repeat its last, which leaves its range as it is.
@@ -11,10 +12,6 @@ INLINE float4 source4(CONTEXT bool is_value, int row, int i) {
     if (width % 4 == 0) return is_value ? LD4(v, at + min(i, width - 4)) : LD4(k, at + min(i, width - 4));
     const int a = at + min(i, last), b = at + min(i + 1, last), c = at + min(i + 2, last), d = at + min(i + 3, last);
     return is_value ? make4(LD(v, a), LD(v, b), LD(v, c), LD(v, d)) : make4(LD(k, a), LD(k, b), LD(k, c), LD(k, d));
-}
-
-INLINE float4 first_of(float4 x, int count) {
-    return make4(count > 0 ? x.x : 0.0f, count > 1 ? x.y : 0.0f, count > 2 ? x.z : 0.0f, count > 3 ? x.w : 0.0f);
 }
 
 INLINE uint code_of(int type, float x) {

@@ -11,7 +11,7 @@ KERNEL {
     convolve_run(PASS span, 0, channel, p.channels - channel, y);
     UNROLL for (int t = 0; t < RUN; t++) {
         const int valid = t < span.count ? p.channels - channel : 0;
-        const float4 gate = x_quad(PASS span.first + t, p.channels + channel, valid);
+        const float4 gate = x_quad(PASS span.first + min(t, span.count - 1), p.channels + channel, p.channels - channel);
         ST_QUAD(result, (span.first + t) * p.channels + channel, valid, gate * y[t]);
     }
 }

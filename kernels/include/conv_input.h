@@ -22,15 +22,3 @@ INLINE float conv_input(CONTEXT int token, int position, int row, int channel) {
     const float first = LD(x, x_index(PASS token, channel));
     return GATED != 0 ? first * LD(x, x_index(PASS token, 2 * p.channels + channel)) : first;
 }
-
-INLINE float4 x_quad(CONTEXT int token, int channel, int valid) {
-    const int at = x_index(PASS token, channel);
-    if (CHANNELS_FIRST == 0) return LD_QUAD(x, at, valid);
-    return make4(valid > 0 ? LD(x, at) : 0.0f, valid > 1 ? LD(x, at + p.tokens) : 0.0f,
-                 valid > 2 ? LD(x, at + 2 * p.tokens) : 0.0f, valid > 3 ? LD(x, at + 3 * p.tokens) : 0.0f);
-}
-
-INLINE float4 conv_input_quad(CONTEXT int token, int channel, int valid) {
-    const float4 first = x_quad(PASS token, channel, valid);
-    return GATED != 0 ? first * x_quad(PASS token, 2 * p.channels + channel, valid) : first;
-}

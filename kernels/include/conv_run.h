@@ -4,31 +4,39 @@
 #include "conv_input.h"
 #include "spans.h"
 
-// y[t] is for token `start + t` of the span, which must have a token. Tokens past its end and channels
-// from `valid` on give anything: loads with no condition can all be in flight together.
+// Channels that do not exist repeat the last that does, and so do tokens. Loads with no condition
+// are all in flight together, and compile far sooner.
+#define LAST(j) (ALIGNED != 0 ? (j) : min(j, valid - 1))
+
+INLINE float4 x_quad(CONTEXT int token, int channel, int valid) {
+    const int at = x_index(PASS token, channel), apart = CHANNELS_FIRST != 0 ? p.tokens : 1;
+    if (ALIGNED != 0 && CHANNELS_FIRST == 0) return LD4(x, at);
+    return make4(LD(x, at), LD(x, at + LAST(1) * apart), LD(x, at + LAST(2) * apart), LD(x, at + LAST(3) * apart));
+}
+
+// y[t] is for token `start + t` of the span, which must have a token. `valid` counts the channels from
+// `channel` on, and must be positive.
 INLINE void convolve_run(CONTEXT Span span, int start, int channel, int valid, INOUT float4 y[RUN]) {
-    if (ALIGNED != 0) {
-        channel = valid > 0 ? channel : 0;
-        valid = 4;
-    }
     float4 window[W - 1 + RUN];
     EACH(i, W - 1 + RUN) {
-        const int t = clamp(start + i - (W - 1), -span.before, span.count - 1);
-        window[i] = conv_input_quad(PASS span.first + t, channel, valid);
+        const int token = span.first + clamp(start + i - (W - 1), -span.before, span.count - 1);
+        window[i] = x_quad(PASS token, channel, valid);
+        if (GATED != 0) window[i] *= x_quad(PASS token, 2 * p.channels + channel, valid);
     }
     float weights[4 * W];  // [channel, tap]
     EACH(i, W) {
-        const float4 quad = LD_QUAD(conv_weight, channel * W + 4 * i, min(valid, 4) * W - 4 * i);
-        EACH(j, 4) weights[4 * i + j] = part4(quad, j);
+        const float4 quad = ALIGNED != 0 ? LD4(conv_weight, channel * W + 4 * i) : splat4(0.0f);
+        EACH(j, 4) {
+            const int n = 4 * i + j;
+            weights[n] = ALIGNED != 0 ? part4(quad, j) : LD(conv_weight, (channel + LAST(n / W)) * W + n % W);
+        }
     }
     const float4 bias = LD_QUAD(conv_bias, channel, HAS(conv_bias) ? valid : 0);
     if (span.before + start < W - 1) EACH(i, W - 1) {
         const int position = span.before + start + i - (W - 1), at = min(position, -1);
-        const float4 past = make4(valid > 0 ? past_input(PASS span.row, channel, at) : 0.0f,
-                                  valid > 1 ? past_input(PASS span.row, channel + 1, at) : 0.0f,
-                                  valid > 2 ? past_input(PASS span.row, channel + 2, at) : 0.0f,
-                                  valid > 3 ? past_input(PASS span.row, channel + 3, at) : 0.0f);
-        if (position < 0) window[i] = past;
+        const float4 past = make4(past_input(PASS span.row, channel, at), past_input(PASS span.row, channel + LAST(1), at),
+                                  past_input(PASS span.row, channel + LAST(2), at), past_input(PASS span.row, channel + LAST(3), at));
+        window[i] = position < 0 ? past : window[i];
     }
     UNROLL for (int t = 0; t < RUN; t++) {
         y[t] = bias;

@@ -21,5 +21,9 @@
 
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
+INLINE float4 first_of(float4 x, int count) {
+    return make4(count > 0 ? x.x : 0.0f, count > 1 ? x.y : 0.0f, count > 2 ? x.z : 0.0f, count > 3 ? x.w : 0.0f);
+}
+
 INLINE float sum4(float4 a) { return (a.x + a.y) + (a.z + a.w); }
 INLINE float part4(float4 a, int i) { return i == 0 ? a.x : i == 1 ? a.y : i == 2 ? a.z : a.w; }
