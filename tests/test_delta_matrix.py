@@ -1,17 +1,23 @@
 """The matrix-unit kernels round their operands to 16 bits: these inputs would show it."""
 
+import functools
 import itertools
 
+import delta_data
 import machine
 import numpy as np
 import pytest
-from delta_data import check, layer_inputs, rule_inputs
+from delta_data import check
 
 import linattn
 from linattn.dtypes import BFLOAT16
 
 GPUS = [info.spec for info in linattn.devices() if info.kind == "gpu"]
 SPREADS = {"shared columns": 2**30, "whole columns": 0}
+K = 32 if GPUS else 16  # a whole pair of tiles; lavapipe compiles wider heads slowly
+layer_inputs, rule_inputs = (
+    functools.partial(f, K=K) for f in (delta_data.layer_inputs, delta_data.rule_inputs)
+)
 
 
 @pytest.fixture(scope="module", params=itertools.product(["lavapipe", *GPUS], SPREADS), ids="-".join)
@@ -25,7 +31,9 @@ def run(request):
     def checked(op, inputs, **params):
         with device.runtime.profile() as profile:
             check(op, inputs, device, mode="chunked", **params)
-        assert "delta_scan_matrix" in dict(profile.times)
+        refuses_padding = (device.caps.vendor, device.backend) == ("nvidia", "vulkan")
+        is_padded = inputs["initial_state"].shape[2] != K
+        assert ("delta_scan_matrix" in dict(profile.times)) != (refuses_padding and is_padded)
 
     return checked
 
@@ -33,7 +41,7 @@ def run(request):
 @pytest.mark.parametrize("strength", [0.99, 2.0])
 def test_identical_keys(run, strength):
     inputs, params = layer_inputs(T=256, dtype=np.float16)
-    inputs["qkv"][:, :, 16:32] = inputs["conv_state"][:, 16:32] = 1
+    inputs["qkv"][:, :, K : 2 * K] = inputs["conv_state"][:, K : 2 * K] = 1
     inputs["beta"][:], inputs["g"][:] = strength, 0
     run("linear_attention", inputs, **params)
 
@@ -95,5 +103,5 @@ def test_the_ways_of_other_vendors(way):
     device = machine.lavapipe(matrix=True).variant({"delta.matrix_chunk": 16, "delta.matrix_spread": 0})
     device = machine.in_pieces(device) if "pieces" in way else device.variant({"matrix_in_registers": 0})
     with device.runtime.profile() as profile:
-        check("gated_delta_rule", rule_inputs(T=40, dtype=np.float16), device, mode="chunked")
+        check("gated_delta_rule", rule_inputs(T=40, K=16, dtype=np.float16), device, mode="chunked")
     assert "delta_scan_matrix" in dict(profile.times)

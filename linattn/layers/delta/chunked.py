@@ -132,6 +132,8 @@ def on_matrix_units(graph: Graph, rule: Rule, sequences: Sequences) -> Variant |
         return None
     knob, tile, lanes = graph.device.knob, graph.caps.matrix_tile, graph.caps.subgroup_size
     multiple = 2 * tile  # two subgroups share the rows of S
+    if rule.K % multiple and (graph.caps.vendor, graph.caps.language) == ("nvidia", "spirv"):
+        return None  # its driver 580 can take very long to compile a scan with padded keys
     padded = {"KP": rule.K - rule.K % -multiple, "VP": rule.V - rule.V % -multiple, "LAYOUT": layout}
     solve_group = max(knob(MATRIX_SOLVE_GROUP), 2 * lanes)
     busy = sum(end - start for start, end in sequences.parts) / max(1, sequences.longest)  # at one time
