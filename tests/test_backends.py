@@ -139,6 +139,23 @@ def test_a_process_may_end_with_work_queued(api):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+AT_EXIT = """
+import atexit
+atexit.register(lambda: print(last.command_execution_status == cl.command_execution_status.COMPLETE))
+import numpy as np, pyopencl as cl, linattn
+x = linattn.asarray(np.ones((1, 99999, 2, 16)), "opencl")
+for _ in range(50):
+    linattn.run("l2_norm", dict(x=x))
+last = cl.enqueue_marker(x.device.runtime.driver.queue)
+"""
+
+
+def test_opencl_work_ends_before_the_process_does():
+    machine.open_device("opencl")
+    done = machine.python("-c", AT_EXIT)
+    assert (done.returncode, done.stdout) == (0, "True\n")
+
+
 def test_more_buffers_than_vulkan_allows_allocations():
     device = reopened(machine.open_device("vulkan"))
     heap = device.runtime.driver._heap

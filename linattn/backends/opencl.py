@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,9 +53,18 @@ def discover() -> list[DeviceInfo]:
     return [describe(device, f"opencl:{index}") for index, device in enumerate(found)]
 
 
+def _finish(queue: Any, owner: int) -> None:
+    """PoCL compiles and runs on threads of its own, which crash if the process exits under them."""
+    if os.getpid() == owner:  # a forked child does not have those threads
+        with contextlib.suppress(cl.Error):
+            queue.finish()
+
+
 def connect(info: DeviceInfo) -> Driver:
     try:
-        return OpenCLDriver(cl.CommandQueue(cl.Context([info.handle])), info.kind)
+        queue = cl.CommandQueue(cl.Context([info.handle]))
+        atexit.register(_finish, queue, os.getpid())
+        return OpenCLDriver(queue, info.kind)
     except cl.Error as error:
         raise failure(f"opening {info.name}", error) from error
 
