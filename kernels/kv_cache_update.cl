@@ -40,7 +40,7 @@ INLINE void store_words(CONTEXT int page, int word, uint4 bits, int count) {
 INLINE void quantise_row(CONTEXT Row r, bool is_value, int type, int width) {
     float4 lows = source4(PASS is_value, r.row, 0), highs = lows;
     uint largest = 0u;
-    for (int first = 0; first < width; first += 64) EACH(n, 16) {  // sixteen loads in flight
+    for (int first = 0; first < width; first += 4 * LANES) EACH(n, LANES) {  // a GPU has that many loads in flight
         const float4 x = source4(PASS is_value, r.row, first + 4 * n);
         lows = fmin(lows, x);
         highs = fmax(highs, x);
