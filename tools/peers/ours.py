@@ -21,8 +21,11 @@ class Ours(Entry):
     def measure(self, metric: str, seconds: float) -> dict[str, list[float]]:
         if metric == "scratch":
             self._device.trim()
-            self._bench.first.wall_seconds()
-            return {"scratch": [self._device.runtime.scratch_bytes]}
+            out = self._bench.first.call()  # held, so that the pool's idle memory is what the call gave back
+            self._device.synchronize()
+            scratch = self._device.runtime.scratch_bytes + self._device.runtime.pool.idle_bytes
+            del out
+            return {"scratch": [scratch]}
         if metric == "device":
             return {"rotated": self._bench.device_times(seconds)}
         return {"call": self._bench.wall_times(seconds)}
