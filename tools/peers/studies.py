@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import linattn
-from linattn.bench.timing import Instance, repeat, stopwatch, upload
+from linattn.bench.timing import Instance, stopwatch, upload
 from linattn.bench.workloads import Workload
 from linattn.state.page_format import PAGE
 
@@ -102,10 +102,11 @@ def rewind(device: linattn.Device, workload: Workload) -> Finding:
     for _ in range(64):
         step.call()
         firsts.append(rewound())  # like a prefill of a new length, it is planned the first time
-        costs.append(statistics.median(repeat(rewound, 0, least=15)))
-    whole = statistics.median(repeat(prefill.wall_seconds, 0.2, least=9))
-    note = f"at worst {1e3 * max(costs):.3g} ms against {1e3 * whole:.3g}"
-    return max(costs) / whole, f"{note}; {1e3 * statistics.median(firsts):.3g} when first planned"
+        pairs = [(rewound(), prefill.wall_seconds()) for _ in range(15)]
+        costs.append([statistics.median(column) for column in zip(*pairs, strict=True)])
+    worst, whole = max(costs, key=lambda pair: pair[0] / pair[1])
+    note = f"at worst {1e3 * worst:.3g} ms against {1e3 * whole:.3g}"
+    return worst / whole, f"{note}; {1e3 * statistics.median(firsts):.3g} when first planned"
 
 
 def fork(device: linattn.Device, workload: Workload) -> Finding:
