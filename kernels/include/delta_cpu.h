@@ -85,6 +85,12 @@ INLINE void fetch_token(CONTEXT Item* item, int t, float16* token) {
     const int at = item->span.first + t;
     NO_UNROLL for (int n = 0; n < VECTORS; n++) {
         const int channel = item->source[n], valid = lanes_of(n);
+        // Tokens lie too far apart for the hardware to see the next coming.
+        const int ahead = item->span.first + min(t + 4, item->span.count - 1);
+        if (HAS(conv_weight)) PREFETCH(ADDRESS(x, x_index(PASS ahead, channel)));
+        else if (n >= 2 * KEY_VECTORS) PREFETCH(ADDRESS(v, ahead * p.value_stride + channel));
+        else if (n >= KEY_VECTORS) PREFETCH(ADDRESS(k, ahead * p.key_stride + channel));
+        else if (HAS(x)) PREFETCH(ADDRESS(x, ahead * p.key_stride + channel));
         if (HAS(conv_weight)) {
             float16* past = item->past[n];
             past[W - 1] = x_vector(PASS at, channel, valid);
