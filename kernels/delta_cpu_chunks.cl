@@ -20,11 +20,18 @@ typedef union {
     float lanes[CHUNK][16 * VECTORS];
 } Tokens;
 
-// sums[i] = the strip's product with token i's q (first = 0) or k.
-INLINE void project(const Tokens* tokens, int first, const float16* strip, float16* sums) {
+// sums[i] = the strip's product with token i's q (part 0) or k (part 1).
+INLINE void project(const Tokens* tokens, int part, const float16* strip, bool is_zero, float16* sums) {
     UNROLL for (int i = 0; i < CHUNK; i++) sums[i] = 0.0f;
+    if (is_zero) {  // the product is zero too, or NaN for a token that is not finite
+        NO_UNROLL for (int n = 0; n < KEY_VECTORS; n++) {
+            UNROLL for (int i = 0; i < CHUNK; i++) sums[i] += 0.0f * tokens->vectors[i][part * KEY_VECTORS + n];
+        }
+        UNROLL for (int i = 0; i < CHUNK; i++) sums[i] = sum16(sums[i]);
+        return;
+    }
     _Pragma("unroll 2") for (int row = 0; row < K; row++) {
-        UNROLL for (int i = 0; i < CHUNK; i++) sums[i] += tokens->lanes[i][first + row] * strip[row];
+        UNROLL for (int i = 0; i < CHUNK; i++) sums[i] += tokens->lanes[i][16 * part * KEY_VECTORS + row] * strip[row];
     }
 }
 
@@ -33,7 +40,7 @@ KERNEL {
     begin_item(PASS &item);
     const Span span = item.span;
     const int first_element = (span.row * p.heads + item.head) * K * V;
-    float16 s[HEADS][VALUE_VECTORS][K];
+    float16 s[HEADS][VALUE_VECTORS][K + 1];  // a power of two would put all strips in the same cache sets
     NO_UNROLL for (int row = 0; row < HEADS * K; row++) {
         for (int n = 0; n < VALUE_VECTORS; n++) {
             s[row / K][n][row % K] = LD16_STATE(STARTS_FRESH(span), first_element + row * V + 16 * n, VALID(V, n));
@@ -42,6 +49,7 @@ KERNEL {
 
     for (int done = 0; done < span.count; done += CHUNK) {
         const int count = min(CHUNK, span.count - done);
+        const bool is_zero = done == 0 && STARTS_FRESH(span) && !HAS(initial);
         Tokens tokens;
         NO_UNROLL for (int i = 0; i < CHUNK; i++) {
             if (i < count) fetch_token(PASS &item, done + i, tokens.vectors[i]);
@@ -84,7 +92,7 @@ KERNEL {
             NO_UNROLL for (int n = 0; n < VALUE_VECTORS; n++) {
                 float16* strip = s[h][n];
                 float16 w[CHUNK], sums[CHUNK];
-                if (HAS(beta)) project(&tokens, 16 * KEY_VECTORS, strip, sums);
+                if (HAS(beta)) project(&tokens, 1, strip, is_zero, sums);
                 UNROLL for (int i = 0; i < CHUNK; i++) {
                     w[i] = tokens.vectors[i][VALUE_VECTOR(h, n)];
                     if (!HAS(beta)) continue;
@@ -93,7 +101,7 @@ KERNEL {
                     w[i] *= strength[i];
                 }
                 if (HAS(result)) {
-                    project(&tokens, 0, strip, sums);
+                    project(&tokens, 0, strip, is_zero, sums);
                     UNROLL for (int i = 0; i < CHUNK; i++) {
                         sums[i] *= until[i];
                         UNROLL for (int j = 0; j <= i; j++) sums[i] += P[i][j] * w[j];

@@ -14,6 +14,8 @@
 #define VALUE_VECTORS CEIL_DIV(V, 16)
 #define VECTORS (2 * KEY_VECTORS + HEADS * VALUE_VECTORS)
 #define VALUE_VECTOR(h, n) (2 * KEY_VECTORS + (h) * VALUE_VECTORS + (n))
+// W - 1 as a divisor. PoCL resolves `max` too late for indices that use it to become shuffles.
+#define KEPT (W > 1 ? W - 1 : 1)
 
 #define LD16_STATE(fresh, i, valid) \
     ((fresh) ? (HAS(initial) ? LD16(initial, i, valid) : (float16)(0.0f)) : LD16(state, i, valid))
@@ -124,7 +126,7 @@ INLINE void end_item(CONTEXT const Item* item) {
         Lanes columns[W], row;
         UNROLL for (int i = 0; i < W - 1; i++) columns[i].vector = item->past[n][i];
         UNROLL for (int i = 0; i < W - 1; i++) {
-            UNROLL for (int c = 0; c < 16; c++) row.lanes[c] = columns[(16 * i + c) % max(W - 1, 1)].lanes[(16 * i + c) / max(W - 1, 1)];
+            UNROLL for (int c = 0; c < 16; c++) row.lanes[c] = columns[(16 * i + c) % KEPT].lanes[(16 * i + c) / KEPT];
             ST16(next_state, at + 16 * i, min(lanes_of(n), 16) * (W - 1) - 16 * i, row.vector);
         }
     }
