@@ -7,7 +7,14 @@
 #include "include/journal.h"
 
 // Rows of S that are read side by side. Going along whole rows keeps the hardware's prefetcher ahead.
+// Where a row's sums fit in registers, one row at a time is faster.
+#if defined(__AVX512F__) && VALUE_VECTORS <= 8
+#define BAND 1
+#define ALONG_ROW UNROLL
+#else
 #define BAND (K % 4 == 0 ? 4 : 1)
+#define ALONG_ROW NO_UNROLL
+#endif
 
 KERNEL {
     Item item;
@@ -56,7 +63,7 @@ KERNEL {
                     keys[i] = decay * key[first + i];
                     queries[i] = decay * query[first + i];
                 }
-                NO_UNROLL for (int n = 0; n < VALUE_VECTORS; n++) {
+                ALONG_ROW for (int n = 0; n < VALUE_VECTORS; n++) {
                     float16 key_sum = by_key[n], query_sum = by_query[n];
                     EACH(i, BAND) {
                         const float16 s = LD16_STATE(fresh, at + (first + i) * V + 16 * n, VALID(V, n));
@@ -68,7 +75,7 @@ KERNEL {
                 }
             }
             const float common_decay = GATES > 1 ? 1.0f : decays[0].x + decays[0].y;
-            NO_UNROLL for (int n = 0; n < VALUE_VECTORS; n++) {
+            ALONG_ROW for (int n = 0; n < VALUE_VECTORS; n++) {
                 written[n] = token.vectors[VALUE_VECTOR(h, n)];
                 if (HAS(beta)) written[n] = LD(beta, unit) * (written[n] - common_decay * by_key[n]);
                 const float16 sum = common_decay * by_query[n] + overlap * written[n];

@@ -12,6 +12,7 @@ import numpy as np
 
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, DeviceInfo, Dispatch, Driver, Program
 from linattn.backends.opencl_launch import Clock, Enqueued, Launcher, Pipeline, build, cl, failure, prepare
+from linattn.backends.polling import Poller
 from linattn.errors import BackendError, InputError
 
 _INSTALL = (
@@ -121,6 +122,8 @@ class OpenCLDriver(Driver):
         self._launcher = Launcher(queue)
         self._clock: Clock | None = None
         self._writes: list[Any] = []
+        self._poller = Poller() if kind == "cpu" else None
+        self._last_launch: Any = None
 
     def allocate(self, nbytes: int) -> Any:
         try:
@@ -175,7 +178,7 @@ class OpenCLDriver(Driver):
 
     def submit(self, batch: list[Enqueued]) -> None:
         try:
-            self._launcher.enqueue(batch)
+            self._last_launch = self._launcher.enqueue(batch)
             self.queue.flush()
         except cl.Error as error:
             names = dict.fromkeys(launch.pipeline.kernel.function_name for launch in batch)
@@ -223,7 +226,10 @@ class OpenCLDriver(Driver):
             raise failure("waiting for an array's events", error) from error
 
     def synchronize(self) -> None:
+        event, self._last_launch = self._last_launch, None
         try:
+            if self._poller and event is not None:
+                self._poller.poll(lambda: event.command_execution_status > 0)
             self.queue.finish()
         except cl.Error as error:
             raise failure("waiting for the device", error) from error
