@@ -160,7 +160,7 @@ class Bench:
 
         A sample of a cache's decode spans a page of steps, since a new page is planned for.
         """
-        steps = max(1, getattr(self.workload, "history", 0))
+        steps = max(self.workload.steps, getattr(self.workload, "history", 0))
         if isinstance(self.workload, Attention) and self.workload.past:
             steps = max(1, min(PAGE, self.workload.past // PAGE) // self.workload.tokens)
         return repeat(lambda: self.first.wall_seconds(steps), seconds)

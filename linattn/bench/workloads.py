@@ -49,6 +49,7 @@ class Workload(ABC):
     past: int = 0
     packed: int = 0  # sequences of mixed lengths that share the tokens
     seed: int = 0
+    steps: int = 1  # the fewest calls that a sample of the time from Python is the mean of
 
     @property
     @abstractmethod

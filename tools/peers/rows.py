@@ -161,11 +161,10 @@ def _state_rows(w: Mapping[str, Workload], sizes: Sizes, gpu: bool) -> list[Row]
     lengths = replace(delta, tokens=long), replace(delta, tokens=round(long / 10))
     scaled = f"T={lengths[0].tokens} over T={lengths[1].tokens}"
     keys = replace(attention, tokens=sizes.keys), replace(attention, tokens=-(-sizes.keys // 10))
+    kept, plain = w["delta-decode-history"], replace(step, steps=64)  # both are means of 64 steps
     packed = {"delta-f32": delta, f"delta-{kind}": w[f"delta-prefill-{kind}"], f"attention-{kind}": attention}
     return [
-        _ratio(
-            "history-decode", "Decode: history=64 over none", w["delta-decode-history"], step, 1.15, metric
-        ),
+        _ratio("history-decode", "Decode: history=64 over none", kept, plain, 1.15, metric),
         _study("history-memory", "State memory: history=64 over none", step, 6, "x", "history_memory"),
         _study("history-rewind", "Rewinding 8 tokens over prefilling 128", step, 1, "x", "rewind"),
         _study(
