@@ -29,6 +29,14 @@ def test_identical_keys(device, mode, strength):
 
 
 @every_mode
+def test_a_key_that_is_nan_spoils_all_of_an_empty_state(device, mode):
+    inputs = without_states(rule_inputs(T=3))
+    inputs["k"][0, 2, 0, 1] = np.nan
+    result = linattn.run("gated_delta_rule", inputs, device, mode=mode)
+    assert np.isnan(result["out"][0, 2]).all() and np.isnan(result["final_state"]).all()
+
+
+@every_mode
 def test_strong_decay(device, mode):
     inputs = rule_inputs(T=70)
     inputs["g"][:] = -27.6
