@@ -43,7 +43,7 @@ APART void fold_few(CONTEXT Tile t, Rows* rows, int r, Block block, __global con
             float16 product = sums16(sums[i]);
             if (QUANTISED(K_TYPE)) {
                 __global const float* pairs = (__global const float*)(block.key_scales + part * 16);
-                const float16 a = vload16(0, pairs), b = vload16(1, pairs);
+                const float16 a = READ16(pairs), b = READ16(pairs + 16);
                 product = product * (float16)(a.even, b.even) + rows->sum[r + i] * (float16)(a.odd, b.odd);
             }
             const float16 bias = bias16(PASS t, rows, r + i, block.first_key + part * 16);
@@ -105,7 +105,7 @@ APART int list_seen(CONTEXT Tile t, const Rows* rows, int r, int key, int first,
         int16 seen = 0;
         UNROLL for (int b = 0; b < BAND; b++) seen |= scores[b * PAGE + slot] != HIDDEN;
         slots[count] = slot;
-        count += any(seen);
+        count += ANY16(seen);
     }
     return count;
 }
@@ -123,7 +123,7 @@ APART void fold_many(CONTEXT Tile t, Rows* rows, int r, Block block, const float
     if (count == 0) return;
 
     float16 top[BAND], total[BAND], kept[BAND];
-    UNROLL for (int b = 0; b < BAND; b++) top[b] = vload16(b, rows->top + r);
+    UNROLL for (int b = 0; b < BAND; b++) top[b] = READ16(rows->top + r + 16 * b);
     NO_UNROLL for (int from = slots[0] / SPAN * SPAN; from <= slots[count - 1]; from += SPAN) {
         const float16* queries = rows->queries + r / 16 * DP;
         float16 sum[SPAN][BAND];
@@ -141,9 +141,9 @@ APART void fold_many(CONTEXT Tile t, Rows* rows, int r, Block block, const float
                 float16 product = products[j][b], *score = scores + b * PAGE + from + j;
                 if (QUANTISED(K_TYPE)) {
                     const float2 scales = block.key_scales[from + j];
-                    product = product * scales.x + vload16(b, rows->sum + r) * scales.y;
+                    product = product * scales.x + READ16(rows->sum + r + 16 * b) * scales.y;
                 }
-                *score = score16(PASS product * vload16(b, rows->factor + r), is_plain ? 0.0f : *score);
+                *score = score16(PASS product * READ16(rows->factor + r + 16 * b), is_plain ? 0.0f : *score);
                 top[b] = larger16(*score, top[b]);
             }
         }
@@ -155,9 +155,10 @@ APART void fold_many(CONTEXT Tile t, Rows* rows, int r, Block block, const float
         UNROLL for (int b = 0; b < BAND; b++) total[b] += weights[j][b] = weights16(scores[b * PAGE + slots[j]], top[b]);
     }
     UNROLL for (int b = 0; b < BAND; b++) {
-        kept[b] = weights16(vload16(b, rows->top + r), top[b]);
-        vstore16(top[b], b, rows->top + r);
-        vstore16(vload16(b, rows->total + r) * kept[b] + total[b], b, rows->total + r);
+        kept[b] = weights16(READ16(rows->top + r + 16 * b), top[b]);
+        WRITE16(top[b], rows->top + r + 16 * b);
+        total[b] += READ16(rows->total + r + 16 * b) * kept[b];
+        WRITE16(total[b], rows->total + r + 16 * b);
     }
 
     NO_UNROLL for (int from = 0; from < DV; from += SPAN) {

@@ -60,7 +60,7 @@ INLINE float16 weights16(float16 score, float16 top) {
 
 // As `capped`.
 APART float16 capped16(float16 score, float cap) {
-    const float16 x = score / cap, square = x * x, e = weights16(-2.0f * fabs(x), 0.0f);
+    const float16 x = score / cap, square = x * x, e = weights16(-2.0f * APPLY16(fabs, x), 0.0f);
     const float16 far = (x < 0.0f ? (float16)(-cap) : cap) * (1.0f - e) / (1.0f + e);
     return square < 0.04f ? SMALL_CAPPED(score, square) : far;
 }
@@ -95,12 +95,12 @@ APART void load_rows(CONTEXT Tile t, Rows* rows, int count) {
         float16 sum = 0.0f, size = 0.0f;
         for (int n = 0; n < K_VECTORS; n++) {
             const float16 x = rows->queries[AT(DP, r, n)] = LD16(q, row * D + n * 16, VALID(D, n));
-            size = larger16(fabs(x), size);
+            size = larger16(APPLY16(fabs, x), size);
         }
         const float largest = Q_INT8 ? largest16(size) : 127.0f;
         for (int n = 0; n < K_VECTORS && K_TYPE == TYPE_I8; n++) {
             float16* x = rows->queries + AT(DP, r, n);
-            if (Q_INT8) *x = rint(*x * (127.0f / fmax(largest, SMALLEST_RANGE)));
+            if (Q_INT8) *x = APPLY16(rint, *x * (127.0f / fmax(largest, SMALLEST_RANGE)));
             sum += *x;
         }
         for (int n = 0; n < V_VECTORS; n++) rows->acc[AT(DVP, r, n)] = p.resume ? LD16(partial, at + n * 16, 16) : 0.0f;

@@ -1,5 +1,7 @@
 // Vectors of 16 floats, for the kernels of CPU OpenCL.
 
+#include "wide.h"
+
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define PREFETCH(at) __builtin_prefetch((const void*)(size_t)(at), 0, 2)
 #else
@@ -23,14 +25,14 @@ INLINE float16 larger16(float16 a, float16 b) { return a > b ? a : b; }
 // 16 elements `step` apart, of which the first `valid` exist. The rest are 0.
 INLINE float16 load16(__global const uchar* at, int type, long step, int valid) {
     if (step == 1 && valid >= 16) {
-        if (type == TYPE_F32) return vload16(0, (__global const float*)at);
-        if (type == TYPE_F16) return vload_half16(0, (__global const half*)at);
-        if (type == TYPE_BF16) return as_float16(convert_uint16(vload16(0, (__global const ushort*)at)) << 16);
-        if (type == TYPE_I32) return convert_float16(vload16(0, (__global const int*)at));
-        if (type == TYPE_U8) return convert_float16(vload16(0, at));
-        const int16 bytes = convert_int16(vload16(0, (__global const char*)at)), code = bytes & 127;
-        if (type == TYPE_I8) return convert_float16(bytes);
-        const int16 size = code < 8 ? as_int16(convert_float16(code) * 0.001953125f) : (code << 20) + (120 << 23);
+        if (type == TYPE_F32) return READ16((__global const float*)at);
+        if (type == TYPE_F16) return READ_HALF16((__global const half*)at);
+        if (type == TYPE_BF16) return as_float16(CONVERT16(uint, vload16(0, (__global const ushort*)at)) << 16);
+        if (type == TYPE_I32) return CONVERT16(float, as_int16(READ16((__global const float*)at)));
+        if (type == TYPE_U8) return CONVERT16(float, vload16(0, at));
+        const int16 bytes = CONVERT16(int, vload16(0, (__global const char*)at)), code = bytes & 127;
+        if (type == TYPE_I8) return CONVERT16(float, bytes);
+        const int16 size = code < 8 ? as_int16(CONVERT16(float, code) * 0.001953125f) : (code << 20) + (120 << 23);
         return as_float16(size | (bytes & INT_MIN));
     }
     Lanes gathered = {0.0f};
@@ -43,12 +45,12 @@ INLINE void store16(__global uchar* at, int type, int valid, float16 value) {
         const Lanes parts = {value};
         for (int i = 0; i < valid; i++) store1(at + i * TYPE_BYTES(type), type, parts.lanes[i]);
     } else if (type == TYPE_F32) {
-        vstore16(value, 0, (__global float*)at);
+        WRITE16(value, (__global float*)at);
     } else if (type == TYPE_F16) {
-        vstore_half16_rte(value, 0, (__global half*)at);
+        WRITE_HALF16(value, (__global half*)at);
     } else {
         const uint16 bits = as_uint16(value), rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-        vstore16(convert_ushort16(select(rounded, (uint16)(0x7fc0u), value != value)), 0, (__global ushort*)at);
+        vstore16(CONVERT16(ushort, value != value ? (uint16)(0x7fc0u) : rounded), 0, (__global ushort*)at);
     }
 }
 
