@@ -14,6 +14,8 @@ from linattn.executor.memory import Buffer
 from linattn.executor.selection import Backend, device, resolve
 
 if TYPE_CHECKING:
+    import torch
+
     from linattn.executor.queues import QueueRuntime
 
 _INT32 = np.iinfo(np.int32)
@@ -91,6 +93,15 @@ def _from_foreign(name: str, value: Any) -> np.ndarray:
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     return np.asarray(value)
+
+
+def to_tensor(array: np.ndarray) -> torch.Tensor:
+    """A PyTorch tensor that shares the array's memory."""
+    import torch
+
+    if array.dtype == dtypes.BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def to_host(name: str, value: Any, saturate: bool = False) -> np.ndarray:

@@ -6,11 +6,8 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from linattn import dtypes
 from linattn.api import run
-from linattn.arrays import to_host
+from linattn.arrays import to_host, to_tensor
 from linattn.errors import InputError
 from linattn.executor.selection import Backend
 from linattn.layers.delta.ops import MAX_HEAD
@@ -67,12 +64,6 @@ def _integers(name: str, values: Any, axes: int = 1) -> list[Any]:
     if array.dtype.kind not in "iu" or array.ndim != axes:
         raise InputError(f"{name} is {array.dtype} {list(array.shape)}; expected {axes}-dimensional integers")
     return array.tolist()
-
-
-def _tensor(array: np.ndarray) -> Tensor:
-    if array.dtype == dtypes.BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def _log_decay(x: dict[str, Tensor], activate: bool) -> Tensor | None:
@@ -143,8 +134,8 @@ class _Rule:
             state = state.unflatten(3, (self.parts, -1)).transpose(2, 3).flatten(1, 2)
         given = {**self.inputs, "initial_state": state, "cu_seqlens": self.offsets}
         result = run("gated_delta_rule", given, **self.params)
-        out = _tensor(result["out"]).unflatten(2, (-1, self.parts)).flatten(3)
-        state = _tensor(result["final_state"]).unflatten(1, (-1, self.parts))
+        out = to_tensor(result["out"]).unflatten(2, (-1, self.parts)).flatten(3)
+        state = to_tensor(result["final_state"]).unflatten(1, (-1, self.parts))
         return out, state.transpose(2, 3).flatten(3).contiguous()
 
     def entering(self, initial: Tensor, size: int) -> Tensor:

@@ -23,7 +23,7 @@ def invoke(tool, arguments):
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_the_benchmark_gives_rates_and_fails_if_the_models_disagree(is_faulty, monkeypatch):
     if is_faulty:
-        monkeypatch.setattr(batch, "_to_tensor", lambda array: -torch.from_numpy(array))
+        monkeypatch.setattr(batch, "to_tensor", lambda array: -torch.from_numpy(array))
     status, rows = invoke("bench_model.py", SMALL)
     assert status == is_faulty
     assert [row[0] for row in rows] == ["prefill of 8", "decode after 8"]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from linattn import dtypes
 from linattn.api import run
+from linattn.arrays import to_tensor
 from linattn.errors import InputError
 from linattn.executor.device import Device
 from linattn.state.model import ModelState
@@ -20,12 +20,6 @@ def refuse_gradient(name: str, tensor: torch.Tensor) -> None:
             f"{name} needs gradients, which linattn does not compute: "
             "call the model under torch.no_grad(), or unpatch it to train"
         )
-
-
-def _to_tensor(array: np.ndarray) -> torch.Tensor:
-    if array.dtype == dtypes.BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 class Batch:
@@ -68,7 +62,7 @@ class Batch:
             tokens = {name: tensor[self._places][None] for name, tensor in tokens.items()}
         inputs = {**tokens, **weights, "cu_seqlens": self._offsets}
         state = None if self._state is None else self._state[layer]
-        out = _to_tensor(run(op, inputs, self._device, state=state, **params)["out"])
+        out = to_tensor(run(op, inputs, self._device, state=state, **params)["out"])
         if self._places is None:
             return out
         padded = out.new_zeros((*self._shape, *out.shape[2:]))
