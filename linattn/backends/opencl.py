@@ -12,6 +12,7 @@ import numpy as np
 
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, DeviceInfo, Dispatch, Driver, Program
 from linattn.backends.opencl_launch import Clock, Enqueued, Launcher, Pipeline, build, cl, failure, prepare
+from linattn.backends.pinning import native_threads, pin_workers
 from linattn.backends.polling import Poller
 from linattn.errors import BackendError, InputError
 
@@ -39,6 +40,7 @@ def _is_usable(device: Any) -> bool:
 
 
 def discover() -> list[DeviceInfo]:
+    threads = native_threads()
     try:
         platforms = cl.get_platforms()
     except cl.Error:
@@ -51,6 +53,7 @@ def discover() -> list[DeviceInfo]:
             continue
     if not found:
         raise BackendError(f"no device with OpenCL 1.2 or later was found: {_INSTALL}")
+    pin_workers(found, native_threads() - threads)
     return [describe(device, f"opencl:{index}") for index, device in enumerate(found)]
 
 
