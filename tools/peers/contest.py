@@ -112,11 +112,18 @@ class Contest:
                 elif worker.contender in self.devices:
                     ours = samples[0]
 
+    def _rounds(self, row: Row) -> int:
+        """A shared CPU's speed drifts within seconds, so there the contenders take many turns."""
+        if not self._seconds or row.metric == "scratch":
+            return 1
+        if row.workload.nbytes > _LARGEST_WARMED:
+            return 1 if self._gpu else 8
+        return 2 if self._gpu else 20
+
     def _time(self, row: Row, figures: dict[str, dict[str, Any]]) -> None:
         self._check(row, figures)
         samples: dict[Any, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        once = not self._seconds or row.metric == "scratch" or row.workload.nbytes > _LARGEST_WARMED
-        for _ in range(1 if once else 2 if self._gpu else 5):
+        for _ in range(self._rounds(row)):
             for name, figure in figures.items():
                 for workload in _workloads(row) * ("failure" not in figure):
                     if not self._gpu:
