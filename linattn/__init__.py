@@ -3,16 +3,17 @@
 import importlib
 from types import ModuleType
 
-from linattn.api import ops, run
-from linattn.arrays import Array, asarray
+from linattn import operators  # noqa: F401
+from linattn.api.arrays import Array, asarray
+from linattn.api.files import load
+from linattn.api.kv_cache import KVCache
+from linattn.api.model_state import ModelState
+from linattn.api.recording import record
+from linattn.api.recurrent_state import RecurrentState
+from linattn.api.run import ops, run
 from linattn.errors import BackendError, Error, InputError, StateError
-from linattn.executor.device import Device
-from linattn.executor.selection import device, devices
-from linattn.recording import record
-from linattn.state.files import load
-from linattn.state.kv_cache import KVCache
-from linattn.state.model import ModelState
-from linattn.state.recurrent import RecurrentState
+from linattn.runtime.device import Device
+from linattn.runtime.selection import device, devices
 
 __all__ = [
     "Array",

@@ -6,11 +6,11 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from linattn.api import run
-from linattn.arrays import to_host, to_tensor
+from linattn.api.arrays import to_host, to_tensor
+from linattn.api.run import run
 from linattn.errors import InputError
-from linattn.executor.selection import Backend
-from linattn.layers.delta.ops import MAX_HEAD
+from linattn.operators.delta.ops import MAX_HEAD
+from linattn.runtime.selection import Backend
 
 try:
     import torch

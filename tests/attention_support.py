@@ -8,7 +8,7 @@ import numpy as np
 import linattn
 from linattn import dtypes
 from linattn.accuracy import relative_error
-from linattn.reference import attention as reference
+from linattn.operators.attention import reference
 
 HEADS, KV_HEADS, D, DV = 6, 2, 16, 32
 

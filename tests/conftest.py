@@ -87,7 +87,7 @@ def plant(tmp_path, monkeypatch):
 
     def change(kernel, old, new, backend="opencl"):
         machine.open_device(backend)
-        path = tmp_path / f"kernels/{kernel}.cl"
+        (path,) = tmp_path.glob(f"kernels/*/{kernel}.cl")
         assert path.read_text().count(old) == 1
         path.write_text(path.read_text().replace(old, new))
         if backend != "opencl":

@@ -5,7 +5,7 @@ import numpy as np
 import linattn
 from linattn.accuracy import relative_error
 from linattn.dtypes import TOLERANCES
-from linattn.layers.base import OPS
+from linattn.operators.base import OPS
 
 MODES = ["recurrent", "chunked", "staged"]
 

@@ -15,8 +15,8 @@ from linattn.check.case import Case
 from linattn.check.cases import CASES
 from linattn.check.trial import announce
 from linattn.check.variants import launches, variants
-from linattn.executor import sources
-from linattn.executor.memory import Buffer, Memory, Pool
+from linattn.runtime import sources
+from linattn.runtime.buffers import Buffer, Memory, Pool
 
 # Stands in for the PTX of opencl.h. Oclgrind reports a call that only some of a group make.
 SHUFFLES = """

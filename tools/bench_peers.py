@@ -26,7 +26,7 @@ from peers.rows import rows
 
 import linattn
 from linattn.bench import catalogue
-from linattn.executor.selection import find
+from linattn.runtime.selection import find
 
 _VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes shaders/*.comp from the kernel declarations and compiles the stale ones to SPIR-V.
+"""Writes shaders/*/*.comp from the kernel declarations and compiles the stale ones to SPIR-V.
 
 Usage: tools/build_shaders.py [KERNEL]...   It needs glslang 13 or later, on PATH or in $GLSLANG.
 """
@@ -16,10 +16,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from linattn.executor import sources
-from linattn.executor.kernel import KERNELS, Kernel
-
-SHADERS = sources.ROOT / "shaders"
+from linattn.runtime import sources
+from linattn.runtime.kernel import KERNELS, Kernel
 
 
 def shader_kernels() -> list[Kernel]:
@@ -29,7 +27,7 @@ def shader_kernels() -> list[Kernel]:
 
 def builds(kernel: Kernel) -> Iterator[tuple[Path, str]]:
     """Each SPIR-V file of a kernel with the complete GLSL that it is compiled from."""
-    head, body = sources.expand(SHADERS / f"{kernel.name}.comp").split("#version 450\n")
+    head, body = sources.expand(sources.shader_path(kernel)).split("#version 450\n")
     optional = sorted(kernel.uses - {"cpu"})
     for count in range(len(optional) + 1):
         for chosen in itertools.combinations(optional, count):
@@ -60,7 +58,8 @@ def compile_glsl(text: str, path: Path) -> None:
 
 def main(names: list[str]) -> None:
     for kernel in [KERNELS[name] for name in names] or shader_kernels():
-        (SHADERS / f"{kernel.name}.comp").write_text(sources.glsl_source(kernel))
+        sources.shader_path(kernel).parent.mkdir(exist_ok=True)
+        sources.shader_path(kernel).write_text(sources.glsl_source(kernel))
         for path, text in builds(kernel):
             if not is_current(path, text):
                 compile_glsl(text, path)

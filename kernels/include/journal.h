@@ -1,4 +1,4 @@
-// The journal from which a state is rewound (linattn/layers/journal.py).
+// The journal from which a state is rewound (linattn/operators/journal.py).
 //
 //   journal  [rows, p.slots, p.journal_stride], a ring with one slot for each token:
 //            | k [Hk, K] | what the token wrote [Hv, V] | g [Hv, gates] | padding | convolution input |

@@ -1,7 +1,7 @@
 // Matrix units: TILE x TILE tiles of 16-bit operands with float32 sums, each held by one subgroup.
 // Vulkan reaches them through VK_KHR_cooperative_matrix, and NVIDIA's OpenCL through inline PTX.
 //
-// A kernel declares `matrix.features()` and the constant LAYOUT (see linattn/layers/matrix.py).
+// A kernel declares `matrix.features()` and the constant LAYOUT (see linattn/operators/matrix.py).
 // Operands are float16, or bfloat16 if it also needs "bfloat". Whole subgroups make every call.
 //
 // Tiles lie in shared uint4 arrays, eight elements to a quad. `at` is the tile's first quad and

@@ -1,4 +1,4 @@
-// The table `spans` (linattn/layers/slabs.py): each row is a run of one sequence's tokens.
+// The table `spans` (linattn/operators/slabs.py): each row is a run of one sequence's tokens.
 
 struct Span {
     int first;   // its first token, counted from the slab's

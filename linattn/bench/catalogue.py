@@ -11,7 +11,7 @@ import numpy as np
 from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, ShortConv, Workload
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from linattn.errors import InputError
-from linattn.executor.device import Device
+from linattn.runtime.device import Device
 
 
 class Sizes(NamedTuple):

@@ -11,11 +11,11 @@ import numpy as np
 from linattn import dtypes
 from linattn.bench.timing import COLD_BYTES, device_seconds, repeat, stopwatch
 from linattn.bench.workloads import Workload
-from linattn.executor.device import Device
-from linattn.executor.graph import Graph, Var
-from linattn.executor.kernel import Kernel
-from linattn.executor.plan import Plan
-from linattn.layers.probes import PROBE_COPY, PROBE_FMA, PROBE_MATRIX
+from linattn.operators.probes import PROBE_COPY, PROBE_FMA, PROBE_MATRIX
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Graph, Var
+from linattn.runtime.kernel import Kernel
+from linattn.runtime.program import Plan
 
 _MOST_ROUNDS = 4096
 _LAUNCH_SECONDS = 0.004

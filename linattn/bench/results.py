@@ -10,7 +10,7 @@ from linattn.bench.limits import Limits
 from linattn.bench.timing import Bench
 from linattn.bench.workloads import Workload
 from linattn.errors import Error
-from linattn.executor.device import Device
+from linattn.runtime.device import Device
 
 
 def measure(

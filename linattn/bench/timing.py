@@ -13,8 +13,8 @@ import numpy as np
 
 import linattn
 from linattn.bench.workloads import Attention, Inputs, Workload
-from linattn.executor.device import Device
-from linattn.state.page_format import PAGE
+from linattn.memory.page_format import PAGE
+from linattn.runtime.device import Device
 
 # Several times any GPU's last cache: data touched this long ago comes from memory again.
 COLD_BYTES = 256 * 2**20

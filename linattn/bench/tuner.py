@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from linattn.bench.timing import Bench
 from linattn.bench.workloads import Workload
 from linattn.errors import Error
-from linattn.executor.device import Device
-from linattn.executor.tuning import KNOBS, Knob
+from linattn.runtime.device import Device
+from linattn.runtime.tuning import KNOBS, Knob
 
 # A candidate must be this much faster, twice, to replace the value in force; less is noise.
 _GAIN = 0.97

@@ -13,7 +13,7 @@ import numpy as np
 import linattn
 from linattn import dtypes
 from linattn.accuracy import relative_error
-from linattn.layers.base import OPS
+from linattn.operators.base import OPS
 
 Inputs = dict[str, np.ndarray]
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from linattn.api import run
-from linattn.executor.device import Device
-from linattn.layers.base import OPS
+from linattn.api.run import run
+from linattn.operators.base import OPS
+from linattn.runtime.device import Device
 
 Arrays = dict[str, np.ndarray]
 Maker = Callable[[np.random.Generator], Arrays]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from linattn.backends.base import Dispatch, Driver
-from linattn.executor.device import Device
-from linattn.executor.memory import Buffer, Pool
-from linattn.executor.runtime import Runtime, as_bytes
+from linattn.runtime.buffers import Buffer, Pool
+from linattn.runtime.device import Device
+from linattn.runtime.runtime import Runtime, as_bytes
 
 GUARD_BYTES = 4096
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from linattn.arrays import to_host
+from linattn.api.arrays import to_host
 from linattn.check.case import Arrays, Case
 from linattn.check.variants import launches
 from linattn.errors import InputError
-from linattn.executor.selection import device
-from linattn.layers.base import OPS
+from linattn.operators.base import OPS
+from linattn.runtime.selection import device
 
 
 def _read(path: Path) -> Arrays:

@@ -12,9 +12,9 @@ from linattn.backends.base import Dispatch
 from linattn.backends.numpy import NumpyDriver
 from linattn.check.guards import GuardedRuntime
 from linattn.errors import BackendError
-from linattn.executor import sources
-from linattn.executor.device import Device
-from linattn.executor.graph import Launch
+from linattn.runtime import sources
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Launch
 
 # Two right quantisers may round a tie differently.
 _CODE_TOLERANCE = 2e-2

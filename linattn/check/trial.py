@@ -15,8 +15,8 @@ from linattn.check.guards import GuardedRuntime
 from linattn.check.trace import TracingRuntime, worst_index
 from linattn.check.variants import NATIVE, launches
 from linattn.errors import Error
-from linattn.executor.device import Device
-from linattn.layers.base import OPS
+from linattn.operators.base import OPS
+from linattn.runtime.device import Device
 
 
 @dataclass

@@ -11,11 +11,11 @@ import numpy as np
 from linattn.backends.base import Capabilities, Dispatch, Driver, Program
 from linattn.check.case import Arrays, Case
 from linattn.errors import Error
-from linattn.executor.device import Device
-from linattn.executor.graph import Launch
-from linattn.executor.runtime import Runtime
-from linattn.executor.tuning import KNOBS
-from linattn.layers import matrix
+from linattn.operators import matrix
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Launch
+from linattn.runtime.runtime import Runtime
+from linattn.runtime.tuning import KNOBS
 
 NATIVE = "native"
 _LIMITS = [field.name for field in dataclasses.fields(Capabilities) if field.name.startswith("max_")]

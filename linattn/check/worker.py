@@ -15,8 +15,8 @@ from linattn.check import trial, variants
 from linattn.check.case import Case
 from linattn.check.supervisor import Selection
 from linattn.errors import Error, InputError
-from linattn.executor.device import Device
-from linattn.executor.selection import device, find
+from linattn.runtime.device import Device
+from linattn.runtime.selection import device, find
 
 Events = Iterator[dict[str, Any]]
 

@@ -13,7 +13,7 @@ import linattn
 from linattn.bench import catalogue, limits, results
 from linattn.bench.tuner import Trial, Tuner
 from linattn.bench.workloads import Workload
-from linattn.executor import tuning
+from linattn.runtime import tuning
 
 Say = Callable[[str], None]
 

@@ -9,7 +9,7 @@ import click
 
 from linattn.check import report as printing
 from linattn.check import supervisor
-from linattn.layers.base import OPS
+from linattn.operators.base import OPS
 
 
 def _parameters(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from linattn.api import run
-from linattn.arrays import to_tensor
+from linattn.api.arrays import to_tensor
+from linattn.api.model_state import ModelState
+from linattn.api.run import run
 from linattn.errors import InputError
-from linattn.executor.device import Device
-from linattn.state.model import ModelState
+from linattn.runtime.device import Device
 
 
 def refuse_gradient(name: str, tensor: torch.Tensor) -> None:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
+from linattn.api.kv_cache import KVCache
+from linattn.api.model_state import ModelState
+from linattn.api.recurrent_state import RecurrentState
 from linattn.errors import Error, InputError, StateError
-from linattn.state.kv_cache import KVCache
-from linattn.state.model import ModelState
-from linattn.state.recurrent import RecurrentState
 from linattn.transformers.history import with_history
 
 # The least history for assisted decoding, whose drafts can grow past the length first announced.

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from linattn.errors import InputError
-from linattn.executor.device import Device
-from linattn.executor.selection import device
+from linattn.runtime.device import Device
+from linattn.runtime.selection import device
 from linattn.transformers.batch import Batch, refuse_gradient
 from linattn.transformers.cache import DeviceCache, adopt
 from linattn.transformers.mixers import BATCH

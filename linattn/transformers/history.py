@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from linattn.state.history import Ring
-from linattn.state.recurrent import RecurrentState
+from linattn.api.recurrent_state import RecurrentState
+from linattn.operators.history import Ring
 
 
 def with_history(state: RecurrentState, history: int) -> RecurrentState:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AttentionInterface
 
 from linattn.errors import InputError
-from linattn.executor.selection import Backend, device
+from linattn.runtime.selection import Backend, device
 from linattn.transformers import families, mixers
 from linattn.transformers.decoder import DecoderForward
 

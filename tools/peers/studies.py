@@ -17,7 +17,7 @@ from typing import Any
 import linattn
 from linattn.bench.timing import Instance, stopwatch, upload
 from linattn.bench.workloads import Workload
-from linattn.state.page_format import PAGE
+from linattn.memory.page_format import PAGE
 
 Finding = tuple[float, str]
 

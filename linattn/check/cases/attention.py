@@ -9,8 +9,8 @@ import numpy as np
 
 from linattn.check.case import Arrays, Case, Maker, StatefulCase
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from linattn.executor.device import Device
-from linattn.reference import attention as reference
+from linattn.operators.attention import reference
+from linattn.runtime.device import Device
 
 # What each format of the cache may lose of normally distributed values.
 _FORMAT_TOLERANCES = {"float16": 1e-3, "int8": 1e-2, "fp8": 4e-2}

@@ -8,8 +8,8 @@ import numpy as np
 
 from linattn.check.case import Arrays, Case, Maker, StatefulCase
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from linattn.layers.base import OPS
-from linattn.reference.delta import l2_norm
+from linattn.operators.base import OPS
+from linattn.operators.delta.reference import l2_norm
 
 _TAPS = 4
 

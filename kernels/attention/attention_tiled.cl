@@ -1,0 +1,129 @@
+// Folds keys into running softmaxes in float32, as two register-tiled products for each page:
+// S = Q K^T, P = exp(S - top), acc += P V. attention.h gives the buffers.
+//
+// A work-group owns ROWS rows and is a grid of BANDS x LANES invocations. Invocation (band, lane) has
+// the rows band + i * BANDS; of S the keys lane + j * LANES; and of acc the quads lane + j * LANES.
+// `stage` holds in turn DEPTH columns of Q and K, and VALUE_KEYS rows of V, so that shared memory
+// does not grow with the head size.
+
+#define KEYS PAGE
+#include "key_blocks.h"
+#include "page_runs.h"
+
+#define BANDS (GROUP / LANES)
+#define OWN_ROWS (ROWS / BANDS)
+#define OWN_KEYS (PAGE / LANES)
+#define OWN_QUADS ((DVP / 4 + LANES - 1) / LANES)
+#define QK_STRIDE (DEPTH / 4 + 1)
+#define KEYS_AT (ROWS * QK_STRIDE)
+#define V_STRIDE (OWN_QUADS * LANES)
+#define P_STRIDE (PAGE / 4 + 1)
+
+#define LOAD_KEYS(segment) FOR_RUNS(PAGE, DEPTH / 8) { LOAD_KEY_RUN(key_runs[i], segment, page, row, column / 8 + index) }
+#define LOAD_VALUES(segment) \
+    FOR_RUNS(VALUE_KEYS, DVP / 8) { LOAD_VALUE_RUN(value_runs[i], segment, page, slot + row, index) }
+
+INLINE float component(float4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+INLINE bool all_finite(float4 low, float4 high) {
+    const uint4 carries = ((as_uint4(low) & 0x7f800000u) + 0x800000u) | ((as_uint4(high) & 0x7f800000u) + 0x800000u);
+    return (carries.x | carries.y | carries.z | carries.w) < 0x80000000u;
+}
+
+KERNEL {
+    const Tile t = find_tile(PASS GROUP_ID);
+    list_rows(PASS t);
+    const int lane = LOCAL_ID & (LANES - 1), band = to_int(to_uint(LOCAL_ID) / to_uint(LANES));
+
+    float top[OWN_ROWS], total[OWN_ROWS];  // total is this invocation's part
+    float4 acc[OWN_ROWS][OWN_QUADS];
+    EACH(i, OWN_ROWS) {
+        const float4 stats = load_stats(PASS t, band + i * BANDS);
+        top[i] = stats.x;
+        total[i] = lane == 0 ? stats.y : 0.0f;
+        EACH(j, OWN_QUADS) acc[i][j] = load_acc4(PASS t, band + i * BANDS, 4 * (lane + j * LANES));
+    }
+
+    NO_UNROLL for (int block = first_block(PASS t, PAGE); block * PAGE < t.end_key; block += p.splits) {
+        const int page = page_at(PASS t, block), start = block * PAGE;
+        float scores[OWN_ROWS][OWN_KEYS];
+        EACH(i, OWN_ROWS) EACH(j, OWN_KEYS) scores[i][j] = 0.0f;
+        NO_UNROLL for (int column = 0; column < DP; column += DEPTH) {
+            Run key_runs[RUNS_EACH(PAGE, DEPTH / 8)];
+            float4 asked[RUNS_EACH(ROWS, DEPTH / 4)];
+            FROM_PAGE(page, LOAD_KEYS)
+            FOR_RUNS(ROWS, DEPTH / 4) asked[i] = listed_query4(PASS row, column + 4 * index);
+            BARRIER();
+            FOR_RUNS(ROWS, DEPTH / 4) stage[row * QK_STRIDE + index] = asked[i];
+            FOR_RUNS(PAGE, DEPTH / 8) EACH(part, 2)
+                stage[KEYS_AT + row * QK_STRIDE + 2 * index + part] = run4(K_TYPE, key_runs[i], part);
+            BARRIER();
+            NO_UNROLL for (int pair = 0; pair < DEPTH / 4; pair += 2) EACH(d, 2) {
+                float4 keys[OWN_KEYS];
+                EACH(j, OWN_KEYS) keys[j] = stage[KEYS_AT + (lane + j * LANES) * QK_STRIDE + pair + d];
+                EACH(i, OWN_ROWS) {
+                    const float4 query = stage[(band + i * BANDS) * QK_STRIDE + pair + d];
+                    EACH(j, OWN_KEYS) scores[i][j] = add_products(scores[i][j], query, keys[j]);
+                }
+            }
+        }
+
+        EACH(i, OWN_ROWS) EACH(j, OWN_KEYS) scores[i][j] = scaled(PASS scores[i][j]);
+        if (HAS(mask) || is_edge(PASS start)) EACH(i, OWN_ROWS) EACH(j, OWN_KEYS)
+            scores[i][j] = biased(scores[i][j], bias_of(PASS t, band + i * BANDS, start + lane + j * LANES));
+        EACH(i, OWN_ROWS) {
+            float peak = top[i];
+            EACH(j, OWN_KEYS) peak = fmax(peak, scores[i][j]);
+            QUAD_FLOAT(by_lane, (band + i * BANDS) * (LANES / 4) + lane / 4, lane & 3) = peak;
+        }
+        BARRIER();
+        EACH(i, OWN_ROWS) {
+            const int r = band + i * BANDS;
+            float4 peaks = by_lane[r * (LANES / 4)];
+            EACH(j, LANES / 4) peaks = fmax(peaks, by_lane[r * (LANES / 4) + j]);
+            const float risen = largest(peaks), kept = weight_of(top[i], risen);
+            top[i] = risen;
+            total[i] *= kept;
+            EACH(j, OWN_QUADS) acc[i][j] *= kept;
+            EACH(j, OWN_KEYS) {
+                const float weight = weight_of(scores[i][j], risen);
+                total[i] += weight;
+                QUAD_FLOAT(weights, r * P_STRIDE + lane / 4 + j * (LANES / 4), lane & 3) = weight;
+            }
+        }
+
+        NO_UNROLL for (int slot = 0; slot < PAGE && start + slot < t.end_key; slot += VALUE_KEYS) {
+            Run value_runs[RUNS_EACH(VALUE_KEYS, DVP / 8)];
+            FROM_PAGE(page, LOAD_VALUES)
+            BARRIER();
+            FOR_RUNS(VALUE_KEYS, DVP / 8) {
+                const float4 low = run4(V_TYPE, value_runs[i], 0), high = run4(V_TYPE, value_runs[i], 1);
+                const bool dropped = must_drop(PASS t, start + slot + row, all_finite(low, high));
+                stage[row * V_STRIDE + 2 * index] = dropped ? splat4(0.0f) : low;
+                stage[row * V_STRIDE + 2 * index + 1] = dropped ? splat4(0.0f) : high;
+            }
+            BARRIER();
+            NO_UNROLL for (int quad = 0; quad < VALUE_KEYS / 4; quad++) {
+                float4 weight[OWN_ROWS];
+                EACH(i, OWN_ROWS) weight[i] = weights[(band + i * BANDS) * P_STRIDE + slot / 4 + quad];
+                EACH(key, 4) EACH(j, OWN_QUADS) {
+                    const float4 value = stage[(4 * quad + key) * V_STRIDE + lane + j * LANES];
+                    EACH(i, OWN_ROWS) acc[i][j] += component(weight[i], key) * value;
+                }
+            }
+        }
+    }
+
+    GLOBAL_BARRIER();
+    EACH(i, OWN_ROWS) QUAD_FLOAT(by_lane, (band + i * BANDS) * (LANES / 4) + lane / 4, lane & 3) = total[i];
+    BARRIER();
+    EACH(i, OWN_ROWS) {
+        const int r = band + i * BANDS;
+        float4 parts = splat4(0.0f);
+        EACH(j, LANES / 4) parts += by_lane[r * (LANES / 4) + j];
+        const float sum = parts.x + parts.y + parts.z + parts.w;
+        EACH(j, OWN_QUADS)
+            if (r < t.rows && lane + j * LANES < DVP / 4) store_row4(PASS t, r, 4 * (lane + j * LANES), acc[i][j], top[i], sum);
+    }
+    BARRIER();  // without it PoCL takes the first invocation's way through the branches above for all
+}

@@ -1,0 +1,70 @@
+// q, k, v = silu(conv(x)) with q and k normalised, in one pass; without conv_weight, x is q and
+// k and v are given.
+//
+//   prepared [chunks, CHUNK, | q [Hk, KP] | k [Hk, KP] | v [Hv, VP] |], zero beyond K, V and a chunk's end
+//   factors  [chunks, 2 Hk + Hv, CHUNK], only for matrix units
+//   next_state, if given, gets the new convolution state from each sequence's last chunk
+//
+// With `factors`, prepared is float16: each head's row is brought near 1 by a power of two, and
+// its factor gives the true size. The norm is that of the rounded row, so keys stay exactly unit.
+//
+// A work-group owns one head of one chunk; an invocation, four channels of RUN tokens.
+
+#include "../conv/conv_run.h"
+#include "../include/gates.h"
+#include "../include/scaling.h"
+
+KERNEL {
+    const int all_heads = 2 * p.key_heads + p.heads, head = GROUP_ID % all_heads;
+    const Span span = load_span(PASS GROUP_ID / all_heads);
+    const int lane = LOCAL_ID % LANES, start = LOCAL_ID / LANES * RUN;
+    const int key_heads_before = min(head, 2 * p.key_heads), value_heads_before = head - key_heads_before;
+    const bool is_key = head < 2 * p.key_heads, normalised = is_key && NORM != 0;
+    const int valid = (is_key ? K : V) - 4 * lane;
+
+    float4 y[RUN];
+    if (HAS(conv_weight)) {
+        convolve_run(PASS span, start, key_heads_before * K + value_heads_before * V + (valid > 0 ? 4 * lane : 0), max(valid, 1), y);
+        EACH(t, RUN) y[t] = silu4(y[t]);
+        if (start + RUN > span.count || valid < 4) EACH(t, RUN) y[t] = first_of(y[t], start + t < span.count ? valid : 0);
+    } else {
+        UNROLL for (int t = 0; t < RUN; t++) {
+            const int token = span.first + start + t, n = start + t < span.count ? valid : 0;
+            const int key_at = (token * p.key_heads + head % p.key_heads) * K + 4 * lane;
+            if (head < p.key_heads) y[t] = LD_QUAD(x, key_at, n);
+            else if (is_key) y[t] = LD_QUAD(k, key_at, n);
+            else y[t] = LD_QUAD(v, (token * p.heads + value_heads_before) * V + 4 * lane, n);
+        }
+    }
+
+    UNROLL for (int t = 0; t < RUN; t++) {
+        if (HAS(factors)) y[t] = half_precision4(y[t]);
+        partial[(start + t) * (LANES + 1) + lane] = make2(dot(y[t], y[t]), sum4(fabs(y[t])));
+    }
+    BARRIER();
+    if (LOCAL_ID < CHUNK) {
+        float2 sums = make2(0.0f, 0.0f);
+        UNROLL for (int l = 0; l < LANES; l++) sums += partial[LOCAL_ID * (LANES + 1) + l];
+        float multiplier = normalised ? rsqrt(sums.x + NORM_EPSILON) : 1.0f;
+        if (HAS(factors)) {
+            const float2 scaling = power_scaling(sums.y, 2);
+            ST(factors, GROUP_ID * CHUNK + LOCAL_ID, multiplier * scaling.y);
+            multiplier = scaling.x;
+        }
+        multipliers[LOCAL_ID] = multiplier;
+    }
+    BARRIER();
+
+    const int stride = 2 * p.key_heads * KP + p.heads * VP, room = (is_key ? KP : VP) - 4 * lane;
+    const int first = (span.chunk * CHUNK + start) * stride + key_heads_before * KP + value_heads_before * VP + 4 * lane;
+    UNROLL for (int t = 0; t < RUN; t++) ST_QUAD(prepared, first + t * stride, room, y[t] * multipliers[start + t]);
+
+    if (HAS(next_state) && span.after == 0) {
+        for (int i = LOCAL_ID; i < (is_key ? K : V) * (W - 1); i += GROUP) {
+            const int channel = key_heads_before * K + value_heads_before * V + i / max(W - 1, 1);
+            const int t = span.count + i % max(W - 1, 1) - (W - 1);
+            const float value = conv_input(PASS span.first + t, span.before + t, span.row, channel);
+            ST(next_state, (span.row * p.channels + channel + 1) * (W - 1) + t - span.count, value);
+        }
+    }
+}

@@ -1,0 +1,168 @@
+// The delta rule token by token:  S = exp(g) S;  w = beta (v - S^T k);  S += k (x) w;  out = scale S^T q
+//
+//   q, k [tokens, Hk, K], v [tokens, Hv, V], g [tokens, Hv, GATES], each with its own token stride;
+//   q, k and v are chunk-padded if p.padded_chunk is set.  state [rows, Hv, K, V];  result [tokens, Hv, V]
+//
+// A work-group owns COLUMNS columns of one head's S over one span. S stays in registers: LANES
+// adjacent invocations share OWN columns, each holding every LANES-th quad of rows. Tokens come
+// through shared memory TOKENS at a time, and the next ones are fetched while these are used.
+
+#include "../include/gates.h"
+#include "../include/journal.h"
+#include "../include/quads.h"
+#include "../include/spans.h"
+#include "state_source.h"
+
+#define COLUMNS (GROUP / LANES * OWN)
+#define KEY_QUADS (DEPTH * LANES)
+#define KEY_LOADS CEIL_DIV(TOKENS * KEY_QUADS, GROUP)
+#define VALUE_LOADS CEIL_DIV(TOKENS * COLUMNS / 4, GROUP)
+
+// Sums over the LANES invocations that share columns. `phase` alternates, to save a second barrier.
+INLINE void sum_lanes(CONTEXT INOUT float sums[OWN], int phase) {
+#ifdef HAS_SUBGROUP
+    UNROLL for (int mask = 1; mask < LANES; mask *= 2) {
+        UNROLL for (int c = 0; c < OWN; c++) sums[c] += shuffle_xor(sums[c], mask);
+    }
+#else
+    UNROLL for (int c = 0; c < OWN; c++) exchange[(phase * OWN + c) * GROUP + LOCAL_ID] = sums[c];
+    BARRIER();
+    UNROLL for (int c = 0; c < OWN; c++) {
+        sums[c] = 0.0f;
+        UNROLL for (int l = 0; l < LANES; l++) sums[c] += exchange[(phase * OWN + c) * GROUP + LOCAL_ID / LANES * LANES + l];
+    }
+#endif
+}
+
+#define SHARED_QUAD(array, i) make4(array[i], array[(i) + 1], array[(i) + 2], array[(i) + 3])
+
+KERNEL {
+    const int tiles = CEIL_DIV(V, COLUMNS), first_column = GROUP_ID % tiles * COLUMNS;
+    const int head = GROUP_ID / tiles % p.heads, key_head = head / (p.heads / p.key_heads);
+    const Span span = load_span(PASS GROUP_ID / tiles / p.heads);
+    const int source = p.padded_chunk != 0 ? span.chunk * p.padded_chunk : span.first;
+    const int lane = LOCAL_ID % LANES, own = LOCAL_ID / LANES * OWN;
+    const int first_element = (span.row * p.heads + head) * K * V + first_column + own;
+
+    float4 s[DEPTH * OWN];
+    UNROLL for (int i = 0; i < DEPTH * OWN; i++) {
+        const int row = 4 * (i / OWN * LANES + lane), at = first_element + row * V + i % OWN;
+        const int rows = first_column + own + i % OWN < V ? K - row : 0;
+        s[i] = make4(rows > 0 ? LD_STATE(span, at) : 0.0f, rows > 1 ? LD_STATE(span, at + V) : 0.0f,
+                     rows > 2 ? LD_STATE(span, at + 2 * V) : 0.0f, rows > 3 ? LD_STATE(span, at + 3 * V) : 0.0f);
+    }
+
+    // Each round fetches the tokens from `next` on, and computes those fetched the round before.
+    // Tokens past the end are zeros, which leave S as it is.
+    for (int next = 0; next < span.count + TOKENS; next += TOKENS) {
+        float4 next_q[KEY_LOADS], next_k[KEY_LOADS], next_v[VALUE_LOADS];
+        UNROLL for (int n = 0; n < KEY_LOADS; n++) {
+            const int i = n * GROUP + LOCAL_ID, t = next + i / KEY_QUADS, row = i % KEY_QUADS * 4;
+            const int at = (source + t) * p.key_stride + key_head * K + row, valid = t < span.count ? K - row : 0;
+            next_q[n] = LD_QUAD(q, at, HAS(result) ? valid : 0);
+            next_k[n] = LD_QUAD(k, at, valid);
+        }
+        UNROLL for (int n = 0; n < VALUE_LOADS; n++) {
+            const int i = 4 * (n * GROUP + LOCAL_ID), t = next + i / COLUMNS, column = first_column + i % COLUMNS;
+            next_v[n] = LD_QUAD(v, (source + t) * p.value_stride + head * V + column, t < span.count ? V - column : 0);
+        }
+        const bool has_gate = LOCAL_ID < TOKENS && next + LOCAL_ID < span.count;
+        const int gate_token = span.first + next + LOCAL_ID;
+        const float next_gate = has_gate && HAS(g) ? LD(g, gate_token * p.gate_stride + head * GATES) : 0.0f;
+        const float next_beta = has_gate && HAS(beta) ? LD(beta, gate_token * p.heads + head) : 0.0f;
+
+        const int done = next - TOKENS, count = done < 0 ? 0 : min(TOKENS, span.count - done);
+        NO_UNROLL for (int first = 0; first < count; first += UNROLLED) {
+            UNROLL for (int u = 0; u < UNROLLED; u++) {
+                const int t = first + u;
+                const float4 gate = gates[t];  // the decay in two parts, their sum, and beta
+                float4 key[DEPTH];
+                UNROLL for (int r = 0; r < DEPTH; r++) {
+                    const int at = t * KEY_QUADS + r * LANES + lane;
+                    key[r] = keys[at];
+                    if (GATES > 1) {
+                        UNROLL for (int c = 0; c < OWN; c++) {
+                            s[r * OWN + c] = decayed(s[r * OWN + c], row_decays[2 * at], row_decays[2 * at + 1]);
+                        }
+                    }
+                }
+                float sums[OWN];
+                if (HAS(beta)) {
+                    UNROLL for (int c = 0; c < OWN; c++) {
+                        float4 sum = s[c] * key[0];
+                        UNROLL for (int r = 1; r < DEPTH; r++) sum = fma(s[r * OWN + c], key[r], sum);
+                        sums[c] = sum4(sum);
+                    }
+                    sum_lanes(PASS sums, 0);
+                }
+                UNROLL for (int c = 0; c < OWN; c++) {
+                    float w = values[t * COLUMNS + own + c];
+                    if (HAS(beta)) w = gate.w * (w - (GATES > 1 ? 1.0f : gate.z) * sums[c]);
+                    if (HAS(journal) && lane == 0) written[t * COLUMNS + own + c] = w;
+                    float4 sum = splat4(0.0f);
+                    UNROLL for (int r = 0; r < DEPTH; r++) {
+                        if (GATES == 1 && HAS(g)) s[r * OWN + c] = decayed_by(s[r * OWN + c], gate.xy);
+                        s[r * OWN + c] = fma(key[r], splat4(w), s[r * OWN + c]);
+                        sum = fma(s[r * OWN + c], queries[t * KEY_QUADS + r * LANES + lane], sum);
+                    }
+                    sums[c] = sum4(sum);
+                }
+                if (HAS(result)) {
+                    sum_lanes(PASS sums, HAS(beta) ? 1 : u % 2);
+                    if (lane == 0) {
+                        UNROLL for (int c = 0; c < OWN; c++) outputs[t * COLUMNS + own + c] = sums[c];
+                    }
+                }
+            }
+        }
+        BARRIER();
+
+        UNROLL for (int n = 0; n < VALUE_LOADS; n++) {
+            const int i = 4 * (n * GROUP + LOCAL_ID), t = i / COLUMNS, column = first_column + i % COLUMNS;
+            if (t < count && HAS(result)) {
+                const int at = ((span.first + done + t) * p.heads + head) * V + column;
+                ST_QUAD(result, at, V - column, p.scale * SHARED_QUAD(outputs, i));
+            }
+            if (t < count && HAS(journal)) {
+                const int at = journal_slot(PASS span.row, span.before + done + t) + JOURNAL_WRITTEN + head * V + column;
+                ST_QUAD(journal, at, V - column, SHARED_QUAD(written, i));
+            }
+            if (t < TOKENS) {
+                UNROLL for (int j = 0; j < 4; j++) values[i + j] = part4(next_v[n], j);
+            }
+        }
+        UNROLL for (int n = 0; n < KEY_LOADS; n++) {
+            const int i = n * GROUP + LOCAL_ID, t = next + i / KEY_QUADS, row = i % KEY_QUADS * 4;
+            if (i < TOKENS * KEY_QUADS) {
+                const int valid = t < span.count ? K - row : 0;
+                const bool journals = HAS(journal) && first_column == 0 && valid > 0;
+                const int slot = journals ? journal_slot(PASS span.row, span.before + t) : 0;
+                queries[i] = next_q[n];
+                keys[i] = next_k[n];
+                if (journals && head % (p.heads / p.key_heads) == 0) ST_QUAD(journal, slot + key_head * K + row, valid, next_k[n]);
+                if (GATES > 1) {
+                    const float4 gate = LD_QUAD(g, (span.first + t) * p.gate_stride + head * K + row, valid);
+                    const float2 a = decay_of(gate.x), b = decay_of(gate.y), c = decay_of(gate.z), d = decay_of(gate.w);
+                    row_decays[2 * i] = make4(a.x, b.x, c.x, d.x);
+                    row_decays[2 * i + 1] = make4(a.y, b.y, c.y, d.y);
+                    if (journals) ST_QUAD(journal, slot + JOURNAL_GATES + head * K + row, valid, gate);
+                }
+            }
+        }
+        if (LOCAL_ID < TOKENS) {
+            const float2 decay = decay_of(next_gate);
+            gates[LOCAL_ID] = make4(decay.x, decay.y, decay.x + decay.y, next_beta);
+            if (HAS(journal) && GATES == 1 && has_gate && first_column == 0) {
+                ST(journal, journal_slot(PASS span.row, span.before + next + LOCAL_ID) + JOURNAL_GATES + head, next_gate);
+            }
+        }
+        BARRIER();
+    }
+
+    UNROLL for (int i = 0; i < DEPTH * OWN; i++) {
+        const int row = 4 * (i / OWN * LANES + lane), at = first_element + row * V + i % OWN;
+        UNROLL for (int j = 0; j < 4; j++) {
+            if (row + j < K && first_column + own + i % OWN < V) ST(state, at + j * V, part4(s[i], j));
+        }
+    }
+}

@@ -1,0 +1,40 @@
+// Every chunk's triangular system at once (solve.h), with k k^T and q k^T on matrix units.
+// `prepared` is float16 (delta_prepare.cl). A work-group owns one key head of one chunk.
+
+#include "../include/matrix.h"
+#include "solve.h"
+
+#define SLICES CEIL_DIV(KP, 8 * SLICE_QUADS)
+#define TILES (CHUNK / TILE)
+
+KERNEL {
+    uint4 loaded[SLICES * SLICE_LOADS];
+    EACH(slice, SLICES) EACH(n, SLICE_LOADS) {
+        const int column = min(8 * (slice * SLICE_QUADS + LOCAL_ID % SLICE_QUADS), KP - 8);
+        loaded[slice * SLICE_LOADS + n] = LDW4(prepared, slice_row(PASS n, KP, VP) + column);
+    }
+    const Token token = load_token(PASS 0);
+
+    // One subgroup multiplies k with k, and the next q with k.
+    const int first_row = (SUBGROUP_ID & 1) * CHUNK;
+    MatrixC sums[TILES * TILES];
+    EACH(n, TILES * TILES) sums[n] = matrix_fill(0.0f);
+    EACH(slice, SLICES) {
+        STAGE_SLICE(loaded, slice)
+        EACH(d, SLICE_QUADS / TILE_QUADS) if (8 * slice * SLICE_QUADS + d * TILE < KP) {
+            MatrixA a;
+            MatrixB b[TILES];
+            EACH(i, TILES) {
+                LOAD_A(a, stage, (first_row + i * TILE) * PITCH + d * TILE_QUADS, PITCH);
+                LOAD_B_T(b[i], stage, i * TILE * PITCH + d * TILE_QUADS, PITCH);
+                EACH(j, TILES) if (j <= i) sums[i * TILES + j] = matrix_mad(a, b[j], sums[i * TILES + j]);
+            }
+        }
+    }
+    BARRIER();
+    if (SUBGROUP_ID < 2) EACH(n, TILES * TILES) EACH(e, ELEMENTS) {
+        const int row = first_row + n / TILES * TILE + matrix_row(e);
+        QUAD_WORD(stage, row * (CHUNK / 4), n % TILES * TILE + matrix_column(e)) = as_uint(ELEMENT(sums[n], e));
+    }
+    solve_heads(PASS token);
+}

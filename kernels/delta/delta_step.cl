@@ -1,0 +1,130 @@
+// One token of each sequence through the whole layer, reading and writing the state once:
+//   q, k, v = silu(conv(x)), q and k normalised      (as given, if there is no conv_weight)
+//   S = exp(g) S;  w = beta (v - S^T k);  out = scale (S^T q + (k . q) w);  S += k (x) w
+//
+//   x [rows, channels], or q [rows, Hk, K] beside k and v;  g [rows, Hv, GATES];  beta [rows, Hv]
+//   state [rows, Hv, K, V];  result [rows, Hv, V];  next_state, the new convolution state
+//
+// A work-group owns COLUMNS columns of one head's S. An invocation keeps four adjacent columns of
+// every LANES-th row in registers, so a subgroup's loads are contiguous.
+
+#include "../conv/conv_input.h"
+#include "../include/gates.h"
+#include "../include/journal.h"
+#include "state_source.h"
+
+#define QUADS (COLUMNS / 4)
+#define LANES (GROUP / QUADS)
+#define ROWS CEIL_DIV(K, LANES)
+#define SUMS (2 * QUADS + 1)  // quads: S^T k, S^T q, and the products of q and k
+#define ROUNDS CEIL_DIV(2 * K + COLUMNS, GROUP)
+
+KERNEL {
+    const int tiles = CEIL_DIV(V, COLUMNS), first_column = GROUP_ID % tiles * COLUMNS;
+    const int head = GROUP_ID / tiles % p.heads, row = GROUP_ID / tiles / p.heads;
+    const int key_head = head / (p.heads / p.key_heads), keys = p.key_heads * K;
+    const bool owns_key = first_column == 0 && head % (p.heads / p.key_heads) == 0;
+    const int quad = LOCAL_ID % QUADS, lane = LOCAL_ID / QUADS, column = first_column + 4 * quad;
+    const int unit = row * p.heads + head;
+
+    // Every load is issued before the first store, so that they all wait together. The few that the
+    // convolution needs go first. Item i of qkv = | q | k | this group's part of v | is one channel.
+    float inputs[ROUNDS * W], taps[ROUNDS * W], biases[ROUNDS];
+    int channels[ROUNDS];
+    EACH(n, ROUNDS) {
+        const int i = n * GROUP + LOCAL_ID;
+        const int within = i < 2 * K ? key_head * K + i % K : head * V + min(first_column + i - 2 * K, V - 1);
+        const int channel = channels[n] = min(i / K, 2) * keys + within;
+        if (HAS(conv_weight)) {
+            EACH(t, W) {
+                inputs[n * W + t] = conv_input(PASS row, t - (W - 1), row, channel);
+                taps[n * W + t] = LD(conv_weight, channel * W + t);
+            }
+            biases[n] = HAS(conv_bias) ? LD(conv_bias, channel) : 0.0f;
+        } else if (i < K) {
+            inputs[n * W] = LD(x, row * keys + within);
+        } else {
+            inputs[n * W] = i < 2 * K ? LD(k, row * keys + within) : LD(v, row * p.heads * V + within);
+        }
+    }
+    const float gate = HAS(g) ? LD(g, unit * GATES) : 0.0f;
+    const float strength = HAS(beta) ? LD(beta, unit) : 1.0f;
+    const int position = HAS(journal) ? LDI(cursor, row) : 0;
+    float4 s[ROWS];
+    EACH(r, ROWS) {
+        const int i = r * LANES + lane;
+        s[r] = LD_STATE_QUAD(p.fresh != 0, (unit * K + i) * V + column, i < K ? V - column : 0);
+    }
+
+    const int slot = (row * p.slots + position) * p.journal_stride;
+    if (HAS(journal) && LOCAL_ID == GROUP - 1 && first_column == 0) {
+        if (GATES == 1) ST(journal, slot + JOURNAL_GATES + head, gate);
+        if (head == 0) STW(next_cursor, row, to_uint(position + 1 < p.slots ? position + 1 : 0));
+    }
+    EACH(n, ROUNDS) {
+        const int i = n * GROUP + LOCAL_ID;
+        float value = inputs[n * W];
+        if (HAS(conv_weight)) {
+            value = biases[n];
+            EACH(t, W) value = fma(taps[n * W + t], inputs[n * W + t], value);
+            value = silu(value);
+            // Several groups compute each channel of q and k; only one moves its convolution state on.
+            if (i < 2 * K ? owns_key : i - 2 * K < min(COLUMNS, V - first_column)) {
+                EACH(t, W - 1) ST(next_state, (row * p.channels + channels[n]) * (W - 1) + t, inputs[n * W + t + 1]);
+                if (HAS(journal)) ST(journal, slot + JOURNAL_INPUTS + channels[n], inputs[n * W + W - 1]);
+            }
+        }
+        if (i < 2 * K + COLUMNS) qkv[i] = value;
+    }
+    BARRIER();
+
+    float4 by_key = splat4(0.0f), by_query = splat4(0.0f), products = splat4(0.0f);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        const int i = r * LANES + lane;
+        if (i < K) {
+            const float query = qkv[i], key = qkv[K + i];
+            s[r] = decayed_by(s[r], decay_of(GATES > 1 ? LD(g, unit * GATES + i) : gate));
+            by_key = fma(s[r], splat4(key), by_key);
+            by_query = fma(s[r], splat4(query), by_query);
+            products += make4(query * query, key * key, query * key, 0.0f);
+        }
+    }
+    partial[lane * SUMS + quad] = by_key;
+    partial[lane * SUMS + QUADS + quad] = by_query;
+    if (quad == 0) partial[lane * SUMS + 2 * QUADS] = products;
+    BARRIER();
+    EACH(n, CEIL_DIV(4 * SUMS, GROUP)) {
+        const int i = n * GROUP + LOCAL_ID;
+        if (i < 4 * SUMS) {
+            float4 sums = splat4(0.0f);  // four chains
+            EACH(l, LANES) sums = make4(sums.y, sums.z, sums.w, sums.x + QUAD_FLOAT(partial, l * SUMS, i));
+            QUAD_FLOAT(totals, 0, i) = sum4(sums);
+        }
+    }
+    BARRIER();
+
+    by_key = totals[quad];
+    products = totals[2 * QUADS];
+    const float key_norm = NORM != 0 ? rsqrt(products.y + NORM_EPSILON) : 1.0f;
+    const int own = 2 * K + 4 * quad;
+    float4 written = make4(qkv[own], qkv[own + 1], qkv[own + 2], qkv[own + 3]);
+    if (HAS(beta)) written = strength * (written - key_norm * by_key);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        const int i = r * LANES + lane;
+        if (i < K) ST_QUAD(state, (unit * K + i) * V + column, V - column, fma(splat4(qkv[K + i] * key_norm), written, s[r]));
+    }
+    if (lane == 0) {
+        by_query = (products.z * key_norm) * written + totals[QUADS + quad];
+        const float factor = NORM != 0 ? p.scale * rsqrt(products.x + NORM_EPSILON) : p.scale;
+        ST_QUAD(result, unit * V + column, V - column, factor * by_query);
+    }
+
+    if (HAS(journal)) {
+        if (lane == 0) ST_QUAD(journal, slot + JOURNAL_WRITTEN + head * V + column, V - column, written);
+        EACH(n, CEIL_DIV(K, GROUP)) {
+            const int i = n * GROUP + LOCAL_ID;
+            if (i < K && owns_key) ST(journal, slot + key_head * K + i, qkv[K + i] * key_norm);
+            if (i < K && GATES > 1 && first_column == 0) ST(journal, slot + JOURNAL_GATES + head * GATES + i, LD(g, unit * GATES + i));
+        }
+    }
+}

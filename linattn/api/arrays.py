@@ -1,0 +1,155 @@
+"""Arrays on a device, and the host data that may stand in for them."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.errors import InputError
+from linattn.runtime.buffers import Buffer
+from linattn.runtime.device import Device
+from linattn.runtime.selection import Backend, device, resolve
+
+if TYPE_CHECKING:
+    import torch
+
+    from linattn.runtime.queues import QueueRuntime
+
+_INT32 = np.iinfo(np.int32)
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Array:
+    """An array in a device's memory, from `linattn.asarray` or `linattn.run`."""
+
+    __slots__ = ("_buffer", "device", "dtype", "shape")
+
+    def __init__(self, device: Device, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.device = device
+        self.shape = shape
+        self.dtype = dtype
+        self._buffer = buffer
+
+    def __repr__(self) -> str:
+        return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device.spec!r})"
+
+    def numpy(self) -> np.ndarray:
+        """A host copy, made once the work that writes this array has ended."""
+        return self.device.runtime.read(self._buffer, self.shape, self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise InputError("an Array is in device memory, so NumPy cannot take it without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __copy__(self) -> Array:
+        """Independent of this one, which `write` and replays change in place."""
+        return Array(self.device, self.device.runtime.upload(self.numpy()), self.shape, self.dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Array:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("an Array is in device memory, so it cannot be pickled: use its numpy()")
+
+    def write(self, values: Any) -> None:
+        """Replaces the contents with host data of the same shape and type, after the queued work."""
+        host = to_host("values", values)
+        if (host.shape, host.dtype) != (self.shape, self.dtype):
+            raise InputError(
+                f"values is {host.dtype} {list(host.shape)}; expected {self.dtype} {list(self.shape)}"
+            )
+        self.device.runtime.write(self._buffer, host)
+
+
+def is_pyopencl(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("pyopencl.array"), "Array", ()))
+
+
+def queue_runtime(name: str, target: Device) -> QueueRuntime:
+    """The runtime of a device that is given the pyopencl array `name`."""
+    if not hasattr(target.runtime, "adopt"):
+        raise InputError(
+            f"{name} is a pyopencl array and the call is on {target.spec}: pass the array's queue as backend"
+        )
+    return cast("QueueRuntime", target.runtime)
+
+
+def _from_foreign(name: str, value: Any) -> np.ndarray:
+    if is_pyopencl(value):
+        if value.queue is None or not value.flags.forc:
+            raise InputError(f"{name} is read by the host, so expected a contiguous array with a queue")
+        return value.get()
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if value.device.type != "cpu":
+            raise InputError(f"{name} is a tensor on {value.device}; expected one on the CPU")
+        if value.dtype == torch.bfloat16:
+            return value.detach().view(torch.int16).numpy().view(dtypes.BFLOAT16)
+        return value.numpy(force=True)
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
+def to_tensor(array: np.ndarray) -> torch.Tensor:
+    """A PyTorch tensor that shares the array's memory."""
+    import torch
+
+    if array.dtype == dtypes.BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_host(name: str, value: Any, saturate: bool = False) -> np.ndarray:
+    """`value` as a contiguous array of a type that kernels read. It is copied only if it must be.
+
+    Wide types become 32 bits. With `saturate` finite values out of range are clipped, which suits masks.
+    """
+    if type(value) is not np.ndarray:
+        try:
+            value = _from_foreign(name, value)
+        except InputError:
+            raise
+        except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            raise InputError(
+                f"{name} is a {type(value).__name__} that is not a host array: {error}"
+            ) from error
+    dtype = value.dtype
+    if dtype not in dtypes.CODES:
+        dtype = dtype.newbyteorder("=")
+        if dtype == np.float64:
+            dtype = dtypes.FLOAT32
+            if saturate:
+                value = np.where(np.isinf(value), value, np.clip(value, -_LARGEST, _LARGEST))
+        elif dtype.kind in "iu" and dtype not in dtypes.CODES:
+            own = np.iinfo(dtype)
+            clipped = np.clip(value, max(own.min, _INT32.min), min(own.max, _INT32.max))
+            if not saturate and not np.array_equal(clipped, value):
+                raise InputError(f"{name} holds integers outside the range of int32")
+            value, dtype = clipped, dtypes.INT32
+        elif dtype not in dtypes.CODES:
+            raise InputError(
+                f"{name} has type {dtype}; expected float32, float16, bfloat16, an integer or bool"
+            )
+    if value.size > dtypes.MAX_ELEMENTS:
+        raise InputError(f"{name} has {value.size} elements; the limit is {dtypes.MAX_ELEMENTS}")
+    return np.asarray(value, dtype, order="C")
+
+
+def asarray(x: Any, backend: Backend = "auto") -> Array:
+    """Copies `x` to a device. An `Array` that is already there is returned as it is.
+
+    A pyopencl array on the device's queue is not copied either: the result shares its memory.
+    """
+    if isinstance(x, Array) and (backend == "auto" or device(backend).runtime is x.device.runtime):
+        return x
+    is_lent = is_pyopencl(x)
+    target = resolve(backend, x.queue if is_lent else None)
+    if is_lent and hasattr(target.runtime, "adopt"):
+        return Array(target, queue_runtime("x", target).adopt("x", x), x.shape, x.dtype)
+    host = to_host("x", x)
+    return Array(target, target.runtime.upload(host), host.shape, host.dtype)

@@ -1,0 +1,1 @@
+"""Where states keep their sequences: slots, pages and the spill file. It launches no kernel."""

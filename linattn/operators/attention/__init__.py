@@ -1,0 +1,3 @@
+"""Softmax attention and its stages."""
+
+from linattn.operators.attention import op, stages  # noqa: F401

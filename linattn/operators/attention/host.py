@@ -1,0 +1,147 @@
+"""The NumPy forms of the attention kernels. They read the same tables and pages as a device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.memory.page_format import PAGE, SMALLEST_RANGE, PageFormat, decode, encode, padded, page_count
+from linattn.operators.attention.reference import NO_SCORE, finish, mask_bias
+
+_TYPES = {code: dtype for dtype, code in dtypes.CODES.items()}
+_BLOCK_PAGES = 16
+
+
+def _page(a: Any, page: int, padding: bool = False) -> dict[str, np.ndarray]:
+    layout = PageFormat(a.kv_heads, a.D, a.DV, _TYPES[a.K_TYPE], _TYPES[a.V_TYPE])
+    return layout.views(getattr(a, f"segment{page & 7}")[page & ~7 :].view(np.uint8), padding)
+
+
+def _rows(flat: np.ndarray, first: int, count: int, *shape: int) -> np.ndarray:
+    size = int(np.prod(shape))
+    return flat[first * size : (first + count) * size].reshape(count, *shape)
+
+
+def kv_cache_update(a: Any) -> None:
+    if a.step < 0:
+        a.step = a.counter[1] = int(a.counter[0])
+    for token, count, page, slot in _rows(a.pages, 0, a.runs, 4).tolist():
+        views, first = _page(a, page, padding=True), slot + a.step * count
+        for name, flat, width in (("k", a.k, a.D), ("v", a.v, a.DV)):
+            for part, rows in encode(
+                name, _rows(flat, token, count, a.kv_heads, width), views[name].dtype
+            ).items():
+                views[part][first : first + count] = 0
+                views[part][first : first + count, :, : rows.shape[-1]] = rows
+
+
+def kv_cache_read(a: Any) -> None:
+    for token, count, page, slot in _rows(a.pages, 0, a.runs, 4).tolist():
+        views = _page(a, page)
+        _rows(a.k, token, count, a.kv_heads, a.D)[:] = views["k"][slot : slot + count]
+        _rows(a.v, token, count, a.kv_heads, a.DV)[:] = views["v"][slot : slot + count]
+
+
+def _partial(a: Any, rows: int) -> np.ndarray:
+    return _rows(a.partial, 0, rows, padded(a.DV) + 4)
+
+
+def _store_result(a: Any, rows: np.ndarray, top: np.ndarray, total: np.ndarray, acc: np.ndarray) -> None:
+    sinks = None if a.sinks is None else a.sinks[rows % (a.kv_heads * a.share)]
+    _rows(a.result, 0, int(rows.max()) + 1, a.DV)[rows] = finish(top, total, acc, sinks)
+
+
+def _keys_and_values(a: Any, page_list: int, first: int, end: int) -> list[np.ndarray]:
+    """[heads, keys, width] each, from a key that starts a page."""
+    pages = [_page(a, int(a.pages[page_list + index])) for index in range(first // PAGE, page_count(end))]
+    joined = [np.concatenate([decode(name, page) for page in pages])[: end - first] for name in "kv"]
+    return [x.astype(np.float64).swapaxes(0, 1) for x in joined]
+
+
+def _fold_tile(a: Any, tile: list[int]) -> None:
+    sequence, first_row, count, queries, added, token, mask_start, _ = tile
+    past, first_key, end_key, page_list = a.pages[4 * sequence : 4 * sequence + 4].tolist()
+    past += a.step * added
+    query, member = np.divmod(np.arange(first_row, first_row + count), a.share)
+    heads = np.arange(a.kv_heads)[:, None] * a.share + member
+    rows = (token + query) * a.kv_heads * a.share + heads
+    last = query + past + added - queries
+    end_key = min(end_key, past + added)
+    if a.window:
+        first_key = max(first_key, (int(last[0]) + 1 - a.window) // PAGE * PAGE)
+        end_key = min(end_key, int(last[-1]) + 1)
+
+    q = _rows(a.q, 0, int(rows.max()) + 1, a.D)[rows].astype(np.float32)
+    if a.Q_INT8:
+        size = np.abs(q).max(axis=-1, keepdims=True)
+        q = np.rint(q * (127 / np.maximum(size, SMALLEST_RANGE))).astype(np.float64) * (size / 127)
+    stats = padded(a.DV)
+    top, total, acc = np.full(rows.shape, NO_SCORE), np.zeros(rows.shape), np.zeros((*rows.shape, a.DV))
+    if a.resume:
+        held = _partial(a, int(rows.max()) + 1)[rows].astype(np.float64)
+        top, total, acc = held[..., stats], held[..., stats + 1], held[..., : a.DV]
+
+    for first in range(first_key, end_key, _BLOCK_PAGES * PAGE):
+        keys = np.arange(first, min(end_key, first + _BLOCK_PAGES * PAGE))
+        k, v = _keys_and_values(a, page_list, first, first + keys.size)
+        bias = np.zeros((*rows.shape, keys.size))
+        if a.mask is not None:
+            columns = keys - past * a.mask_new
+            starts = mask_start + heads * a.mask_head + query * a.mask_query
+            bias[..., columns >= 0] = mask_bias(a.mask[starts[..., None] + columns[columns >= 0]])
+        if a.window:
+            behind = last[:, None] - keys
+            bias[:, (behind < 0) | (behind >= a.window)] = -np.inf
+        hidden = bias == -np.inf
+        v[hidden.all(axis=1)] = 0
+        scores = q @ k.swapaxes(1, 2) * a.scale
+        if a.softcap:
+            scores = a.softcap * np.tanh(scores / a.softcap)
+        scores = np.where(hidden, -np.inf, scores + bias)
+        peak = np.maximum(top, scores.max(axis=-1))
+        kept, weights = np.exp(top - peak), np.exp(scores - peak[..., None])
+        top, total, acc = peak, total * kept + weights.sum(axis=-1), acc * kept[..., None] + weights @ v
+
+    if a.direct:
+        _store_result(a, rows, top, total, acc)
+    else:
+        partial = _partial(a, int(rows.max()) + 1)
+        # The sums follow `top` as it is stored.
+        stored = top.astype(np.float32)
+        shift = np.exp(np.where(np.abs(top - stored) < 1, top - stored, 0))
+        partial[rows, : a.DV], partial[rows, a.DV : stats] = acc * shift[..., None], 0
+        partial[rows, stats], partial[rows, stats + 1] = stored, total * shift
+
+
+def kblock_softmax(a: Any) -> None:
+    if a.splits > 1:
+        raise NotImplementedError("how keys are dealt to splits is each kernel's own choice")
+    if a.step < 0:
+        a.step = int(a.counter[1])
+        a.counter[0] = a.step + 1
+    for tile in _rows(a.tiles, 0, a.groups // a.kv_heads, 8).tolist():
+        _fold_tile(a, tile)
+
+
+def attention_combine(a: Any) -> None:
+    stats = padded(a.DV)
+    partial = _rows(a.partial, 0, a.rows, a.splits, stats + 4).astype(np.float64)
+    top = partial[..., stats].max(axis=1)
+    merged = np.einsum("rs,rsi->ri", np.exp(partial[..., stats] - top[:, None]), partial)
+    _store_result(a, np.arange(a.rows), top, merged[:, stats + 1], merged[:, : a.DV])
+
+
+def softmax_rows(a: Any) -> None:
+    stats = padded(a.DV)
+    rows = a.items // (stats + 4)
+    partial = _partial(a, rows)
+    if a.PACK:
+        partial[:] = 0
+    for outside, inside in (
+        (_rows(a.sums, 0, rows, a.DV), partial[:, : a.DV]),
+        (a.tops[:rows], partial[:, stats]),
+        (a.totals[:rows], partial[:, stats + 1]),
+    ):
+        np.copyto(*((inside, outside) if a.PACK else (outside, inside)))

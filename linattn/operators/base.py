@@ -1,0 +1,259 @@
+"""How an op describes itself, checks a call and hands the executor a plan."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.errors import InputError
+from linattn.operators.slabs import Sequences
+from linattn.runtime.buffers import Buffer
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Graph, Ref
+from linattn.runtime.program import Plan
+
+# Every op, by name.
+OPS: dict[str, Op] = {}
+
+REQUIRED: Any = object()
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Input:
+    """`shape` names the axes, as "B,T,Hk,K"; alternatives of other ranks follow after " or "."""
+
+    shape: str
+    about: str
+    optional: bool = False
+    types: tuple[np.dtype, ...] = dtypes.FLOATS
+
+
+CU_SEQLENS = Input(
+    "S+1",
+    "offsets of S sequences laid end to end, with B = 1",
+    optional=True,
+    types=(dtypes.INT32, dtypes.INT8, dtypes.UINT8),
+)
+
+
+@dataclass(frozen=True)
+class Param:
+    """`kind` is bool, int (1 or more), float (finite) or a tuple of the values allowed."""
+
+    kind: Any
+    default: Any
+    about: str
+
+    def check(self, name: str, value: Any) -> Any:
+        if value is None and self.default is None:
+            return None
+        is_bool = isinstance(value, bool | np.bool_)
+        if self.kind is bool:
+            valid, expected = is_bool, "True or False"
+        elif self.kind is int:
+            valid = isinstance(value, numbers.Integral) and not is_bool and 1 <= int(value) < 2**31
+            expected = "a positive integer below 2^31"
+        elif self.kind is float:
+            valid = isinstance(value, numbers.Real) and not is_bool and abs(float(value)) < 3e38
+            expected = "a finite number"
+        else:
+            valid = isinstance(value, str | numbers.Integral) and not is_bool and value in self.kind
+            expected = "one of " + ", ".join(map(repr, self.kind))
+        if not valid:
+            raise InputError(f"{name} is {value!r}; expected {expected}")
+        return value if isinstance(self.kind, tuple) else self.kind(value)
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op. `plan` checks a request and plans it; `reference` is the same maths in float64.
+
+    `reference` takes the inputs and the parameters other than `mode` as keywords, and returns the
+    outputs by name. `state` is the class that `run(..., state=)` accepts, if any.
+    """
+
+    name: str
+    about: str
+    inputs: Mapping[str, Input]
+    outputs: Mapping[str, str]
+    params: Mapping[str, Param]
+    plan: Callable[[Request], Call]
+    reference: Callable[..., dict[str, np.ndarray]]
+    state: type | None = None
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
+    def describe(self) -> dict[str, Any]:
+        def axes(shape: str) -> str:
+            return " or ".join(f"[{option}]" for option in shape.split(" or "))
+
+        return {
+            "description": self.about,
+            "inputs": {
+                name: {"shape": axes(given.shape), "required": not given.optional, "description": given.about}
+                for name, given in self.inputs.items()
+            },
+            "outputs": {name: {"shape": axes(shape)} for name, shape in self.outputs.items()},
+            "parameters": {
+                name: {
+                    "default": None if param.default is REQUIRED else param.default,
+                    "required": param.default is REQUIRED,
+                    "description": param.about,
+                }
+                for name, param in self.params.items()
+            },
+        }
+
+
+def _refuse_unknown(op: Op, what: str, given: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    for name in given:
+        if name not in known:
+            raise InputError(
+                f"{op.name} has no {what} {name!r}; its {what}s are {', '.join(known) or 'none'}"
+            )
+
+
+class Request:
+    """One call's signature, with its names, types and parameters checked. Ops check the shapes."""
+
+    def __init__(
+        self,
+        op: Op,
+        device: Device,
+        specs: Mapping[str, Spec],
+        params: Mapping[str, Any],
+        offsets: np.ndarray | None,
+        stateful: bool,
+    ) -> None:
+        self.op = op
+        self.device = device
+        self.specs = specs
+        self.stateful = stateful
+        self.dims: dict[str, int] = {}  # axis sizes, as `match` finds them
+        self._offsets = offsets
+        _refuse_unknown(op, "input", specs, op.inputs)
+        _refuse_unknown(op, "parameter", params, op.params)
+        for name, declared in op.inputs.items():
+            if name not in specs and not declared.optional:
+                raise InputError(f"{op.name} needs the input {name} [{declared.shape}]")
+            if name in specs and specs[name].dtype not in declared.types:
+                expected = ", ".join(map(str, declared.types))
+                raise InputError(f"{name} has type {specs[name].dtype}; expected one of {expected}")
+        self.params: dict[str, Any] = {}
+        for name, param in op.params.items():
+            if name not in params and param.default is REQUIRED:
+                raise InputError(f"{op.name} needs the parameter {name}: {param.about}")
+            self.params[name] = param.check(name, params.get(name, param.default))
+
+    def match(self, name: str, shape: str | None = None) -> None:
+        """Holds an input, if given, to its declared axes or to `shape`. New axis names join `dims`."""
+        if name not in self.specs:
+            return
+        actual = self.specs[name].shape
+        options = [option.split(",") for option in (shape or self.op.inputs[name].shape).split(" or ")]
+        for axes in options:
+            dims = dict(self.dims)
+            if len(axes) == len(actual) and all(
+                size == (int(axis) if axis.isdecimal() else dims.setdefault(axis, size))
+                for axis, size in zip(axes, actual, strict=True)
+            ):
+                self.dims.update(dims)
+                return
+        expected = " or ".join(
+            "[" + ", ".join(f"{axis}={self.dims[axis]}" if axis in self.dims else axis for axis in axes) + "]"
+            for axes in options
+        )
+        raise InputError(f"{name} has shape {list(actual)}; expected {expected}")
+
+    def within(self, axis: str, source: str, low: int, high: int = dtypes.MAX_ELEMENTS) -> int:
+        """The size of an axis, which was read from the argument `source` and must be in a range."""
+        size = self.dims[axis]
+        if not low <= size <= high:
+            allowed = f"at least {low}" if high == dtypes.MAX_ELEMENTS else f"{low} to {high}"
+            raise InputError(f"{source} has {axis}={size}; expected {allowed}")
+        return size
+
+    def multiple(self, axis: str, source: str, of: str) -> None:
+        if self.dims[axis] % self.dims[of]:
+            raise InputError(
+                f"{source} has {axis}={self.dims[axis]} heads; expected a multiple of {of}={self.dims[of]}"
+            )
+
+    def offsets(self, batch: int, tokens: int) -> tuple[int, ...]:
+        """Where each sequence starts among the call's B*T tokens, and where the last one ends."""
+        if self._offsets is None:
+            return tuple(row * tokens for row in range(batch + 1))
+        offsets = self._offsets
+        if offsets.ndim != 1 or offsets.size < 2:
+            raise InputError(f"cu_seqlens has shape {list(offsets.shape)}; expected [S+1] with S at least 1")
+        if batch != 1:
+            raise InputError(f"cu_seqlens is given with B={batch}; packed sequences need B=1")
+        if offsets[0] != 0 or offsets[-1] != tokens:
+            raise InputError(f"cu_seqlens runs from {offsets[0]} to {offsets[-1]}; expected 0 to T={tokens}")
+        if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
+            at = falls[0]
+            raise InputError(
+                f"cu_seqlens falls from {offsets[at]} to {offsets[at + 1]}; it must never decrease"
+            )
+        return tuple(offsets.tolist())
+
+    def sequences(self, source: str) -> Sequences:
+        """The sequences of the input `source`, whose B and T are known. Their number becomes S."""
+        offsets = self.offsets(self.within("B", source, 1), self.dims["T"])
+        self.dims["S"] = len(offsets) - 1
+        return Sequences(offsets)
+
+    def shape(self, axes: str) -> tuple[int, ...]:
+        return tuple(self.dims[axis] for axis in axes.split(","))
+
+
+def refs(specs: Mapping[str, Spec], prefix: str = "") -> dict[str, Ref]:
+    """A graph's externals for these arrays."""
+    return {name: Ref(prefix + name, spec.dtype, spec.size) for name, spec in specs.items()}
+
+
+# The buffer of an output goes by its name behind this prefix, since an input can have the same name.
+OUTPUT = "output:"
+
+
+class Call:
+    """A planned call, cached by signature. Ops that take a state override `execute`."""
+
+    def __init__(self, device: Device, outputs: Mapping[str, Spec], graph: Graph | None = None) -> None:
+        for name, spec in outputs.items():
+            if spec.size > dtypes.MAX_ELEMENTS:
+                raise InputError(
+                    f"{name} would have {spec.size} elements; the limit is {dtypes.MAX_ELEMENTS}"
+                )
+        self.device = device
+        self.outputs = [(name, OUTPUT + name, *spec, spec.nbytes) for name, spec in outputs.items()]
+        self._plan = None if graph is None else Plan(graph)
+
+    def execute(self, buffers: dict[str, Buffer], state: Any) -> None:
+        """Queues the launches on the inputs' and outputs' buffers.
+
+        An override replaces `state._data` and never changes the old record, which the caller puts
+        back if anything raises. It may add names to `buffers`.
+        """
+        assert self._plan is not None
+        self.device.runtime.launch(self._plan, buffers)

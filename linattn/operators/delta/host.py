@@ -1,0 +1,117 @@
+"""The delta rule's kernels in NumPy: each finds its spans in the flat buffers and calls the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from linattn.operators.delta import reference as delta
+from linattn.operators.delta import stage_reference as chunks
+from linattn.operators.journal import host_slots
+from linattn.operators.reference import exact
+from linattn.operators.slabs import Span, host_row, host_tokens, read_spans
+
+
+def _state(a: Any, span: Span, *shape: int) -> np.ndarray:
+    source = a.initial if a.fresh and not span.before else a.state
+    return np.zeros((1, *shape)) if source is None else host_row(source, span, *shape)
+
+
+def l2_norm(a: Any) -> None:
+    span = Span(0, a.items // a.heads, 0, 0, 0, 0)
+    x = host_tokens(a.x, span, a.heads, a.width, stride=a.x_stride)
+    host_tokens(a.result, span, a.heads, a.width)[:] = delta.l2_norm(x)["out"]
+
+
+def delta_recurrent(a: Any) -> None:
+    for span in read_spans(a):
+        source = span._replace(first=span.chunk * a.padded_chunk) if a.padded_chunk else span
+        q, k = (host_tokens(x, source, a.key_heads, a.K, stride=a.key_stride) for x in (a.q, a.k))
+        v = host_tokens(a.v, source, a.heads, a.V, stride=a.value_stride)
+        g = host_tokens(a.g, span, a.heads, a.GATES, stride=a.gate_stride)
+        start = _state(a, span, a.heads, a.K, a.V)
+        out, written, state = delta.recurrence(
+            k if q is None else q, k, v, g, host_tokens(a.beta, span, a.heads), start
+        )
+        host_row(a.state, span, a.heads, a.K, a.V)[:] = state
+        if a.result is not None:
+            host_tokens(a.result, span, a.heads, a.V)[:] = a.scale * out
+        if a.journal is not None and span.length:
+            parts = (k, written, np.zeros(v.shape[:3]) if g is None else g)
+            rows = np.concatenate([exact(part).reshape(span.length, -1) for part in parts], axis=1)
+            ring, slots = host_slots(a, span)
+            ring[slots, : rows.shape[1]] = rows
+
+
+class _Chunk:
+    """One span of a chunk stage's buffers, shaped as the reference takes them."""
+
+    def __init__(self, a: Any, span: Span) -> None:
+        self._a, self._span = a, span
+
+    def __getitem__(self, name: str) -> Any:
+        a, span = self._a, self._span
+        buffer = getattr(a, name, None)
+        if name in ("q", "k"):
+            return host_tokens(buffer, span, a.key_heads, a.key_width, stride=a.key_stride)
+        if name == "beta":
+            return host_tokens(buffer, span, a.heads)
+        widths = {"g": a.gates, "G": a.gates, "G_low": a.gates, "M": a.chunk, "P": a.chunk, "Wk": a.key_width}
+        stride = a.value_stride if name == "v" else 0
+        return host_tokens(buffer, span, a.heads, widths.get(name, a.value_width), stride=stride)
+
+    @property
+    def G(self) -> np.ndarray:
+        return exact(self["G"]) + (0 if self["G_low"] is None else self["G_low"])
+
+    @property
+    def S(self) -> np.ndarray:
+        return _state(self._a, self._span, self._a.heads, self._a.key_width, self._a.value_width)
+
+
+def _chunks(a: Any) -> Iterator[_Chunk]:
+    return (_Chunk(a, span) for span in read_spans(a))
+
+
+def chunk_g_cumsum(a: Any) -> None:
+    for c in _chunks(a):
+        c["G"][:] = G = chunks.chunk_g_cumsum(np.zeros(c["G"].shape) if a.g is None else c["g"], a.chunk)["G"]
+        if a.G_low is not None:
+            c["G_low"][:] = G - c["G"]
+
+
+def chunk_neumann(a: Any) -> None:
+    for c in _chunks(a):
+        beta = np.zeros(c.G.shape[:3]) if a.beta is None else c["beta"]
+        c["M"][:] = chunks.chunk_neumann(c["k"], beta, c.G, a.chunk)["M"]
+
+
+def chunk_correct_v(a: Any) -> None:
+    for c in _chunks(a):
+        beta = np.ones(c.G.shape[:3]) if a.beta is None else c["beta"]
+        result = chunks.chunk_correct_v(c["M"], c["k"], c["v"], beta, c.G)
+        c["U"][:], c["Wk"][:] = result["U"], 0 if a.beta is None else result["Wk"]
+
+
+def chunk_qk(a: Any) -> None:
+    for c in _chunks(a):
+        c["P"][:] = chunks.chunk_qk(c["q"], c["k"], c.G, a.scale, a.chunk)["P"]
+
+
+def chunk_vnew(a: Any) -> None:
+    for c in _chunks(a):
+        c["Vn"][:] = chunks.chunk_vnew(c["U"], c["Wk"], c.S)["Vn"]
+
+
+def chunk_output(a: Any) -> None:
+    for c in _chunks(a):
+        c["result"][:] = chunks.chunk_output(c["q"], c.G, c.S, c["P"], c["Vn"], a.scale)["out"]
+
+
+def chunk_state_update(a: Any) -> None:
+    for span in read_spans(a):
+        c = _Chunk(a, span)
+        state = chunks.chunk_state_update(c["k"], c.G, c.S, c["Vn"])["S"]
+        host_row(a.state, span, *state.shape[1:])[:] = state

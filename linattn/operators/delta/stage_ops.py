@@ -1,0 +1,154 @@
+"""The norm and the chunk stages as ops of their own."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from linattn import dtypes
+from linattn.errors import InputError
+from linattn.operators.base import OUTPUT, Call, Input, Op, Param, Request, Spec, refs
+from linattn.operators.delta import reference as delta
+from linattn.operators.delta import stage_reference as chunks
+from linattn.operators.delta import staged
+from linattn.operators.delta.ops import MAX_HEAD, SCALE, TOKEN_INPUTS
+from linattn.operators.slabs import Cost
+from linattn.runtime.graph import Graph
+from linattn.runtime.kernel import Kernel
+
+_MAX_CHUNK = 128
+_ARRAYS = TOKEN_INPUTS | {
+    "g": Input("B,T,Hv or B,T,Hv,K", "log decays; those below -128 count as -128"),
+    "beta": Input("B,T,Hv", "write strengths"),
+    "G": Input("B,T,Hv or B,T,Hv,K", "the running sum of g within each chunk"),
+    "M": Input("B,T,Hv,C", "each token's row of its chunk's (I - A)^-1"),
+    "P": Input("B,T,Hv,C", "each token's row of its chunk's decayed scores"),
+    "U": Input("B,T,Hv,V", "M (beta v)"),
+    "Wk": Input("B,T,Hv,K", "M (beta k exp G)"),
+    "Vn": Input("B,T,Hv,V", "what each token writes"),
+    "S": Input("B,Hv,K,V", "the state before the chunk"),
+    "out": Input("B,T,Hv,V", "the output"),
+}
+_PARAMS = {"chunk_size": Param(int, staged.CHUNK, f"C, up to {_MAX_CHUNK}"), "scale": SCALE}
+
+
+def _l2_norm(request: Request) -> Call:
+    request.match("x")
+    heads, width = request.within("H", "x", 1), request.within("K", "x", 1, MAX_HEAD)
+    graph, outputs, stride = Graph(request.device), {"out": request.specs["x"]}, heads * width
+    x, result = refs(request.specs)["x"], refs(outputs, OUTPUT)["out"]
+    for slab in request.sequences("x").slabs(graph, Cost(stride, 0, 4.0 * stride, max_tokens=2**16)):
+        staged.add_l2_norm(
+            graph, slab.tokens(x, stride), stride, slab.size, heads, width, slab.tokens(result, stride)
+        )
+    return Call(request.device, outputs, graph)
+
+
+def _match(request: Request) -> None:
+    """Checks a stage's inputs, and gives a size to the axes that it lacks."""
+    dims, specs = request.dims, request.specs
+    limits = {
+        "Hk": dtypes.MAX_ELEMENTS,
+        "Hv": dtypes.MAX_ELEMENTS,
+        "K": MAX_HEAD,
+        "V": MAX_HEAD,
+        "C": _MAX_CHUNK,
+    }
+    if "chunk_size" in request.params:
+        dims["C"] = request.params["chunk_size"]
+        request.within("C", "chunk_size", 1, _MAX_CHUNK)
+    for name in request.op.inputs:
+        request.match(name)
+        for axis in limits.keys() & dims.keys():
+            request.within(axis, name, 1, limits[axis])
+    if "S" in specs:  # one chunk
+        request.within("T", next(iter(request.op.inputs)), 0, dims.get("C", _MAX_CHUNK))
+    for axis, size in {"Hk": dims["Hv"], "K": 1, "V": 1, "C": max(dims["T"], 1)}.items():
+        dims.setdefault(axis, size)
+    if dims["Hv"] % dims["Hk"]:
+        raise InputError(f"G has Hv={dims['Hv']} heads; expected a multiple of Hk={dims['Hk']}")
+
+
+def _stage(kernel: Kernel, request: Request) -> Call:
+    _match(request)
+    dims, specs = request.dims, request.specs
+    first = next(iter(request.op.inputs))
+    outputs = {
+        name: Spec(
+            specs["g"].shape if name == "G" else request.shape(axes),
+            specs[first].dtype if name == "out" else dtypes.FLOAT32,
+        )
+        for name, axes in request.op.outputs.items()
+    }
+    gates, scale = specs.get("G") or specs.get("g"), request.params.get("scale")
+    scalars: dict[str, Any] = {
+        "chunk": dims["C"],
+        "key_heads": dims["Hk"],
+        "heads": dims["Hv"],
+        "key_width": dims["K"],
+        "value_width": dims["V"],
+        "gates": math.prod(gates.shape[3:]) if gates else 1,
+        "key_stride": dims["Hk"] * dims["K"],
+        "value_stride": dims["Hv"] * dims["V"],
+        "fresh": True,
+        "scale": dims["K"] ** -0.5 if scale is None else scale,
+    }
+    widest, state = dims["Hv"] * max(dims["K"], dims["V"], dims["C"]), dims["Hv"] * dims["K"] * dims["V"]
+    graph = Graph(request.device)
+    for slab in request.sequences(first).slabs(
+        graph, Cost(widest, state, 4.0 * widest * MAX_HEAD), dims["C"]
+    ):
+        given = dict(scalars)
+        for arrays, prefix, state_name in ((specs, "", "initial"), (outputs, OUTPUT, "state")):
+            for name, ref in refs(arrays, prefix).items():
+                if name == "S":
+                    given[state_name] = slab.rows(ref, state)
+                else:
+                    given["result" if name == "out" else name] = slab.tokens(
+                        ref, math.prod(arrays[name].shape[2:])
+                    )
+        staged.add_stage(graph, kernel, slab.chunks(dims["C"], empty=True), given)
+    return Call(request.device, outputs, graph)
+
+
+Op(
+    "l2_norm",
+    "x / sqrt(sum(x^2) + 1e-6) for each head.",
+    {"x": Input("B,T,H,K", "the input")},
+    {"out": "B,T,H,K"},
+    {},
+    _l2_norm,
+    delta.l2_norm,
+)
+
+for _kernel, _inputs, _outputs, _params, _about in (
+    (staged.G_CUMSUM, "g", "G", "chunk_size", "G, the running sum of g within each chunk."),
+    (
+        staged.NEUMANN,
+        "k beta G",
+        "M",
+        "chunk_size",
+        "M = (I - A)^-1 with A[i,j] = -beta_i (k_i.k_j) exp(G_i - G_j) for j < i, by substitution.",
+    ),
+    (staged.CORRECT_V, "M k v beta G", "U Wk", "", "U = M (beta v) and Wk = M (beta k exp G)."),
+    (staged.QK, "q k G", "P", "scale chunk_size", "P[i,j] = scale (q_i.k_j) exp(G_i - G_j) for j <= i."),
+    (staged.VNEW, "U Wk S", "Vn", "", "Vn = U - Wk S, for one chunk."),
+    (staged.OUTPUT, "q G S P Vn", "out", "scale", "out = scale (q exp G) S + P Vn, for one chunk."),
+    (
+        staged.STATE_UPDATE,
+        "k G S Vn",
+        "S",
+        "",
+        "S = exp(G_last) S + (k exp(G_last - G))^T Vn, for one chunk.",
+    ),
+):
+    Op(
+        _kernel.name,
+        _about,
+        {name: _ARRAYS[name] for name in _inputs.split()},
+        {name: _ARRAYS[name].shape for name in _outputs.split()},
+        {name: _PARAMS[name] for name in _params.split()},
+        functools.partial(_stage, _kernel),
+        getattr(chunks, _kernel.name),
+    )

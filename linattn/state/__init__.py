@@ -1,1 +1,0 @@
-"""What layers keep between calls, and the files it is saved in."""

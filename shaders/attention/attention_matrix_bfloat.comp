@@ -1,0 +1,96 @@
+// The Vulkan interface of kernels/attention/attention_matrix_bfloat.cl, written by tools/build_shaders.py.
+#version 450
+#include "../include/vulkan.glsl"
+
+layout(constant_id = 1) const int GROUP = 1;
+layout(constant_id = 2) const int SUBGROUP = 1;
+layout(constant_id = 3) const int TILE = 16;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int D = 1;
+layout(constant_id = 6) const int DV = 1;
+layout(constant_id = 7) const int K_TYPE = 1;
+layout(constant_id = 8) const int V_TYPE = 1;
+layout(constant_id = 9) const int Q_INT8 = 1;
+layout(constant_id = 10) const int ROWS = 1;
+layout(constant_id = 11) const int SOFTCAP = 1;
+layout(constant_id = 12) const int KEYS = 1;
+layout(constant_id = 13) const int ROW_TILES = 1;
+layout(constant_id = 14) const int BUFFERS = 1;
+layout(constant_id = 15) const int STAGED = 1;
+layout(constant_id = 16) const int LAYOUT = 1;
+layout(constant_id = 17) const int q_type = 1;
+layout(constant_id = 18) const int mask_type = 1;
+layout(constant_id = 19) const int sinks_type = 1;
+layout(constant_id = 20) const int tiles_type = 1;
+layout(constant_id = 21) const int pages_type = 1;
+layout(constant_id = 22) const int segment0_type = 1;
+layout(constant_id = 23) const int segment1_type = 1;
+layout(constant_id = 24) const int segment2_type = 1;
+layout(constant_id = 25) const int segment3_type = 1;
+layout(constant_id = 26) const int segment4_type = 1;
+layout(constant_id = 27) const int segment5_type = 1;
+layout(constant_id = 28) const int segment6_type = 1;
+layout(constant_id = 29) const int segment7_type = 1;
+layout(constant_id = 30) const int result_type = 1;
+layout(constant_id = 31) const int partial_type = 1;
+layout(constant_id = 32) const int counter_type = 1;
+layout(constant_id = 33) const int stage_length = 1;
+layout(constant_id = 34) const int sources_length = 1;
+layout(constant_id = 35) const int row_list_length = 1;
+layout(constant_id = 36) const int query_sizes_length = 1;
+layout(constant_id = 37) const int operand_tiles_length = 1;
+layout(push_constant) uniform Scalars {
+    int groups;
+    int q_at;
+    int mask_at;
+    int sinks_at;
+    int tiles_at;
+    int pages_at;
+    int segment0_at;
+    int segment1_at;
+    int segment2_at;
+    int segment3_at;
+    int segment4_at;
+    int segment5_at;
+    int segment6_at;
+    int segment7_at;
+    int result_at;
+    int partial_at;
+    int counter_at;
+    int kv_heads;
+    int share;
+    int step;
+    int splits;
+    int resume;
+    int direct;
+    int window;
+    int mask_head;
+    int mask_query;
+    int mask_new;
+    float scale;
+    float softcap;
+} p;
+READS(0, q)
+READS(1, mask)
+READS(2, sinks)
+READS(3, tiles)
+READS(4, pages)
+READS(5, segment0)
+READS(6, segment1)
+READS(7, segment2)
+READS(8, segment3)
+READS(9, segment4)
+READS(10, segment5)
+READS(11, segment6)
+READS(12, segment7)
+WRITES(13, result)
+WRITES(14, partial)
+WRITES(15, counter)
+shared uint4 stage[stage_length];
+shared uint4 sources[sources_length];
+shared uint4 row_list[row_list_length];
+shared float query_sizes[query_sizes_length];
+shared uint4 operand_tiles[operand_tiles_length];
+
+#include "../../kernels/attention/attention_matrix_bfloat.cl"
+KERNEL_ENTRY

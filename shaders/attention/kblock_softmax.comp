@@ -1,0 +1,86 @@
+// The Vulkan interface of kernels/attention/kblock_softmax.cl, written by tools/build_shaders.py.
+#version 450
+#include "../include/vulkan.glsl"
+
+layout(constant_id = 1) const int GROUP = 1;
+layout(constant_id = 2) const int SUBGROUP = 1;
+layout(constant_id = 3) const int TILE = 16;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int D = 1;
+layout(constant_id = 6) const int DV = 1;
+layout(constant_id = 7) const int K_TYPE = 1;
+layout(constant_id = 8) const int V_TYPE = 1;
+layout(constant_id = 9) const int Q_INT8 = 1;
+layout(constant_id = 10) const int ROWS = 1;
+layout(constant_id = 11) const int q_type = 1;
+layout(constant_id = 12) const int mask_type = 1;
+layout(constant_id = 13) const int sinks_type = 1;
+layout(constant_id = 14) const int tiles_type = 1;
+layout(constant_id = 15) const int pages_type = 1;
+layout(constant_id = 16) const int segment0_type = 1;
+layout(constant_id = 17) const int segment1_type = 1;
+layout(constant_id = 18) const int segment2_type = 1;
+layout(constant_id = 19) const int segment3_type = 1;
+layout(constant_id = 20) const int segment4_type = 1;
+layout(constant_id = 21) const int segment5_type = 1;
+layout(constant_id = 22) const int segment6_type = 1;
+layout(constant_id = 23) const int segment7_type = 1;
+layout(constant_id = 24) const int result_type = 1;
+layout(constant_id = 25) const int partial_type = 1;
+layout(constant_id = 26) const int counter_type = 1;
+layout(constant_id = 27) const int queries_length = 1;
+layout(constant_id = 28) const int scores_length = 1;
+layout(constant_id = 29) const int weights_length = 1;
+layout(push_constant) uniform Scalars {
+    int groups;
+    int q_at;
+    int mask_at;
+    int sinks_at;
+    int tiles_at;
+    int pages_at;
+    int segment0_at;
+    int segment1_at;
+    int segment2_at;
+    int segment3_at;
+    int segment4_at;
+    int segment5_at;
+    int segment6_at;
+    int segment7_at;
+    int result_at;
+    int partial_at;
+    int counter_at;
+    int kv_heads;
+    int share;
+    int step;
+    int splits;
+    int resume;
+    int direct;
+    int window;
+    int mask_head;
+    int mask_query;
+    int mask_new;
+    float scale;
+    float softcap;
+} p;
+READS(0, q)
+READS(1, mask)
+READS(2, sinks)
+READS(3, tiles)
+READS(4, pages)
+READS(5, segment0)
+READS(6, segment1)
+READS(7, segment2)
+READS(8, segment3)
+READS(9, segment4)
+READS(10, segment5)
+READS(11, segment6)
+READS(12, segment7)
+WRITES(13, result)
+WRITES(14, partial)
+WRITES(15, counter)
+shared float4 queries[queries_length];
+shared float4 scores[scores_length];
+shared float4 weights[weights_length];
+
+#include "../../kernels/attention/kblock_softmax.cl"
+KERNEL_ENTRY

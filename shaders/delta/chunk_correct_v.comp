@@ -1,0 +1,49 @@
+// The Vulkan interface of kernels/delta/chunk_correct_v.cl, written by tools/build_shaders.py.
+#version 450
+#include "../include/vulkan.glsl"
+
+layout(constant_id = 1) const int GROUP = 1;
+layout(constant_id = 2) const int SUBGROUP = 1;
+layout(constant_id = 3) const int TILE = 16;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int spans_type = 1;
+layout(constant_id = 6) const int M_type = 1;
+layout(constant_id = 7) const int k_type = 1;
+layout(constant_id = 8) const int v_type = 1;
+layout(constant_id = 9) const int beta_type = 1;
+layout(constant_id = 10) const int G_type = 1;
+layout(constant_id = 11) const int U_type = 1;
+layout(constant_id = 12) const int Wk_type = 1;
+layout(push_constant) uniform Scalars {
+    int groups;
+    int spans_at;
+    int M_at;
+    int k_at;
+    int v_at;
+    int beta_at;
+    int G_at;
+    int U_at;
+    int Wk_at;
+    int items;
+    int chunk;
+    int key_heads;
+    int heads;
+    int key_width;
+    int value_width;
+    int gates;
+    int key_stride;
+    int value_stride;
+    int fresh;
+    float scale;
+} p;
+READS(0, spans)
+READS(1, M)
+READS(2, k)
+READS(3, v)
+READS(4, beta)
+READS(5, G)
+WRITES(6, U)
+WRITES(7, Wk)
+
+#include "../../kernels/delta/chunk_correct_v.cl"
+KERNEL_ENTRY

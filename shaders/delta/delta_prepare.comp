@@ -1,0 +1,65 @@
+// The Vulkan interface of kernels/delta/delta_prepare.cl, written by tools/build_shaders.py.
+#version 450
+#include "../include/vulkan.glsl"
+
+layout(constant_id = 1) const int GROUP = 1;
+layout(constant_id = 2) const int SUBGROUP = 1;
+layout(constant_id = 3) const int TILE = 16;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int W = 1;
+layout(constant_id = 6) const int GATED = 1;
+layout(constant_id = 7) const int CHANNELS_FIRST = 1;
+layout(constant_id = 8) const int ALIGNED = 1;
+layout(constant_id = 9) const int K = 1;
+layout(constant_id = 10) const int V = 1;
+layout(constant_id = 11) const int KP = 1;
+layout(constant_id = 12) const int VP = 1;
+layout(constant_id = 13) const int NORM = 1;
+layout(constant_id = 14) const int CHUNK = 1;
+layout(constant_id = 15) const int LANES = 1;
+layout(constant_id = 16) const int RUN = 1;
+layout(constant_id = 17) const int x_type = 1;
+layout(constant_id = 18) const int conv_state_type = 1;
+layout(constant_id = 19) const int conv_weight_type = 1;
+layout(constant_id = 20) const int conv_bias_type = 1;
+layout(constant_id = 21) const int k_type = 1;
+layout(constant_id = 22) const int v_type = 1;
+layout(constant_id = 23) const int spans_type = 1;
+layout(constant_id = 24) const int prepared_type = 1;
+layout(constant_id = 25) const int factors_type = 1;
+layout(constant_id = 26) const int next_state_type = 1;
+layout(constant_id = 27) const int partial_length = 1;
+layout(constant_id = 28) const int multipliers_length = 1;
+layout(push_constant) uniform Scalars {
+    int groups;
+    int x_at;
+    int conv_state_at;
+    int conv_weight_at;
+    int conv_bias_at;
+    int k_at;
+    int v_at;
+    int spans_at;
+    int prepared_at;
+    int factors_at;
+    int next_state_at;
+    int channels;
+    int lead;
+    int tokens;
+    int key_heads;
+    int heads;
+} p;
+READS(0, x)
+READS(1, conv_state)
+READS(2, conv_weight)
+READS(3, conv_bias)
+READS(4, k)
+READS(5, v)
+READS(6, spans)
+WRITES(7, prepared)
+WRITES(8, factors)
+WRITES(9, next_state)
+shared float2 partial[partial_length];
+shared float multipliers[multipliers_length];
+
+#include "../../kernels/delta/delta_prepare.cl"
+KERNEL_ENTRY

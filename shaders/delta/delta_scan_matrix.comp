@@ -1,0 +1,69 @@
+// The Vulkan interface of kernels/delta/delta_scan_matrix.cl, written by tools/build_shaders.py.
+#version 450
+#include "../include/vulkan.glsl"
+
+layout(constant_id = 1) const int GROUP = 1;
+layout(constant_id = 2) const int SUBGROUP = 1;
+layout(constant_id = 3) const int TILE = 16;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int K = 1;
+layout(constant_id = 6) const int V = 1;
+layout(constant_id = 7) const int ALIGNED = 1;
+layout(constant_id = 8) const int CHUNK = 1;
+layout(constant_id = 9) const int COLUMNS = 1;
+layout(constant_id = 10) const int KP = 1;
+layout(constant_id = 11) const int VP = 1;
+layout(constant_id = 12) const int LAYOUT = 1;
+layout(constant_id = 13) const int PARTS = 1;
+layout(constant_id = 14) const int prepared_type = 1;
+layout(constant_id = 15) const int solved_type = 1;
+layout(constant_id = 16) const int weights_type = 1;
+layout(constant_id = 17) const int output_factors_type = 1;
+layout(constant_id = 18) const int initial_type = 1;
+layout(constant_id = 19) const int spans_type = 1;
+layout(constant_id = 20) const int result_type = 1;
+layout(constant_id = 21) const int state_type = 1;
+layout(constant_id = 22) const int queries_length = 1;
+layout(constant_id = 23) const int keys_length = 1;
+layout(constant_id = 24) const int matrices_length = 1;
+layout(constant_id = 25) const int values_length = 1;
+layout(constant_id = 26) const int token_weights_length = 1;
+layout(constant_id = 27) const int exchange_length = 1;
+layout(constant_id = 28) const int staged_length = 1;
+layout(constant_id = 29) const int operand_tiles_length = 1;
+layout(push_constant) uniform Scalars {
+    int groups;
+    int prepared_at;
+    int solved_at;
+    int weights_at;
+    int output_factors_at;
+    int initial_at;
+    int spans_at;
+    int result_at;
+    int state_at;
+    int key_heads;
+    int heads;
+    int fresh;
+    int span_count;
+    int together;
+    int last_chunk;
+} p;
+READS(0, prepared)
+READS(1, solved)
+READS(2, weights)
+READS(3, output_factors)
+READS(4, initial)
+READS(5, spans)
+WRITES(6, result)
+WRITES(7, state)
+shared uint4 queries[queries_length];
+shared uint4 keys[keys_length];
+shared uint4 matrices[matrices_length];
+shared uint4 values[values_length];
+shared float4 token_weights[token_weights_length];
+shared float4 exchange[exchange_length];
+shared float4 staged[staged_length];
+shared uint4 operand_tiles[operand_tiles_length];
+
+#include "../../kernels/delta/delta_scan_matrix.cl"
+KERNEL_ENTRY

@@ -1,0 +1,83 @@
+// The Vulkan interface of kernels/delta/delta_step.cl, written by tools/build_shaders.py.
+#version 450
+#include "../include/vulkan.glsl"
+
+layout(constant_id = 1) const int GROUP = 1;
+layout(constant_id = 2) const int SUBGROUP = 1;
+layout(constant_id = 3) const int TILE = 16;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int W = 1;
+layout(constant_id = 6) const int GATED = 1;
+layout(constant_id = 7) const int CHANNELS_FIRST = 1;
+layout(constant_id = 8) const int ALIGNED = 1;
+layout(constant_id = 9) const int K = 1;
+layout(constant_id = 10) const int V = 1;
+layout(constant_id = 11) const int NORM = 1;
+layout(constant_id = 12) const int GATES = 1;
+layout(constant_id = 13) const int COLUMNS = 1;
+layout(constant_id = 14) const int x_type = 1;
+layout(constant_id = 15) const int conv_state_type = 1;
+layout(constant_id = 16) const int conv_weight_type = 1;
+layout(constant_id = 17) const int conv_bias_type = 1;
+layout(constant_id = 18) const int k_type = 1;
+layout(constant_id = 19) const int v_type = 1;
+layout(constant_id = 20) const int g_type = 1;
+layout(constant_id = 21) const int beta_type = 1;
+layout(constant_id = 22) const int initial_type = 1;
+layout(constant_id = 23) const int cursor_type = 1;
+layout(constant_id = 24) const int result_type = 1;
+layout(constant_id = 25) const int next_state_type = 1;
+layout(constant_id = 26) const int journal_type = 1;
+layout(constant_id = 27) const int next_cursor_type = 1;
+layout(constant_id = 28) const int state_type = 1;
+layout(constant_id = 29) const int qkv_length = 1;
+layout(constant_id = 30) const int partial_length = 1;
+layout(constant_id = 31) const int totals_length = 1;
+layout(push_constant) uniform Scalars {
+    int groups;
+    int x_at;
+    int conv_state_at;
+    int conv_weight_at;
+    int conv_bias_at;
+    int k_at;
+    int v_at;
+    int g_at;
+    int beta_at;
+    int initial_at;
+    int cursor_at;
+    int result_at;
+    int next_state_at;
+    int journal_at;
+    int next_cursor_at;
+    int state_at;
+    int channels;
+    int lead;
+    int tokens;
+    int key_heads;
+    int heads;
+    int fresh;
+    int slots;
+    int journal_stride;
+    float scale;
+} p;
+READS(0, x)
+READS(1, conv_state)
+READS(2, conv_weight)
+READS(3, conv_bias)
+READS(4, k)
+READS(5, v)
+READS(6, g)
+READS(7, beta)
+READS(8, initial)
+READS(9, cursor)
+WRITES(10, result)
+WRITES(11, next_state)
+WRITES(12, journal)
+WRITES(13, next_cursor)
+WRITES(14, state)
+shared float qkv[qkv_length];
+shared float4 partial[partial_length];
+shared float4 totals[totals_length];
+
+#include "../../kernels/delta/delta_step.cl"
+KERNEL_ENTRY

@@ -1,0 +1,22 @@
+// The Vulkan interface of kernels/probes/probe_copy.cl, written by tools/build_shaders.py.
+#version 450
+#include "../include/vulkan.glsl"
+
+layout(constant_id = 1) const int GROUP = 1;
+layout(constant_id = 2) const int SUBGROUP = 1;
+layout(constant_id = 3) const int TILE = 16;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int RUN = 1;
+layout(constant_id = 6) const int source_type = 1;
+layout(constant_id = 7) const int target_type = 1;
+layout(push_constant) uniform Scalars {
+    int groups;
+    int source_at;
+    int target_at;
+    int items;
+} p;
+READS(0, source)
+WRITES(1, target)
+
+#include "../../kernels/probes/probe_copy.cl"
+KERNEL_ENTRY

@@ -1,0 +1,48 @@
+"""The OpenCL kernels under Oclgrind, which finds races and stray accesses."""
+
+import machine
+import pytest
+
+from linattn.runtime.kernel import KERNELS
+
+
+@pytest.fixture
+def oclgrind(tmp_path):
+    """Runs kernels under Oclgrind. Returns the process and the findings."""
+    log = tmp_path / "oclgrind.log"
+    under = [machine.tool("oclgrind"), "--data-races", "--uniform-writes", "--max-errors", "5", "--log", log]
+
+    def run(family, *ops):
+        # Oclgrind cannot interpret what its compiler makes of the vector kernels when it optimises.
+        options = ["--build-options", "-cl-opt-disable -Dalways_inline=noinline"] * (family == "cpu")
+        script, env = machine.ROOT / "tests/under_oclgrind.py", {"PYOPENCL_NO_CACHE": "1"}
+        return machine.python(script, family, *ops, env=env, under=under + options), log.read_text()
+
+    return run
+
+
+@pytest.mark.parametrize(("family", "needs"), [("gpu", set()), ("cpu", {"cpu"})])
+def test_oclgrind_finds_no_race_and_no_stray_access(oclgrind, family, needs):
+    done, findings = oclgrind(family)
+    assert not findings, findings
+    assert done.returncode == 0, done.stderr
+    runnable = {name for name, kernel in KERNELS.items() if kernel.needs == needs and "probe" not in name}
+    assert set(done.stdout.split()) == runnable
+
+
+@pytest.mark.parametrize("lanes", [32, 64])
+def test_subgroups_wider_than_any_driver_here_give_the_same_result(oclgrind, lanes):
+    done, findings = oclgrind(lanes)
+    assert not findings, findings
+    assert done.returncode == 0, done.stderr
+    shuffling = {name for name, x in KERNELS.items() if x.needs | x.uses == {"subgroup"}}
+    assert set(done.stdout.split()) == shuffling
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [("ST(result, 0, 0.0f);", "data race"), ("squares += 0 * LD(x, first + p.width);", "Invalid read")],
+)
+def test_oclgrind_sees_a_planted_fault(oclgrind, plant, fault, finding):
+    plant("l2_norm", "const float inverse", f"{fault}\nconst float inverse")
+    assert finding in oclgrind("gpu", "l2_norm")[1]

@@ -1,0 +1,78 @@
+"""The whole check on each software driver, and on the Vulkan ones under the validation layer."""
+
+import json
+from contextlib import closing
+
+import machine
+import pytest
+from conftest import open_target
+
+from linattn.check.cases import CASES
+from linattn.check.trace import TracingRuntime
+from linattn.check.trial import announce
+from linattn.operators.base import OPS
+
+
+@pytest.fixture
+def validation(tmp_path):
+    """Environment variables that turn on the validation layer with its synchronization checks."""
+    layers = machine.VULKAN_TOOLS / "share/vulkan/explicit_layer.d"
+    if not layers.is_dir():
+        machine.missing("the validation layer is not installed")
+    manifest = json.loads((layers / "VkLayer_khronos_validation.json").read_text())
+    manifest["layer"]["library_path"] = str(machine.VULKAN_TOOLS / "lib" / manifest["layer"]["library_path"])
+    (tmp_path / "validation.json").write_text(json.dumps(manifest))
+    return {
+        # The layer needs a newer C++ library than the system's, which NumPy would load first.
+        "LD_PRELOAD": str(machine.VULKAN_TOOLS / "lib/libstdc++.so.6"),
+        "VK_LOADER_DEBUG": "error",  # otherwise a layer that fails to load is left out in silence
+        "VK_LAYER_PATH": str(tmp_path),
+        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+        "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
+        "VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "true",
+    }
+
+
+def check_everything(target, env=None):
+    done = machine.python("-m", "linattn.cli.check", "--backend", open_target(target).spec, "--json", env=env)
+    found = json.loads(done.stdout)
+    assert [result for result in found["results"] if not result["ok"]] == []
+    assert (done.returncode, done.stderr) == (0, "")
+    assert {result["op"] for result in found["results"]} == set(OPS)
+
+
+@pytest.mark.parametrize("target", ["numpy", "opencl"])
+def test_the_check_passes(target):
+    check_everything(target)
+
+
+@pytest.mark.parametrize(
+    "target", ["vulkan", "swiftshader", "vulkan-matrix", pytest.param("kompute", marks=pytest.mark.kompute)]
+)
+def test_the_check_passes_and_the_validation_layer_finds_nothing(target, validation):
+    check_everything(target, validation)
+
+
+def test_tracing_blames_no_sound_kernel():
+    """The stage at fault is found by the kernels' NumPy forms, so those must hold for a device's launches."""
+    device = machine.open_device("vulkan")
+    for case in CASES:
+        if not case.full:
+            with closing(TracingRuntime(device, announce(case, "", device).tolerance)) as tracer:
+                case.run(case.inputs(), tracer.device)
+                assert tracer._first is None, (case.op, case.name)
+
+
+WITHOUT_BARRIERS = """
+import linattn, linattn.backends.vulkan.driver as driver
+from linattn.check.cases import CASES
+driver.compute_barrier = lambda commands: None
+case = next(case for case in CASES if (case.op, case.name) == ("gated_delta_rule", "staged"))
+case.run(case.inputs(), linattn.device("vulkan"))
+"""
+
+
+def test_the_validation_layer_sees_a_missing_barrier(validation):
+    machine.open_device("vulkan")
+    done = machine.python("-c", WITHOUT_BARRIERS, env=validation)
+    assert "SYNC-HAZARD" in done.stdout + done.stderr
