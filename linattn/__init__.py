@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from linattn import operators  # noqa: F401
+from linattn import operators  # noqa: F401 - declares the ops
 from linattn.api.arrays import Array, asarray
 from linattn.api.files import load
 from linattn.api.kv_cache import KVCache

@@ -6,7 +6,6 @@ import contextlib
 import os
 import secrets
 import shutil
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,10 +27,8 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.tmp")
     temporary.touch(exist_ok=False)
     try:
-        mode = stat.S_IMODE(temporary.stat().st_mode)
         yield temporary
         _sync(temporary, os.O_RDWR)
-        temporary.chmod(mode)  # safetensors makes its files private
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(path, temporary)
         os.replace(temporary, path)

@@ -19,3 +19,11 @@ class OutOfMemoryError(BackendError):
 
 class StateError(Error):
     """A state or state file cannot do what was asked. The state is unchanged."""
+
+
+class SliceError(InputError, IndexError):
+    """An index does not fit an `Array`. As an `IndexError` it also ends a loop over the rows."""
+
+
+class HalfDoneError(BackendError):
+    """A driver failed after it had accepted some of a step's launches."""

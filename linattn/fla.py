@@ -9,7 +9,7 @@ from typing import Any
 from linattn.api.arrays import to_host, to_tensor
 from linattn.api.run import run
 from linattn.errors import InputError
-from linattn.operators.delta.ops import MAX_HEAD
+from linattn.operators.delta.stage_ops import MAX_HEAD
 from linattn.runtime.selection import Backend
 
 try:

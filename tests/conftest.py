@@ -33,10 +33,14 @@ def open_target(name):
 
 def pytest_addoption(parser):
     parser.addoption("--kompute", action="store_true", help="run only the Kompute tests, which need kp")
+    parser.addoption(
+        "--quick", action="store_true", help="run only the tests on NumPy, and those marked quick"
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "kompute: runs under --kompute, in an environment with kp and NumPy 1")
+    config.addinivalue_line("markers", "quick: runs under --quick, whatever its device")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -46,9 +50,17 @@ def pytest_ignore_collect(collection_path, config):
         return any(f"{verb} {peer}" in text for verb in ("import", "from") for peer in _PEERS) or None
 
 
+def _is_quick(item):
+    """Compiling kernels is what takes the time."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return item.get_closest_marker("quick") or params.get("backend", params.get("device")) == "numpy"
+
+
 def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("kompute")
     items[:] = [item for item in items if bool(item.get_closest_marker("kompute")) == wanted]
+    if config.getoption("quick"):
+        items[:] = filter(_is_quick, items)
 
 
 @pytest.fixture(scope="session", params=[*(name for name in TARGETS if name != "kompute"), _KOMPUTE])

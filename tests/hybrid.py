@@ -19,7 +19,7 @@ _SHAPES = {
     "short_conv": {"bcx": (24,)},
     "attention": {"q": (2, 16), "k": (1, 16), "v": (1, 16)},
 }
-_PARAMS = {
+PARAMS = {
     "linear_attention": {"num_k_heads": 1, "head_k_dim": 16},
     "short_conv": {},
     "attention": {"causal": True},
@@ -56,7 +56,7 @@ def inputs(op, tokens, dtype=np.float32):
     return {name: x.astype(dtype) for name, x in drawn.items()}
 
 
-def _weights(op):
+def weights(op):
     return {"conv_weight": _noise(9, [0], _TAPS[op])[0]} if op in _TAPS else {}
 
 
@@ -69,8 +69,8 @@ def feed_layer(op, state, device, sequences, packed=False, dtype=np.float32, mod
         given["cu_seqlens"] = np.array([0, *ends])
     else:
         given = {name: np.stack([x[name] for x in each]) for name in each[0]}
-    params = _PARAMS[op] | ({"mode": mode} if op == "linear_attention" else {})
-    out = linattn.run(op, given | _weights(op), device, state=state, **params)["out"]
+    params = PARAMS[op] | ({"mode": mode} if op == "linear_attention" else {})
+    out = linattn.run(op, given | weights(op), device, state=state, **params)["out"]
     return np.split(out.reshape(-1, *out.shape[2:]), ends[:-1])
 
 
@@ -82,7 +82,7 @@ def feed(model, device, sequences, **how):
 def fresh(op, tokens):
     """The float64 result of one run over one sequence, under the names of `out` and `arrays()`."""
     given = {name: x[None] for name, x in inputs(op, tokens).items()}
-    results = {name: x[0] for name, x in reference(op, given | _weights(op), **_PARAMS[op]).items()}
+    results = {name: x[0] for name, x in reference(op, given | weights(op), **PARAMS[op]).items()}
     if "final_state" in results:
         results["recurrent_state"] = results.pop("final_state")
     return results | {name: given[name][0] for name in "kv" if name in given}
@@ -105,16 +105,55 @@ def assert_holds(model, sequences):
 def extend(model, device, sequences, more, **how):
     """Appends tokens, holds the outputs to a fresh run, and returns the longer sequences."""
     longer = [[*old, *new] for old, new in zip(sequences or [[]] * len(more), more, strict=True)]
-    for name, outs in feed(model, device, more, **how).items():
-        for tokens, out in zip(longer, outs, strict=True):
-            expected = fresh(op_of(name), tuple(tokens))["out"][len(tokens) - len(out) :]
-            assert relative_error(out, expected) <= TOLERANCE, name
+    assert_outputs(feed(model, device, more, **how), longer)
     return longer
 
 
-def started(device, *lengths, **more):
+def assert_outputs(outputs, sequences):
+    """Each layer's outputs are those of a fresh run, for each sequence's last tokens."""
+    for name, outs in outputs.items():
+        for tokens, out in zip(sequences, outs, strict=True):
+            expected = fresh(op_of(name), tuple(tokens))["out"][len(tokens) - len(out) :]
+            assert relative_error(out, expected) <= TOLERANCE, name
+
+
+def resident(model, device, tokens):
+    """By op, device arrays with one token for each sequence."""
+    return {
+        op: {name: linattn.asarray(x[:, None], device) for name, x in inputs(op, tokens).items()}
+        | weights(op)
+        for op in map(op_of, model)
+    }
+
+
+def run_resident(model, device, arrays, more=None):
+    """`more` has further inputs for some layers."""
+    outputs = {}
+    for name, state in model.items():
+        op, own = op_of(name), (more or {}).get(name, {})
+        outputs[name] = linattn.run(op, arrays[op] | own, device, state=state, **PARAMS[op])["out"]
+    return outputs
+
+
+class Decoder:
+    """Takes a decode step with these tokens and records it. A call replays it with others."""
+
+    def __init__(self, model, device, tokens, more=None):
+        self._arrays = resident(model, device, tokens)
+        with linattn.record() as self.recording:
+            self._outputs = run_resident(model, device, self._arrays, more)
+
+    def __call__(self, tokens):
+        for op, arrays in self._arrays.items():
+            for name, x in inputs(op, tokens).items():
+                arrays[name].write(x[:, None])
+        self.recording.replay()
+        return {name: out.numpy() for name, out in self._outputs.items()}
+
+
+def started(device, *lengths, history=HISTORY, **more):
     """A model that has consumed sequences of these lengths, and those sequences."""
-    model = new_model(**more)
+    model = new_model(history, **more)
     sequences = [list(range(1000 * row, 1000 * row + length)) for row, length in enumerate(lengths)]
     feed(model, device, sequences)
     return model, sequences

@@ -42,9 +42,9 @@ WIDE = [
 class ExactPool(Pool):
     """Allocates what is asked for and no more, so that Oclgrind sees a stray access of one byte."""
 
-    def take(self, nbytes, reuse=True):
+    def take(self, nbytes, exact=False):
         size = max(nbytes, 4)
-        return Buffer(Memory.new(self.driver.allocate(size), size), 0, nbytes, None, False)
+        return Buffer(Memory.new(self.driver.allocate(size), size), 0, nbytes, recurs=False)
 
 
 def with_shuffles_in_shared_memory(*arguments, source=sources.opencl_source):

@@ -1,4 +1,4 @@
-// What every kernel that folds keys into running softmaxes shares; linattn/operators/attention/fold.py
+// What every kernel that takes keys into running softmaxes shares; linattn/operators/attention/tiling.py
 // declares their arguments.
 //
 // The p.share query heads of one KV head are rows of one matrix: row r of a sequence is its query
@@ -12,8 +12,9 @@
 //
 //   q      [tokens, Hq, D]
 //   tiles  [tiles, 8]  sequence, first row, rows, the sequence's queries, its new keys, where its
-//                      query 0 is in q, where that query's mask starts, unused
-//   pages  [sequences, 4]  length before step 0, first key, end key, where its page 0 would be
+//                      query 0 is in q, where that query's mask starts, the launch's tokens.
+//                      A tile of no rows is idle.
+//   pages  [sequences, 4]  length before the call, first key, end key, where its page 0 would be
 //                      listed; then the lists of pages
 
 #include "pages.h"
@@ -45,8 +46,7 @@ INLINE Tile find_tile(CONTEXT int group) {
     const int at = group / (p.kv_heads * p.splits) * 8;
     const uint4 rows = LDW4(tiles, at), places = LDW4(tiles, at + 4);
     const uint4 keys = LDW4(pages, to_int(rows.x) * 4);
-    const int repeat = step_number(PASS 1, group == 0 && LOCAL_ID == 0);
-    const int past = to_int(keys.x) + repeat * to_int(places.x), count = past + to_int(places.x);
+    const int past = to_int(keys.x), count = past + to_int(places.x);
     Tile t;
     t.head = group % p.kv_heads;
     t.split = group / p.kv_heads % p.splits;

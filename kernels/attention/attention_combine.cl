@@ -8,6 +8,8 @@
 KERNEL {
     const int item = GLOBAL_ID / LANES, lane = LOCAL_ID % LANES;
     const int row = item / ((DV + 3) / 4), column = item % ((DV + 3) / 4) * 4;
+    // There is room for p.rows. The loads need not wait to hear how many of those the call has.
+    const int rows = LDI(tiles, 7) * p.kv_heads * p.share;
     float top = NO_SCORE, total = 0.0f;
     float4 acc = splat4(0.0f);
     if (row < p.rows) {
@@ -35,5 +37,5 @@ KERNEL {
             total += stats.y * weight;
         }
     }
-    if (row < p.rows) store_output4(PASS row, column, acc * output_factor(PASS row, top, total));
+    if (row < rows) store_output4(PASS row, column, acc * output_factor(PASS row, top, total));
 }

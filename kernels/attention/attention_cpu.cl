@@ -186,6 +186,7 @@ KERNEL {
     // Neighbouring work-items take the same head, whose keys then stay in the core's cache.
     const int each = p.groups / p.kv_heads;
     const Tile t = find_tile(PASS GROUP_ID % each * p.kv_heads + GROUP_ID / each);
+    if (t.rows == 0) return;
     const bool is_few = t.rows <= FEW_ROWS;
     const int step = is_few ? TOGETHER : BAND * 16, count = (t.rows + step - 1) / step * step;
     Rows rows;

@@ -85,6 +85,7 @@ INLINE bool all_finite(uint4 quad) {
 
 KERNEL {
     const Tile t = find_tile(PASS GROUP_ID);
+    if (t.rows == 0) return;
     const int first = first_block(PASS t, KEYS);
     list_rows(PASS t);
     const int first_row = SUBGROUP_ID * ROW_TILES * TILE;

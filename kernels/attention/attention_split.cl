@@ -20,6 +20,7 @@
 
 KERNEL {
     const Tile t = find_tile(PASS GROUP_ID);
+    if (t.rows == 0) return;
     const int first = first_block(PASS t, KEYS);
     int page = page_of_block(PASS t, first);
     list_rows(PASS t);

@@ -32,6 +32,7 @@ INLINE bool all_finite(float4 low, float4 high) {
 
 KERNEL {
     const Tile t = find_tile(PASS GROUP_ID);
+    if (t.rows == 0) return;
     list_rows(PASS t);
     const int lane = LOCAL_ID & (LANES - 1), band = to_int(to_uint(LOCAL_ID) / to_uint(LANES));
 

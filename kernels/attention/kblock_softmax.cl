@@ -53,6 +53,7 @@ INLINE float4 integer_products(CONTEXT int page, int word) {
 
 KERNEL {
     const Tile t = find_tile(PASS GROUP_ID);
+    if (t.rows == 0) return;
     const int lane = LOCAL_ID;
     for (int i = lane; i < DP; i += PAGE) {
         queries[i] = make4(query_element(PASS t, 0, i), query_element(PASS t, 1, i),

@@ -18,16 +18,6 @@
 #define K_WORDS (DP * TYPE_BYTES(K_TYPE) / 4)  // in a row
 #define V_WORDS (DVP * TYPE_BYTES(V_TYPE) / 4)
 
-// How often the call has been repeated on the same tables: p.step, or if that is negative, the
-// device's own count. The append reads counter[0] and sets counter[1] to it; a fold reads that and
-// sets counter[0] to one more. So no launch writes what it reads, and there may be several of each.
-INLINE int step_number(CONTEXT int cell, bool is_writer) {
-    if (p.step >= 0) return p.step;
-    const int count = LDI(counter, cell);
-    if (is_writer) STW(counter, 1 - cell, to_uint(count + cell));
-    return count;
-}
-
 // The first word, within the page's segment, of a head's row or of that row's scales.
 INLINE int key_word(CONTEXT int page, int head, int slot) {
     return (page & ~7) + (head * PAGE + slot) * K_WORDS;

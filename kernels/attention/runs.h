@@ -2,8 +2,7 @@
 //
 //   pages  [p.runs, 4]  first token, tokens, page, first slot: tokens that go to one page
 //
-// A call that is repeated keeps its runs: each repeat moves a run on by its own length. LANES
-// adjacent invocations own one token's key or value for one head.
+// A run of no tokens is idle. LANES adjacent invocations own one token's key or value for one head.
 
 #include "pages.h"
 
@@ -25,7 +24,7 @@ INLINE Row find_row(CONTEXT_ONLY) {
     r.row = -1;
     if (half_run / 2 >= p.runs) return r;
     const uint4 run = LDW4(pages, half_run / 2 * 4);
-    const int slot = to_int(run.w) + step_number(PASS 0, GLOBAL_ID == 0) * to_int(run.y) + token;
+    const int slot = to_int(run.w) + token;
     if (token < to_int(run.y)) r.row = (to_int(run.x) + token) * p.kv_heads + head;
     r.page = to_int(run.z);
     r.word = r.is_value != 0 ? value_word(PASS r.page, head, slot) : key_word(PASS r.page, head, slot);

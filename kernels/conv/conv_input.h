@@ -1,7 +1,7 @@
 // The input of a causal convolution of width W over p.channels channels.
 //
-//   x           [tokens, channels], or [B, channels, p.tokens] with CHANNELS_FIRST. The slab's first
-//               token is its token p.lead. With GATED it has three parts b, c, x and the input is b * x.
+//   x           [tokens, channels], or [B, channels, p.tokens] with CHANNELS_FIRST. Spans count
+//               from its token p.lead. With GATED it has three parts b, c, x and the input is b * x.
 //   conv_state  [rows, channels, W - 1], the inputs before this call; zeros if absent
 
 #include "../include/quads.h"

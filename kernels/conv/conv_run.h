@@ -34,8 +34,8 @@ INLINE void convolve_run(CONTEXT Span span, int start, int channel, int valid, I
     const float4 bias = LD_QUAD(conv_bias, channel, HAS(conv_bias) ? valid : 0);
     if (span.before + start < W - 1) EACH(i, W - 1) {
         const int position = span.before + start + i - (W - 1), at = min(position, -1);
-        const float4 past = make4(past_input(PASS span.row, channel, at), past_input(PASS span.row, channel + LAST(1), at),
-                                  past_input(PASS span.row, channel + LAST(2), at), past_input(PASS span.row, channel + LAST(3), at));
+        const float4 past = make4(past_input(PASS span.past_row, channel, at), past_input(PASS span.past_row, channel + LAST(1), at),
+                                  past_input(PASS span.past_row, channel + LAST(2), at), past_input(PASS span.past_row, channel + LAST(3), at));
         window[i] = position < 0 ? past : window[i];
     }
     UNROLL for (int t = 0; t < RUN; t++) {

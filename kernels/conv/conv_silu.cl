@@ -8,6 +8,7 @@ KERNEL {
     if (GLOBAL_ID >= p.items) return;
     const int quads = CEIL_DIV(p.channels, 4), channel = GLOBAL_ID % quads * 4;
     const Span span = load_span(PASS GLOBAL_ID / quads);
+    if (span.left == 0) return;
     float4 y[RUN];
     convolve_run(PASS span, 0, channel, p.channels - channel, y);
     UNROLL for (int t = 0; t < RUN; t++) {

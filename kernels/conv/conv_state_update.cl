@@ -1,5 +1,5 @@
 // next_state [rows, channels, W - 1] = each sequence's last W - 1 inputs, the oldest of which come
-// from conv_state if it has fewer tokens. With a journal, the last inputs are also kept there.
+// from conv_state if it has fewer tokens. With a journal, the span's inputs are also kept there.
 // An invocation owns one channel of one span.
 
 #include "conv_input.h"
@@ -10,17 +10,18 @@ KERNEL {
     if (GLOBAL_ID >= p.items) return;
     const int channel = GLOBAL_ID % p.channels;
     const Span span = load_span(PASS GLOBAL_ID / p.channels);
+    if (span.left == 0) return;
     if (span.after == 0) {
         UNROLL for (int i = 0; i < W - 1; i++) {
             const int t = span.count + i - (W - 1);
-            const float value = conv_input(PASS span.first + t, span.before + t, span.row, channel);
-            ST(next_state, (span.row * p.channels + channel) * (W - 1) + i, value);
+            const float value = conv_input(PASS span.first + t, span.before + t, span.past_row, channel);
+            ST(next_state, (span.next_row * p.channels + channel) * (W - 1) + i, value);
         }
     }
     if (HAS(journal)) {
-        for (int t = max(0, span.count + span.after - p.slots); t < span.count; t++) {
-            const float value = conv_input(PASS span.first + t, span.before + t, span.row, channel);
-            ST(journal, journal_slot(PASS span.row, span.before + t) + JOURNAL_INPUTS + channel, value);
+        for (int t = 0; t < span.count; t++) {
+            const float value = conv_input(PASS span.first + t, span.before + t, span.past_row, channel);
+            ST(journal, journal_entry(PASS span, t) + JOURNAL_INPUTS + channel, value);
         }
     }
 }

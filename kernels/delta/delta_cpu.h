@@ -57,9 +57,11 @@ INLINE void transpose(__global const uchar* at, int type, int count, int valid, 
     }
 }
 
-INLINE void begin_item(CONTEXT Item* item) {
+// Returns false if the work-item is idle.
+INLINE bool begin_item(CONTEXT Item* item) {
     const int items = p.heads / HEADS;
     const Span span = item->span = load_span(PASS GROUP_ID / items);
+    if (span.left == 0) return false;
     item->head = GROUP_ID % items * HEADS;
     item->key_head = item->head / (p.heads / p.key_heads);
     const int keys = HAS(conv_weight) ? p.key_heads * K : 0;
@@ -72,7 +74,7 @@ INLINE void begin_item(CONTEXT Item* item) {
         transpose(ADDRESS(conv_weight, channel * W), conv_weight_type, W, valid, item->taps[n]);
         float16 earlier[W] = {0.0f};
         if (HAS(conv_state)) {
-            const int at = (span.row * p.channels + channel) * (W - 1);
+            const int at = (span.past_row * p.channels + channel) * (W - 1);
             transpose(ADDRESS(conv_state, at), conv_state_type, W - 1, valid, earlier);
         }
         for (int i = 0; i < W - 1; i++) {
@@ -80,6 +82,7 @@ INLINE void begin_item(CONTEXT Item* item) {
             item->past[n][i] = span.before + t < 0 ? earlier[span.before + i] : x_vector(PASS span.first + t, channel, valid);
         }
     }
+    return true;
 }
 
 // Fetches the span's token t. Tokens must be fetched in order.
@@ -92,7 +95,7 @@ INLINE void fetch_token(CONTEXT Item* item, int t, float16* token) {
         if (HAS(conv_weight)) PREFETCH(ADDRESS(x, x_index(PASS ahead, channel)));
         else if (n >= 2 * KEY_VECTORS) PREFETCH(ADDRESS(v, ahead * p.value_stride + channel));
         else if (n >= KEY_VECTORS) PREFETCH(ADDRESS(k, ahead * p.key_stride + channel));
-        else if (HAS(x)) PREFETCH(ADDRESS(x, ahead * p.key_stride + channel));
+        else PREFETCH(ADDRESS(x, ahead * p.key_stride + channel));
         if (HAS(conv_weight)) {
             float16* past = item->past[n];
             past[W - 1] = x_vector(PASS at, channel, valid);
@@ -101,7 +104,7 @@ INLINE void fetch_token(CONTEXT Item* item, int t, float16* token) {
             UNROLL for (int i = 0; i < W - 1; i++) past[i] = past[i + 1];
             token[n] = silu16(y);
         } else if (n < KEY_VECTORS) {
-            token[n] = HAS(x) ? LD16(x, at * p.key_stride + channel, valid) : (float16)(0.0f);
+            token[n] = LD16(x, at * p.key_stride + channel, valid);
         } else {
             token[n] = n < 2 * KEY_VECTORS ? LD16(k, at * p.key_stride + channel, valid)
                                            : LD16(v, at * p.value_stride + channel, valid);
@@ -122,7 +125,7 @@ INLINE bool owns_key(CONTEXT const Item* item) { return item->head % (p.heads / 
 INLINE void end_item(CONTEXT const Item* item) {
     if (!HAS(next_state) || item->span.after > 0) return;
     NO_UNROLL for (int n = owns_key(PASS item) ? 0 : 2 * KEY_VECTORS; n < VECTORS; n++) {
-        const int at = (item->span.row * p.channels + item->source[n]) * (W - 1);
+        const int at = (item->span.next_row * p.channels + item->source[n]) * (W - 1);
         Lanes columns[W], row;
         UNROLL for (int i = 0; i < W - 1; i++) columns[i].vector = item->past[n][i];
         UNROLL for (int i = 0; i < W - 1; i++) {

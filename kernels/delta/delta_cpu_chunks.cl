@@ -37,7 +37,7 @@ INLINE void project(const Tokens* tokens, int part, const float16* strip, bool i
 
 KERNEL {
     Item item;
-    begin_item(PASS &item);
+    if (!begin_item(PASS &item)) return;
     const Span span = item.span;
     const int first_element = (span.row * p.heads + item.head) * K * V;
     float16 s[HEADS][VALUE_VECTORS][K + 1];  // a power of two would put all strips in the same cache sets
@@ -56,7 +56,7 @@ KERNEL {
             else for (int n = 0; n < VECTORS; n++) tokens.vectors[i][n] = 0.0f;
         }
         float key_key[CHUNK][CHUNK], query_key[CHUNK][CHUNK];
-        NO_UNROLL for (int i = 0; i < CHUNK && HAS(result); i++) {
+        NO_UNROLL for (int i = 0; i < CHUNK; i++) {
             NO_UNROLL for (int j = 0; j <= i; j++) {
                 float16 by_key = 0.0f, by_query = 0.0f;
                 UNROLL for (int n = 0; n < KEY_VECTORS; n++) {
@@ -73,7 +73,7 @@ KERNEL {
             float strength[CHUNK], until[CHUNK], since[CHUNK], A[CHUNK][CHUNK], P[CHUNK][CHUNK], total = 0.0f;
             NO_UNROLL for (int i = 0; i < CHUNK; i++) {
                 const int token = span.first + done + i;
-                const float gate = i < count && HAS(g) ? floor_gate(LD(g, token * p.gate_stride + head)) : 0.0f;
+                const float gate = i < count && HAS(g) ? floor_gate(LD(g, token * p.heads + head)) : 0.0f;
                 const float2 parts = decay_of(gate);
                 const float decay = parts.x + parts.y;
                 strength[i] = i < count && HAS(beta) ? LD(beta, token * p.heads + head) : 0.0f;
@@ -84,7 +84,7 @@ KERNEL {
                 for (int j = 0; j <= i; j++) {
                     since[j] = j == i ? 1.0f : since[j] * decay < 1e-30f ? 0.0f : since[j] * decay;
                     A[i][j] = HAS(beta) ? key_key[i][j] * since[j] : 0.0f;
-                    P[i][j] = HAS(result) ? query_key[i][j] * since[j] : 0.0f;
+                    P[i][j] = query_key[i][j] * since[j];
                 }
             }
             const float2 decay = decay_of(total < -69.0f ? LOWEST_GATE : total);
@@ -100,14 +100,12 @@ KERNEL {
                     UNROLL for (int j = 0; j < i; j++) w[i] -= A[i][j] * w[j];
                     w[i] *= strength[i];
                 }
-                if (HAS(result)) {
-                    project(&tokens, 0, strip, is_zero, sums);
-                    UNROLL for (int i = 0; i < CHUNK; i++) {
-                        sums[i] *= until[i];
-                        UNROLL for (int j = 0; j <= i; j++) sums[i] += P[i][j] * w[j];
-                        const int at = ((span.first + done + i) * p.heads + head) * V + 16 * n;
-                        if (i < count) ST16(result, at, VALID(V, n), p.scale * sums[i]);
-                    }
+                project(&tokens, 0, strip, is_zero, sums);
+                UNROLL for (int i = 0; i < CHUNK; i++) {
+                    sums[i] *= until[i];
+                    UNROLL for (int j = 0; j <= i; j++) sums[i] += P[i][j] * w[j];
+                    const int at = ((span.first + done + i) * p.heads + head) * V + 16 * n;
+                    if (i < count) ST16(result, at, VALID(V, n), p.scale * sums[i]);
                 }
                 UNROLL for (int i = 0; i < CHUNK; i++) w[i] *= since[i];
                 _Pragma("unroll 4") for (int row = 0; row < K; row++) {

@@ -18,7 +18,7 @@
 
 KERNEL {
     Item item;
-    begin_item(PASS &item);
+    if (!begin_item(PASS &item)) return;
     const Span span = item.span;
     bool fresh = STARTS_FRESH(span);
     for (int row = 0; row < HEADS * K && span.count == 0 && fresh; row++) {
@@ -40,19 +40,19 @@ KERNEL {
         for (int n = 0; n < KEY_VECTORS; n++) products += token.vectors[n] * token.vectors[KEY_VECTORS + n];
         const float overlap = sum16(products);
 
-        const int slot = HAS(journal) ? journal_slot(PASS span.row, span.before + t) : 0;
+        const int entry = HAS(journal) ? journal_entry(PASS span, t) : 0;
         for (int n = owns_key(PASS &item) ? 0 : 2 * KEY_VECTORS; n < VECTORS && HAS(journal); n++) {
-            if (HAS(conv_weight)) ST16(journal, slot + JOURNAL_INPUTS + item.source[n], lanes_of(n), item.past[n][W - 1]);
-            if (n / KEY_VECTORS == 1) ST16(journal, slot + item.key_head * K + n % KEY_VECTORS * 16, lanes_of(n), token.vectors[n]);
+            if (HAS(conv_weight)) ST16(journal, entry + JOURNAL_INPUTS + item.source[n], lanes_of(n), item.past[n][W - 1]);
+            if (n / KEY_VECTORS == 1) ST16(journal, entry + item.key_head * K + n % KEY_VECTORS * 16, lanes_of(n), token.vectors[n]);
         }
 
         for (int h = 0; h < HEADS; h++) {
             const int head = item.head + h, unit = (span.first + t) * p.heads + head;
             float2 decays[GATES];
             for (int i = 0; i < GATES; i++) {
-                const float gate = HAS(g) ? LD(g, (span.first + t) * p.gate_stride + head * GATES + i) : 0.0f;
+                const float gate = HAS(g) ? LD(g, unit * GATES + i) : 0.0f;
                 decays[i] = decay_of(gate);
-                if (HAS(journal)) ST(journal, slot + JOURNAL_GATES + head * GATES + i, gate);
+                if (HAS(journal)) ST(journal, entry + JOURNAL_GATES + head * GATES + i, gate);
             }
             const int at = (span.row * p.heads + head) * K * V;
             float16 by_key[VALUE_VECTORS] = {0.0f}, by_query[VALUE_VECTORS] = {0.0f}, written[VALUE_VECTORS];
@@ -79,8 +79,8 @@ KERNEL {
                 written[n] = token.vectors[VALUE_VECTOR(h, n)];
                 if (HAS(beta)) written[n] = LD(beta, unit) * (written[n] - common_decay * by_key[n]);
                 const float16 sum = common_decay * by_query[n] + overlap * written[n];
-                if (HAS(result)) ST16(result, unit * V + 16 * n, VALID(V, n), p.scale * sum);
-                if (HAS(journal)) ST16(journal, slot + JOURNAL_WRITTEN + head * V + 16 * n, VALID(V, n), written[n]);
+                ST16(result, unit * V + 16 * n, VALID(V, n), p.scale * sum);
+                if (HAS(journal)) ST16(journal, entry + JOURNAL_WRITTEN + head * V + 16 * n, VALID(V, n), written[n]);
             }
             // Backwards, since the last rows are the ones still in the first-level cache. Meanwhile
             // the next head's are asked for.
@@ -95,6 +95,5 @@ KERNEL {
             }
         }
     }
-    if (HAS(next_cursor) && item.head == 0) STW(next_cursor, span.row, (LDI(cursor, span.row) + 1) % p.slots);
     end_item(PASS &item);
 }

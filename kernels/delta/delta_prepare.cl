@@ -4,6 +4,7 @@
 //   prepared [chunks, CHUNK, | q [Hk, KP] | k [Hk, KP] | v [Hv, VP] |], zero beyond K, V and a chunk's end
 //   factors  [chunks, 2 Hk + Hv, CHUNK], only for matrix units
 //   next_state, if given, gets the new convolution state from each sequence's last chunk
+//   journal, if given, gets the convolution's inputs
 //
 // With `factors`, prepared is float16: each head's row is brought near 1 by a power of two, and
 // its factor gives the true size. The norm is that of the rounded row, so keys stay exactly unit.
@@ -12,11 +13,13 @@
 
 #include "../conv/conv_run.h"
 #include "../include/gates.h"
+#include "../include/journal.h"
 #include "../include/scaling.h"
 
 KERNEL {
     const int all_heads = 2 * p.key_heads + p.heads, head = GROUP_ID % all_heads;
     const Span span = load_span(PASS GROUP_ID / all_heads);
+    if (span.left == 0) return;
     const int lane = LOCAL_ID % LANES, start = LOCAL_ID / LANES * RUN;
     const int key_heads_before = min(head, 2 * p.key_heads), value_heads_before = head - key_heads_before;
     const bool is_key = head < 2 * p.key_heads, normalised = is_key && NORM != 0;
@@ -59,12 +62,17 @@ KERNEL {
     const int first = (span.chunk * CHUNK + start) * stride + key_heads_before * KP + value_heads_before * VP + 4 * lane;
     UNROLL for (int t = 0; t < RUN; t++) ST_QUAD(prepared, first + t * stride, room, y[t] * multipliers[start + t]);
 
+    if (HAS(journal) && valid > 0) EACH(t, RUN) if (start + t < span.count) {
+        const int channel = key_heads_before * K + value_heads_before * V + 4 * lane;
+        ST_QUAD(journal, journal_entry(PASS span, start + t) + JOURNAL_INPUTS + channel, valid,
+                x_quad(PASS span.first + start + t, channel, valid));
+    }
     if (HAS(next_state) && span.after == 0) {
         for (int i = LOCAL_ID; i < (is_key ? K : V) * (W - 1); i += GROUP) {
             const int channel = key_heads_before * K + value_heads_before * V + i / max(W - 1, 1);
             const int t = span.count + i % max(W - 1, 1) - (W - 1);
-            const float value = conv_input(PASS span.first + t, span.before + t, span.row, channel);
-            ST(next_state, (span.row * p.channels + channel + 1) * (W - 1) + t - span.count, value);
+            const float value = conv_input(PASS span.first + t, span.before + t, span.past_row, channel);
+            ST(next_state, (span.next_row * p.channels + channel + 1) * (W - 1) + t - span.count, value);
         }
     }
 }

@@ -1,7 +1,7 @@
 // The delta rule token by token:  S = exp(g) S;  w = beta (v - S^T k);  S += k (x) w;  out = scale S^T q
 //
-//   q, k [tokens, Hk, K], v [tokens, Hv, V], g [tokens, Hv, GATES], each with its own token stride;
-//   q, k and v are chunk-padded if p.padded_chunk is set.  state [rows, Hv, K, V];  result [tokens, Hv, V]
+//   q, k [tokens, Hk, K], v [tokens, Hv, V], with their own token strides, and chunk-padded if
+//   p.padded_chunk is set;  g [tokens, Hv, GATES];  state [slots, Hv, K, V];  result [tokens, Hv, V]
 //
 // A work-group owns COLUMNS columns of one head's S over one span. S stays in registers: LANES
 // adjacent invocations share OWN columns, each holding every LANES-th quad of rows. Tokens come
@@ -40,6 +40,7 @@ KERNEL {
     const int tiles = CEIL_DIV(V, COLUMNS), first_column = GROUP_ID % tiles * COLUMNS;
     const int head = GROUP_ID / tiles % p.heads, key_head = head / (p.heads / p.key_heads);
     const Span span = load_span(PASS GROUP_ID / tiles / p.heads);
+    if (span.left == 0) return;
     const int source = p.padded_chunk != 0 ? span.chunk * p.padded_chunk : span.first;
     const int lane = LOCAL_ID % LANES, own = LOCAL_ID / LANES * OWN;
     const int first_element = (span.row * p.heads + head) * K * V + first_column + own;
@@ -59,7 +60,7 @@ KERNEL {
         UNROLL for (int n = 0; n < KEY_LOADS; n++) {
             const int i = n * GROUP + LOCAL_ID, t = next + i / KEY_QUADS, row = i % KEY_QUADS * 4;
             const int at = (source + t) * p.key_stride + key_head * K + row, valid = t < span.count ? K - row : 0;
-            next_q[n] = LD_QUAD(q, at, HAS(result) ? valid : 0);
+            next_q[n] = LD_QUAD(q, at, valid);
             next_k[n] = LD_QUAD(k, at, valid);
         }
         UNROLL for (int n = 0; n < VALUE_LOADS; n++) {
@@ -68,7 +69,7 @@ KERNEL {
         }
         const bool has_gate = LOCAL_ID < TOKENS && next + LOCAL_ID < span.count;
         const int gate_token = span.first + next + LOCAL_ID;
-        const float next_gate = has_gate && HAS(g) ? LD(g, gate_token * p.gate_stride + head * GATES) : 0.0f;
+        const float next_gate = has_gate && HAS(g) ? LD(g, gate_token * p.heads * GATES + head * GATES) : 0.0f;
         const float next_beta = has_gate && HAS(beta) ? LD(beta, gate_token * p.heads + head) : 0.0f;
 
         const int done = next - TOKENS, count = done < 0 ? 0 : min(TOKENS, span.count - done);
@@ -107,11 +108,9 @@ KERNEL {
                     }
                     sums[c] = sum4(sum);
                 }
-                if (HAS(result)) {
-                    sum_lanes(PASS sums, HAS(beta) ? 1 : u % 2);
-                    if (lane == 0) {
-                        UNROLL for (int c = 0; c < OWN; c++) outputs[t * COLUMNS + own + c] = sums[c];
-                    }
+                sum_lanes(PASS sums, HAS(beta) ? 1 : u % 2);
+                if (lane == 0) {
+                    UNROLL for (int c = 0; c < OWN; c++) outputs[t * COLUMNS + own + c] = sums[c];
                 }
             }
         }
@@ -119,12 +118,12 @@ KERNEL {
 
         UNROLL for (int n = 0; n < VALUE_LOADS; n++) {
             const int i = 4 * (n * GROUP + LOCAL_ID), t = i / COLUMNS, column = first_column + i % COLUMNS;
-            if (t < count && HAS(result)) {
+            if (t < count) {
                 const int at = ((span.first + done + t) * p.heads + head) * V + column;
                 ST_QUAD(result, at, V - column, p.scale * SHARED_QUAD(outputs, i));
             }
             if (t < count && HAS(journal)) {
-                const int at = journal_slot(PASS span.row, span.before + done + t) + JOURNAL_WRITTEN + head * V + column;
+                const int at = journal_entry(PASS span, done + t) + JOURNAL_WRITTEN + head * V + column;
                 ST_QUAD(journal, at, V - column, SHARED_QUAD(written, i));
             }
             if (t < TOKENS) {
@@ -136,16 +135,16 @@ KERNEL {
             if (i < TOKENS * KEY_QUADS) {
                 const int valid = t < span.count ? K - row : 0;
                 const bool journals = HAS(journal) && first_column == 0 && valid > 0;
-                const int slot = journals ? journal_slot(PASS span.row, span.before + t) : 0;
+                const int entry = journals ? journal_entry(PASS span, t) : 0;
                 queries[i] = next_q[n];
                 keys[i] = next_k[n];
-                if (journals && head % (p.heads / p.key_heads) == 0) ST_QUAD(journal, slot + key_head * K + row, valid, next_k[n]);
+                if (journals && head % (p.heads / p.key_heads) == 0) ST_QUAD(journal, entry + key_head * K + row, valid, next_k[n]);
                 if (GATES > 1) {
-                    const float4 gate = LD_QUAD(g, (span.first + t) * p.gate_stride + head * K + row, valid);
+                    const float4 gate = LD_QUAD(g, (span.first + t) * p.heads * GATES + head * K + row, valid);
                     const float2 a = decay_of(gate.x), b = decay_of(gate.y), c = decay_of(gate.z), d = decay_of(gate.w);
                     row_decays[2 * i] = make4(a.x, b.x, c.x, d.x);
                     row_decays[2 * i + 1] = make4(a.y, b.y, c.y, d.y);
-                    if (journals) ST_QUAD(journal, slot + JOURNAL_GATES + head * K + row, valid, gate);
+                    if (journals) ST_QUAD(journal, entry + JOURNAL_GATES + head * K + row, valid, gate);
                 }
             }
         }
@@ -153,7 +152,7 @@ KERNEL {
             const float2 decay = decay_of(next_gate);
             gates[LOCAL_ID] = make4(decay.x, decay.y, decay.x + decay.y, next_beta);
             if (HAS(journal) && GATES == 1 && has_gate && first_column == 0) {
-                ST(journal, journal_slot(PASS span.row, span.before + next + LOCAL_ID) + JOURNAL_GATES + head, next_gate);
+                ST(journal, journal_entry(PASS span, next + LOCAL_ID) + JOURNAL_GATES + head, next_gate);
             }
         }
         BARRIER();

@@ -28,6 +28,7 @@
 KERNEL {
     const int tiles = CEIL_DIV(V, COLUMNS), head = GROUP_ID / tiles % p.heads;
     const Span span = load_span(PASS GROUP_ID / tiles / p.heads);
+    if (span.left == 0) return;
     const int key_head = head / (p.heads / p.key_heads), stride = 2 * p.key_heads * K + p.heads * V;
     // Neighbours share a quad or a token, which lets one access to shared memory serve more of them.
     const int i = LOCAL_ID / (2 * QUADS) * 2 + (LOCAL_ID & 1), quad = LOCAL_ID / 2 % QUADS;

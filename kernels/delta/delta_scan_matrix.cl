@@ -56,12 +56,13 @@ INLINE MatrixC triangle_mad(CONTEXT MatrixA high, MatrixA low, int which, int j,
 
 KERNEL {
     const int column_tiles = CEIL_DIV(V, COLUMNS), first_span = GROUP_ID / column_tiles / p.heads * p.together;
-    const int end_span = min(first_span + p.together, p.span_count);
     const int head = GROUP_ID / column_tiles % p.heads, first_column = GROUP_ID % column_tiles * COLUMNS;
     const bool computes = PARTS == 1 || SUBGROUP_ID < MOVERS / SUBGROUP, moves = PARTS == 1 || !computes;
     const int part = SUBGROUP_ID & (PARTS - 1), own = (SUBGROUP_ID >> (PARTS - 1)) * TILE, first_row = part * OWN_TILES * TILE;
 
     Span span = load_span(PASS first_span);
+    if (span.left == 0) return;
+    const int end_span = first_span + min(p.together, span.left);
     Feed feed = {head, head / (p.heads / p.key_heads), first_column, span.chunk, 0, 0};
     uint4 held[HELD];
     if (moves) start_feed(PASS feed, held);

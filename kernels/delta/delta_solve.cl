@@ -20,6 +20,7 @@ KERNEL {
         loaded[slice * SLICE_LOADS + n] = as_uint4(LD_QUAD(prepared, slice_row(PASS n, K, V) + column, K - column));
     }
     const Token token = load_token(PASS 0);
+    if (is_idle(PASS_ONLY)) return;
 
     float4 sums[6 * JOBS];
     EACH(n, 6 * JOBS) sums[n] = splat4(0.0f);

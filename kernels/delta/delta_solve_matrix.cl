@@ -14,6 +14,7 @@ KERNEL {
         loaded[slice * SLICE_LOADS + n] = LDW4(prepared, slice_row(PASS n, KP, VP) + column);
     }
     const Token token = load_token(PASS 0);
+    if (is_idle(PASS_ONLY)) return;
 
     // One subgroup multiplies k with k, and the next q with k.
     const int first_row = (SUBGROUP_ID & 1) * CHUNK;

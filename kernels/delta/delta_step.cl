@@ -2,8 +2,11 @@
 //   q, k, v = silu(conv(x)), q and k normalised      (as given, if there is no conv_weight)
 //   S = exp(g) S;  w = beta (v - S^T k);  out = scale (S^T q + (k . q) w);  S += k (x) w
 //
-//   x [rows, channels], or q [rows, Hk, K] beside k and v;  g [rows, Hv, GATES];  beta [rows, Hv]
-//   state [rows, Hv, K, V];  result [rows, Hv, V];  next_state, the new convolution state
+//   x [tokens, channels], or q [tokens, Hk, K] beside k and v;  g [tokens, Hv, GATES];  beta [tokens, Hv]
+//   state [slots, Hv, K, V];  result [tokens, Hv, V];  next_state, the new convolution state
+//
+// If p.side is not negative, sequence i has token i and slot i, and its convolution state is on that one
+// of p.sides sides. The loads then need not wait for the table.
 //
 // A work-group owns COLUMNS columns of one head's S. An invocation keeps four adjacent columns of
 // every LANES-th row in registers, so a subgroup's loads are contiguous.
@@ -21,11 +24,20 @@
 
 KERNEL {
     const int tiles = CEIL_DIV(V, COLUMNS), first_column = GROUP_ID % tiles * COLUMNS;
-    const int head = GROUP_ID / tiles % p.heads, row = GROUP_ID / tiles / p.heads;
+    const int head = GROUP_ID / tiles % p.heads, index = GROUP_ID / tiles / p.heads;
+    int token = index, row = index, past_row = index * p.sides + p.side;
+    if (p.side < 0) {
+        const Span span = load_span(PASS index);
+        if (span.left == 0) return;
+        token = span.first;
+        row = span.row;
+        past_row = span.past_row;
+    }
+    const int next_row = past_row ^ (p.sides - 1);
     const int key_head = head / (p.heads / p.key_heads), keys = p.key_heads * K;
     const bool owns_key = first_column == 0 && head % (p.heads / p.key_heads) == 0;
     const int quad = LOCAL_ID % QUADS, lane = LOCAL_ID / QUADS, column = first_column + 4 * quad;
-    const int unit = row * p.heads + head;
+    const int unit = token * p.heads + head, matrix = row * p.heads + head;
 
     // Every load is issued before the first store, so that they all wait together. The few that the
     // convolution needs go first. Item i of qkv = | q | k | this group's part of v | is one channel.
@@ -37,30 +49,27 @@ KERNEL {
         const int channel = channels[n] = min(i / K, 2) * keys + within;
         if (HAS(conv_weight)) {
             EACH(t, W) {
-                inputs[n * W + t] = conv_input(PASS row, t - (W - 1), row, channel);
+                inputs[n * W + t] = conv_input(PASS token, t - (W - 1), past_row, channel);
                 taps[n * W + t] = LD(conv_weight, channel * W + t);
             }
             biases[n] = HAS(conv_bias) ? LD(conv_bias, channel) : 0.0f;
         } else if (i < K) {
-            inputs[n * W] = LD(x, row * keys + within);
+            inputs[n * W] = LD(x, token * keys + within);
         } else {
-            inputs[n * W] = i < 2 * K ? LD(k, row * keys + within) : LD(v, row * p.heads * V + within);
+            inputs[n * W] = i < 2 * K ? LD(k, token * keys + within) : LD(v, token * p.heads * V + within);
         }
     }
     const float gate = HAS(g) ? LD(g, unit * GATES) : 0.0f;
     const float strength = HAS(beta) ? LD(beta, unit) : 1.0f;
-    const int position = HAS(journal) ? LDI(cursor, row) : 0;
+    const int position = HAS(journal) ? load_span(PASS index).cursor : 0;
     float4 s[ROWS];
     EACH(r, ROWS) {
         const int i = r * LANES + lane;
-        s[r] = LD_STATE_QUAD(p.fresh != 0, (unit * K + i) * V + column, i < K ? V - column : 0);
+        s[r] = LD_STATE_QUAD(p.fresh != 0, (matrix * K + i) * V + column, i < K ? V - column : 0);
     }
 
-    const int slot = (row * p.slots + position) * p.journal_stride;
-    if (HAS(journal) && LOCAL_ID == GROUP - 1 && first_column == 0) {
-        if (GATES == 1) ST(journal, slot + JOURNAL_GATES + head, gate);
-        if (head == 0) STW(next_cursor, row, to_uint(position + 1 < p.slots ? position + 1 : 0));
-    }
+    const int entry = (row * p.ring + position) * p.entry_size;
+    if (HAS(journal) && GATES == 1 && LOCAL_ID == GROUP - 1 && first_column == 0) ST(journal, entry + JOURNAL_GATES + head, gate);
     EACH(n, ROUNDS) {
         const int i = n * GROUP + LOCAL_ID;
         float value = inputs[n * W];
@@ -70,8 +79,8 @@ KERNEL {
             value = silu(value);
             // Several groups compute each channel of q and k; only one moves its convolution state on.
             if (i < 2 * K ? owns_key : i - 2 * K < min(COLUMNS, V - first_column)) {
-                EACH(t, W - 1) ST(next_state, (row * p.channels + channels[n]) * (W - 1) + t, inputs[n * W + t + 1]);
-                if (HAS(journal)) ST(journal, slot + JOURNAL_INPUTS + channels[n], inputs[n * W + W - 1]);
+                EACH(t, W - 1) ST(next_state, (next_row * p.channels + channels[n]) * (W - 1) + t, inputs[n * W + t + 1]);
+                if (HAS(journal)) ST(journal, entry + JOURNAL_INPUTS + channels[n], inputs[n * W + W - 1]);
             }
         }
         if (i < 2 * K + COLUMNS) qkv[i] = value;
@@ -111,7 +120,7 @@ KERNEL {
     if (HAS(beta)) written = strength * (written - key_norm * by_key);
     UNROLL for (int r = 0; r < ROWS; r++) {
         const int i = r * LANES + lane;
-        if (i < K) ST_QUAD(state, (unit * K + i) * V + column, V - column, fma(splat4(qkv[K + i] * key_norm), written, s[r]));
+        if (i < K) ST_QUAD(state, (matrix * K + i) * V + column, V - column, fma(splat4(qkv[K + i] * key_norm), written, s[r]));
     }
     if (lane == 0) {
         by_query = (products.z * key_norm) * written + totals[QUADS + quad];
@@ -120,11 +129,11 @@ KERNEL {
     }
 
     if (HAS(journal)) {
-        if (lane == 0) ST_QUAD(journal, slot + JOURNAL_WRITTEN + head * V + column, V - column, written);
+        if (lane == 0) ST_QUAD(journal, entry + JOURNAL_WRITTEN + head * V + column, V - column, written);
         EACH(n, CEIL_DIV(K, GROUP)) {
             const int i = n * GROUP + LOCAL_ID;
-            if (i < K && owns_key) ST(journal, slot + key_head * K + i, qkv[K + i] * key_norm);
-            if (i < K && GATES > 1 && first_column == 0) ST(journal, slot + JOURNAL_GATES + head * GATES + i, LD(g, unit * GATES + i));
+            if (i < K && owns_key) ST(journal, entry + key_head * K + i, qkv[K + i] * key_norm);
+            if (i < K && GATES > 1 && first_column == 0) ST(journal, entry + JOURNAL_GATES + head * GATES + i, LD(g, unit * GATES + i));
         }
     }
 }

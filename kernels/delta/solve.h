@@ -75,12 +75,14 @@ INLINE float factor_of(CONTEXT int head) {
     return HAS(factors) ? LD(factors, (chunk * (2 * p.key_heads + p.heads) + head) * CHUNK + LOCAL_ID % CHUNK) : 1.0f;
 }
 
+INLINE bool is_idle(CONTEXT_ONLY) { return load_span(PASS GROUP_ID / p.key_heads).left == 0; }
+
 // For the round that starts at the key head's value head `first`.
 INLINE Token load_token(CONTEXT int first) {
     const Span span = load_span(PASS GROUP_ID / p.key_heads);
     const int sharing = p.heads / p.key_heads, key_head = GROUP_ID % p.key_heads, j = LOCAL_ID % CHUNK;
     const int head = key_head * sharing + min(first + LOCAL_ID / CHUNK, sharing - 1);
-    const int at = (span.first + min(j, span.count - 1)) * p.heads + head;
+    const int at = (span.first + min(j, max(span.count, 1) - 1)) * p.heads + head;
     const float gate = HAS(g) ? LD(g, at) : 0.0f, strength = HAS(beta) ? LD(beta, at) : 1.0f;
     Token token;
     token.nq = factor_of(PASS key_head);

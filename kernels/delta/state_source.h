@@ -1,4 +1,4 @@
-// `state` is [rows, heads, K, V]. With p.fresh, a sequence's first span starts from `initial`
+// `state` is [slots, heads, K, V]. With p.fresh, a sequence's first span starts from `initial`
 // instead, or from zeros if that is absent.
 
 #define STARTS_FRESH(span) (p.fresh != 0 && span.before == 0)

@@ -5,6 +5,7 @@
 //   LD(x, i), ST(x, i, v)         one element as a float; ST takes float32, float16 and bfloat16
 //   LD4(x, i), ST4(x, i, v)       four as a float4; i must be a multiple of 4
 //   LDI(x, i)                     one element of an integer type, as an int
+//   LDB(x, i), STB(x, i, bits)    one element's bits, in the low end of a uint
 //   LDW, LDW2, LDW4, STW, ...     the 4, 8 or 16 raw bytes from element i on, aligned to that size
 // Alignment counts from the start of the buffer, not from the start of the bound slice.
 

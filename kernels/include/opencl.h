@@ -99,11 +99,6 @@ INLINE float shuffle_xor(float x, int mask) {
     asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(y) : "f"(x), "r"(mask));
     return y;
 }
-INLINE float shuffle_from(float x, int lane) {
-    float y;
-    asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, -1;" : "=f"(y) : "f"(x), "r"(lane));
-    return y;
-}
 #define SUBGROUP_BARRIER() asm volatile("bar.warp.sync -1;" ::: "memory")
 #endif
 
@@ -135,6 +130,17 @@ INLINE void store4(__global uchar* at, int type, float4 value) {
     else *(__global uint2*)at = pack4(type, value);
 }
 
+INLINE uint load_bits(__global const uchar* at, int bytes) {
+    return bytes == 4 ? *(__global const uint*)at : bytes == 2 ? *(__global const ushort*)at : *at;
+}
+INLINE void store_bits(__global uchar* at, int bytes, uint bits) {
+    if (bytes == 4) *(__global uint*)at = bits;
+    else if (bytes == 2) *(__global ushort*)at = (ushort)bits;
+    else *at = (uchar)bits;
+}
+
+#define LDB(x, i) load_bits(ADDRESS(x, i), TYPE_BYTES(x##_type))
+#define STB(x, i, v) store_bits(ADDRESS(x, i), TYPE_BYTES(x##_type), v)
 #define LD(x, i) load1(ADDRESS(x, i), x##_type)
 #define LD4(x, i) load4(ADDRESS(x, i), x##_type)
 #define LDI(x, i) load_int(ADDRESS(x, i), x##_type)

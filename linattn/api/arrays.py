@@ -2,43 +2,97 @@
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
 from linattn import dtypes
+from linattn.api import recording
+from linattn.api.step import take_call
 from linattn.errors import InputError
+from linattn.operators.base import Spec
+from linattn.operators.call import Call, Copy
 from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
 from linattn.runtime.selection import Backend, device, resolve
+from linattn.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
     import torch
 
     from linattn.runtime.queues import QueueRuntime
 
+_ALIGNMENT = 16  # bytes, of the widest access that kernels make
 _INT32 = np.iinfo(np.int32)
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 class Array:
-    """An array in a device's memory, from `linattn.asarray` or `linattn.run`."""
+    """An array in a device's memory, from `linattn.asarray` or `linattn.run`.
 
-    __slots__ = ("_buffer", "device", "dtype", "shape")
+    Slices and `reshape` give views of the same memory. `buffer`, `strided` and `spec` are internal.
+    """
 
-    def __init__(self, device: Device, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    __slots__ = ("buffer", "device", "dtype", "shape", "strided")
+
+    def __init__(
+        self,
+        device: Device,
+        buffer: Buffer,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        strided: Tensor | None = None,
+    ) -> None:
         self.device = device
         self.shape = shape
         self.dtype = dtype
-        self._buffer = buffer
+        self.buffer = buffer
+        self.strided = strided  # where the elements are, unless they are dense from the buffer's start
 
     def __repr__(self) -> str:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device.spec!r})"
 
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype, self.strided)
+
+    def _tensor(self) -> Tensor:
+        return self.strided or Tensor.dense(0, self.dtype, self.shape)
+
+    def _viewed(self, view: Tensor) -> Array:
+        """Whole multiples of the alignment go into the buffer's offset, so similar views share a program."""
+        if not view.size:
+            return Array(self.device, self.buffer, view.shape, self.dtype)
+        size = self.dtype.itemsize
+        skipped = 0 if view.base else view.extent()[0] * size // _ALIGNMENT * _ALIGNMENT
+        view = dataclasses.replace(view, start=view.start - skipped // size)
+        strided = None if view.is_dense and not view.start else view
+        return Array(self.device, self.buffer.after(skipped), view.shape, self.dtype, strided)
+
+    def __getitem__(self, index: Any) -> Array:
+        """A view, by NumPy's basic slicing: integers, slices, `...` and `None`."""
+        return self._viewed(self._tensor()[index])
+
+    def reshape(self, *shape: Any) -> Array:
+        """A view with another shape, given as sizes or as one tuple. One size may be -1, for the rest."""
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        try:
+            sizes = tuple(map(operator.index, sizes))
+        except TypeError:
+            raise InputError(f"shape is {sizes!r}; expected integers") from None
+        return self._viewed(self._tensor().reshape(*sizes))
+
     def numpy(self) -> np.ndarray:
         """A host copy, made once the work that writes this array has ended."""
-        return self.device.runtime.read(self._buffer, self.shape, self.dtype)
+        runtime, dense = self.device.runtime, self
+        if self.strided:
+            with runtime.lock:
+                dense = Array(self.device, runtime.pool.take(self.spec.nbytes), self.shape, self.dtype)
+                take_call(*_copying(self, dense), None)
+        return runtime.read(dense.buffer, self.shape, self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -56,13 +110,37 @@ class Array:
         raise InputError("an Array is in device memory, so it cannot be pickled: use its numpy()")
 
     def write(self, values: Any) -> None:
-        """Replaces the contents with host data of the same shape and type, after the queued work."""
-        host = to_host("values", values)
-        if (host.shape, host.dtype) != (self.shape, self.dtype):
+        """Replaces the contents with values of the same shape and type, after the queued work.
+
+        Inside `record()`, a write from an `Array` is replayed. One from host data happens only now.
+        """
+        runtime = self.device.runtime
+        if not (isinstance(values, Array) and values.device.runtime is runtime):
+            if isinstance(values, Array) or is_pyopencl(values):
+                recording.refuse(
+                    "write() of these values cannot be replayed: pass an Array on the same device"
+                )
+            values = to_host("values", values)
+        if (values.shape, values.dtype) != (self.shape, self.dtype):
             raise InputError(
-                f"values is {host.dtype} {list(host.shape)}; expected {self.dtype} {list(self.shape)}"
+                f"values is {values.dtype} {list(values.shape)}; expected {self.dtype} {list(self.shape)}"
             )
-        self.device.runtime.write(self._buffer, host)
+        with runtime.lock:
+            if isinstance(values, Array):
+                recording.take(*_copying(values, self), None)
+            elif self.strided:
+                uploaded = Array(self.device, runtime.upload(values), self.shape, self.dtype)
+                take_call(*_copying(uploaded, self), None)
+            else:
+                return runtime.write(self.buffer, values)
+            runtime.note_written(self.buffer)
+
+
+def _copying(source: Array, target: Array) -> tuple[Call, list[Buffer]]:
+    # Two pyopencl arrays can share memory without a sign of it here.
+    may_overlap = source.buffer.memory is target.buffer.memory or target.buffer.key is None
+    device, key = target.device, (source.spec, target.spec, may_overlap)
+    return device.calls.fetch(key, lambda: Copy(device, *key)), [source.buffer, target.buffer]
 
 
 def is_pyopencl(value: Any) -> bool:

@@ -5,31 +5,42 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import math
 import os
 import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from linattn import dtypes
-from linattn.api.kv_cache import KVCache
+from linattn.api import cache_file, edits, recurrent_file
+from linattn.api.file_parts import Source, Stored
 from linattn.api.model_state import ModelState
-from linattn.api.recurrent_state import RecurrentState
-from linattn.api.state import LayerState, State
+from linattn.api.state import State
 from linattn.atomic import replacing
 from linattn.errors import InputError, StateError
-from linattn.runtime.runtime import as_bytes
+from linattn.integers import round_up
+from linattn.runtime.buffers import as_bytes
 from linattn.runtime.selection import Backend, device
 
 FORMAT = "linattn-state"
 VERSION = 1
 
 _TYPES = {dtype.name: dtype for dtype in dtypes.CODES}
-_KINDS: dict[str, type[LayerState]] = {"RecurrentState": RecurrentState, "KVCache": KVCache}
+_KINDS: dict[str, Any] = {"RecurrentState": recurrent_file, "KVCache": cache_file}
+# safetensors cannot read fp8 into NumPy, so the codes are kept as bytes.
+_STORED_AS = {
+    dtypes.FLOAT32: "F32",
+    dtypes.FLOAT16: "F16",
+    dtypes.BFLOAT16: "BF16",
+    dtypes.INT32: "I32",
+    dtypes.INT8: "I8",
+    dtypes.FP8: "U8",
+}
+_PIECE_BYTES = 2**22
 
 
 def _path(path: Any) -> Path:
@@ -38,42 +49,83 @@ def _path(path: Any) -> Path:
     return Path(os.fsdecode(path))
 
 
-def _stored(dtype: np.dtype) -> np.dtype:
-    """safetensors cannot read fp8 into NumPy, so the codes are kept as bytes."""
-    return dtypes.UINT8 if dtype == dtypes.FP8 else dtype
+class _Tensor:
+    """A tensor of an open file, which is read in slices of its first axis."""
+
+    def __init__(self, file: Any, key: str, dtype: np.dtype) -> None:
+        self._stored = file.get_slice(key)
+        self.dtype, self.shape = dtype, tuple(self._stored.get_shape())
+        if (found := self._stored.get_dtype()) != _STORED_AS.get(dtype):
+            raise StateError(f"it is corrupted: {key} claims the type {dtype} and has {found}")
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        first, end, _ = rows.indices(self.shape[0])
+        if not math.prod(self.shape):
+            return np.empty((end - first, *self.shape[1:]), self.dtype)
+        return self._stored[first:end].view(self.dtype)
 
 
-def checksum(manifest: str, tensors: Mapping[str, np.ndarray]) -> str:
+def checksum(manifest: str, tensors: Stored) -> str:
     digest = hashlib.sha256(manifest.encode())
-    for key in sorted(tensors):
-        digest.update(as_bytes(tensors[key]).data)
+    for _, tensor in sorted(tensors.items()):
+        if nbytes := math.prod(tensor.shape) * tensor.dtype.itemsize:
+            step = max(1, _PIECE_BYTES * tensor.shape[0] // nbytes)
+            for first in range(0, tensor.shape[0], step):
+                digest.update(as_bytes(tensor[first : first + step]).data)
     return digest.hexdigest()
+
+
+def _write(file: BinaryIO, manifest: str, tensors: Mapping[str, Source]) -> None:
+    """safetensors' own writer needs all tensors in memory at once, which a spilled cache may not allow."""
+    digest, entries, size = hashlib.sha256(manifest.encode()), dict[str, Any](), 0
+    for key, (dtype, shape, _) in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        end = size + math.prod(shape) * dtype.itemsize
+        entries[key], size = {"dtype": _STORED_AS[dtype], "shape": shape, "data_offsets": (size, end)}, end
+
+    def header() -> bytes:
+        metadata = {
+            "format": FORMAT,
+            "version": str(VERSION),
+            "manifest": manifest,
+            "sha256": digest.hexdigest(),
+        }
+        text = json.dumps({"__metadata__": metadata} | entries, separators=(",", ":")).encode()
+        text = text.ljust(round_up(len(text), 8))
+        return len(text).to_bytes(8, "little") + text
+
+    start = len(header())
+    for key in sorted(tensors):
+        file.seek(start + entries[key]["data_offsets"][0])
+        for piece in tensors[key].pieces():
+            data = as_bytes(np.ascontiguousarray(piece)).data
+            digest.update(data)
+            file.write(data)
+    file.seek(0)
+    file.write(header())
 
 
 def save(state: State, path: str | os.PathLike[str]) -> None:
     """Writes a state. Whatever happens, `path` is afterwards the old file or the new one."""
     target = _path(path)
     named: Any = state.items() if isinstance(state, ModelState) else [(None, state)]
-    layers, tensors = [], {}
-    for index, (name, layer) in enumerate(named):
-        about, arrays = layer._export()
-        kind = next(kind for kind, cls in _KINDS.items() if isinstance(layer, cls))
-        specs = {key: {"dtype": array.dtype.name, "shape": array.shape} for key, array in arrays.items()}
-        layers.append({"name": name, "kind": kind, "about": about, "tensors": specs})
-        for key, array in arrays.items():
-            tensors[f"{index}.{key}"] = np.asarray(array, order="C").view(_stored(array.dtype))
-    manifest = json.dumps({"model": isinstance(state, ModelState), "layers": layers})
-    metadata = {
-        "format": FORMAT,
-        "version": str(VERSION),
-        "manifest": manifest,
-        "sha256": checksum(manifest, tensors),
-    }
+
+    def write(file: BinaryIO) -> None:
+        layers, tensors = [], dict[str, Source]()
+        for index, (name, layer) in enumerate(named):
+            kind, _ = layer.layer.settings.kind()
+            about, sources = _KINDS[kind].describe(layer)
+            specs = {
+                key: {"dtype": source.dtype.name, "shape": source.shape} for key, source in sources.items()
+            }
+            layers.append({"name": name, "kind": kind, "about": about, "tensors": specs})
+            tensors |= {f"{index}.{key}": source for key, source in sources.items()}
+        _write(file, json.dumps({"model": isinstance(state, ModelState), "layers": layers}), tensors)
+
     try:
-        with replacing(target) as temporary:
-            safetensors.numpy.save_file(tensors, temporary, metadata)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise StateError(f"cannot save to {target}: {getattr(error, 'strerror', None) or error}") from error
+        with replacing(target) as temporary, temporary.open("wb") as file:
+            edits.locked([layer.held for layer in state.layers.values()], lambda: write(file))
+    except OSError as error:
+        raise StateError(f"cannot save to {target}: {error.strerror or error}") from error
 
 
 def _why_unreadable(path: Path, error: Exception) -> str:
@@ -109,33 +161,31 @@ def _manifest(metadata: Mapping[str, str]) -> dict[str, Any]:
     return json.loads(metadata["manifest"])
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A file's manifest and tensors, held to each other and to the checksum."""
+def _open(path: Path) -> Any:
     if not stat.S_ISREG(path.stat().st_mode):
         raise StateError("it is not a regular file")
     try:
-        opened = safetensors.safe_open(path, "numpy")
+        return safetensors.safe_open(path, "numpy")
     except (safetensors.SafetensorError, OSError) as error:
         raise StateError(_why_unreadable(path, error)) from error
-    with opened as file:
-        metadata = file.metadata() or {}
-        manifest = _manifest(metadata)
-        specs = {
-            f"{index}.{key}": spec
-            for index, layer in enumerate(manifest["layers"])
-            for key, spec in layer["tensors"].items()
-        }
-        if odd := sorted(specs.keys() ^ set(file.keys())):
-            raise StateError(f"it is corrupted: its manifest and its tensors differ in {odd[:3]}")
-        tensors = {}
-        for key, spec in specs.items():
-            dtype, shape = _TYPES[spec["dtype"]], file.get_slice(key).get_shape()
-            if shape != spec["shape"]:
-                raise StateError(f"it is corrupted: {key} claims the shape {spec['shape']} and has {shape}")
-            tensor = file.get_tensor(key)
-            if tensor.dtype != _stored(dtype):
-                raise StateError(f"it is corrupted: {key} claims the type {dtype} and has {tensor.dtype}")
-            tensors[key] = tensor.view(dtype)
+
+
+def _contents(file: Any) -> tuple[dict[str, Any], Stored]:
+    """A file's manifest and tensors, held to each other and to the checksum."""
+    metadata = file.metadata() or {}
+    manifest = _manifest(metadata)
+    specs = {
+        f"{index}.{key}": spec
+        for index, layer in enumerate(manifest["layers"])
+        for key, spec in layer["tensors"].items()
+    }
+    if odd := sorted(specs.keys() ^ set(file.keys())):
+        raise StateError(f"it is corrupted: its manifest and its tensors differ in {odd[:3]}")
+    tensors = {}
+    for key, spec in specs.items():
+        tensors[key] = _Tensor(file, key, _TYPES[spec["dtype"]])
+        if (shape := list(tensors[key].shape)) != spec["shape"]:
+            raise StateError(f"it is corrupted: {key} claims the shape {spec['shape']} and has {shape}")
     if checksum(metadata["manifest"], tensors) != metadata["sha256"]:
         raise StateError("it is corrupted: its checksum does not match its contents")
     return manifest, tensors
@@ -169,17 +219,18 @@ def _loading(path: Path) -> Iterator[None]:
 def load(path: str | os.PathLike[str], backend: Backend = "auto") -> Any:
     """The `RecurrentState`, `KVCache` or `ModelState` that `save` wrote, on any backend."""
     source = _path(path)
-    with _loading(source):
-        manifest, tensors = _read(source)
-    target = device(backend)
-    with _loading(source):
-        layers = {}
-        for index, layer in enumerate(manifest["layers"]):
-            arrays = {key: tensors.pop(f"{index}.{key}") for key in layer["tensors"]}
-            if layer["name"] in layers:
-                raise ValueError(f"two layers are named {layer['name']!r}")
-            layers[layer["name"]] = _KINDS[layer["kind"]]._import(target, layer["about"], arrays)
-        if manifest["model"]:
-            return ModelState(layers)
-        (state,) = layers.values()
-        return state
+    with contextlib.ExitStack() as opened:
+        with _loading(source):
+            manifest, tensors = _contents(opened.enter_context(_open(source)))
+        target = device(backend)
+        with _loading(source):
+            layers = {}
+            for index, layer in enumerate(manifest["layers"]):
+                own = {key: tensors[f"{index}.{key}"] for key in layer["tensors"]}
+                if layer["name"] in layers:
+                    raise ValueError(f"two layers are named {layer['name']!r}")
+                layers[layer["name"]] = _KINDS[layer["kind"]].rebuild(target, layer["about"], own)
+            if manifest["model"]:
+                return ModelState(layers)
+            (state,) = layers.values()
+            return state

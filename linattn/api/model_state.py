@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from linattn.api.state import LayerState, State
+from linattn.api.state import LayerState, State, blank
 from linattn.errors import InputError, StateError
 
 Name = str | int
@@ -44,6 +44,7 @@ class ModelState(State, Mapping[Any, Any]):
             if (owner := owners.setdefault(id(layer), name)) != name:
                 raise InputError(f"layers {owner!r} and {name!r} are one state; expected one for each layer")
         self._states = dict(layers)
+        self.layers = {str(name): state.layer for name, state in layers.items()}
 
     def __getitem__(self, name: Name) -> Any:
         if name not in self._states:
@@ -63,6 +64,7 @@ class ModelState(State, Mapping[Any, Any]):
     def lengths(self) -> tuple[int, ...]:
         """The tokens of each sequence that every layer in use has consumed; empty before first use."""
         used = {name: layer.lengths for name, layer in self._states.items() if layer.lengths}
+        used = {name: lengths for name, lengths in used.items() if self._states[name].home} or used
         if len({len(lengths) for lengths in used.values()}) > 1:
             counts = {name: len(lengths) for name, lengths in used.items()}
             raise StateError(f"the layers hold different numbers of sequences: {counts}")
@@ -76,8 +78,5 @@ class ModelState(State, Mapping[Any, Any]):
         """Whatever else refers to a layer gets that layer of the copy."""
         return ModelState(copy.deepcopy(self._states, memo))
 
-    def _layers(self) -> dict[str, LayerState]:
-        return {str(name): layer for name, layer in self._states.items()}
-
     def _blank(self) -> ModelState:
-        return ModelState({name: layer._blank() for name, layer in self._states.items()})
+        return ModelState({name: blank(layer) for name, layer in self._states.items()})

@@ -1,22 +1,49 @@
-"""Runs planned calls as one submission, and records them to be run again."""
+"""`record`: remembers calls, to run them again as one step."""
 
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
+from linattn.api.replay import Output, Place, Recorded, Replay
+from linattn.api.step import take_call
 from linattn.errors import InputError
-from linattn.operators.base import Call
+from linattn.interrupts import Action
+from linattn.memory.layer import Layer
+from linattn.operators.call import Call
 from linattn.runtime.buffers import Buffer
-from linattn.runtime.runtime import Runtime
 
-BoundCall = tuple[Call, dict[str, Buffer], Any]
+
+class _Notes:
+    """What a `record()` block has seen so far."""
+
+    def __init__(self) -> None:
+        self.calls: list[Recorded] = []
+        self._outputs: dict[int, Output] = {}  # by the id of their buffer
+
+    def adding(self, calls: Sequence[Recorded]) -> list[Action]:
+        if self.calls and self.calls[0].call.device.runtime is not calls[0].call.device.runtime:
+            raise InputError(
+                "backend differs from that of the recording's first call; a recording has one device"
+            )
+        return [Action(self.calls.extend, calls)]
+
+    def recorded(self, call: Call, buffers: Sequence[Buffer], layer: Layer | None) -> Recorded:
+        for buffer in buffers[len(call.inputs) :]:
+            if buffer.key is not None:  # a pyopencl array outlives its `Buffer`, so that is kept
+                self._outputs[id(buffer)] = Output(weakref.ref(buffer), buffer.nbytes)
+        return Recorded(call, tuple(map(self._operand, buffers)), layer)
+
+    def _operand(self, buffer: Buffer) -> Buffer | Place:
+        whole = buffer.whole or buffer
+        output = self._outputs.get(id(whole))
+        return Place(output, buffer.offset - whole.offset) if output and output.buffer() is whole else buffer
 
 
 class _Active(threading.local):
-    recording: Recording | None = None
+    notes: _Notes | None = None
 
 
 _active = _Active()
@@ -25,57 +52,47 @@ _active = _Active()
 class Recording:
     """The calls made inside `linattn.record()`."""
 
-    def __init__(self) -> None:
-        self._runtime: Runtime | None = None
-        self._calls: list[BoundCall] = []
+    def __init__(self, calls: list[Recorded]) -> None:
+        self._calls = calls
+        self._replay: Replay | None = None
 
     def replay(self) -> None:
-        """Runs the calls again in one submission, and returns without waiting.
+        """Runs the calls again as one program, and returns without waiting.
 
         They read the same input arrays, as those are now, overwrite the same output arrays, and
-        advance the same states from where those are now.
+        advance the same states from where those are now. If it raises an `Error`, no state has moved.
         """
-        if self._runtime is not None:
-            with self._runtime.lock:
-                execute(self._runtime, tuple(self._calls))
+        if not self._calls:
+            return
+        with self._calls[0].call.device.runtime.lock:
+            if self._replay is None or len(self._replay.calls) != len(self._calls):
+                self._replay = Replay(self._calls)
+            notes = _active.notes
+            self._replay.take(notes.adding(self._replay.calls) if notes else ())
 
 
 @contextmanager
 def record() -> Iterator[Recording]:
-    """Records this thread's `run` calls on device arrays. They also run, as they would otherwise."""
-    if _active.recording is not None:
+    """Records this thread's `run` calls on device arrays, and its `Array.write`s from other arrays.
+
+    They also run, as they would otherwise. Methods that change a state, such as `rewind`, are refused.
+    """
+    if _active.notes is not None:
         raise InputError("record() is already active on this thread; recordings do not nest")
-    _active.recording = Recording()
     try:
-        yield _active.recording
+        _active.notes = notes = _Notes()
+        yield Recording(notes.calls)
     finally:
-        _active.recording = None
+        _active.notes = None
 
 
-def refuse_host_call() -> None:
-    if _active.recording is not None:
-        raise InputError("inputs holds no Array, so the call cannot be recorded: use linattn.asarray")
+def refuse(message: str) -> None:
+    """Raises if this thread is recording."""
+    if _active.notes is not None:
+        raise InputError(message)
 
 
-def execute(runtime: Runtime, calls: Sequence[BoundCall]) -> None:
-    """Submits calls together, under the runtime's lock. If one raises, no state moves."""
-    recording = _active.recording
-    if recording is not None and recording._runtime not in (None, runtime):
-        raise InputError(
-            "backend differs from that of the recording's first call; a recording has one device"
-        )
-    before = []
-    try:
-        for call, buffers, state in calls:
-            if state is not None:
-                before.append((state, state._data))
-            call.execute(buffers.copy(), state)
-        runtime.flush()
-    except BaseException:
-        runtime.pending = []
-        for state, data in reversed(before):
-            state._data = data
-        raise
-    if recording is not None:
-        recording._runtime = runtime
-        recording._calls += calls
+def take(call: Call, buffers: list[Buffer], layer: Layer | None) -> None:
+    """Runs a call, and adds it to this thread's recording if there is one. Hold the runtime's lock."""
+    notes = _active.notes
+    take_call(call, buffers, layer, notes.adding([notes.recorded(call, buffers, layer)]) if notes else ())

@@ -2,121 +2,120 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from linattn import dtypes
+from linattn.api.file_parts import Source, Stored, counts
+from linattn.api.recurrent_state import RecurrentState
 from linattn.errors import StateError
-from linattn.memory.slots import Contents, Layout, allocate
-from linattn.operators import history
+from linattn.memory.layer import Holding, unused
+from linattn.memory.slots import LayerShape, SlotFormat, SlotLedger, SlotStore, slot_format
 from linattn.runtime.device import Device
 
-
-def _parts(ring: history.Ring) -> dict[str, slice]:
-    """Where each of the file's journal tensors lies in a slot."""
-    ends = itertools.accumulate(ring.widths.values())
-    parts = {
-        name: slice(end - width, end) for (name, width), end in zip(ring.widths.items(), ends, strict=True)
-    }
-    return {
-        f"history_{name}": part
-        for name, part in parts.items()
-        if name != "padding" and part.stop > part.start
-    }
+_BUFFERS = {"conv_state": "conv", "recurrent_state": "state", "checkpoint": "checkpoint"}
+_HISTORY = "history_"  # and then the name of a part of a journal's entry
 
 
-def describe(data: Contents | None) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The description, and the tensors beyond those of `arrays()`."""
-    if data is None:
-        return {"layout": None, "lengths": []}, {}
-    about: dict[str, Any] = {"layout": data.layout._asdict(), "lengths": list(data.lengths)}
-    past, runtime = data.past, data.device.runtime
-    if past is None:
-        return about, {}
-    ring = past.ring
-    peaks = list(map(max, past.peaks, data.lengths))
-    about |= {"gates": ring.gates, "checkpoint_lengths": list(past.bases), "peak_lengths": peaks}
-    journal = runtime.read(past.journal, ring.shape, dtypes.FLOAT32)
-    for row, (base, length, peak) in enumerate(zip(past.bases, data.lengths, peaks, strict=True)):
-        journal[row] = np.roll(journal[row], -(length % ring.slots), axis=0)  # oldest first
-        # Slots that a rewind cannot need may hold tokens that the user dropped.
-        earliest = max(0, peak - ring.reach - data.layout.conv_width + 1)
-        for name, part in _parts(ring).items():
-            kept = length - (earliest if name == "history_conv" else base)
-            journal[row, : ring.slots - kept, part] = 0
-    tensors = {name: np.ascontiguousarray(journal[:, :, part]) for name, part in _parts(ring).items()}
-    if data.layout.value_heads:
-        tensors["checkpoint"] = runtime.read(past.checkpoint, data.layout.state_shape, dtypes.FLOAT32)
-    return about, tensors
+def tensor_shapes(format: SlotFormat) -> dict[str, tuple[int, ...]]:
+    """The file's tensors, with the shape that one sequence has in each."""
+    shapes: dict[str, tuple[int, ...]] = {"conv_state": format.shape.conv} if format.shape.channels else {}
+    if format.shape.value_heads:
+        shapes["recurrent_state"] = format.shape.matrices
+    if format.history:
+        widths = {name: part.stop - part.start for name, part in format.entry.items()}
+        shapes |= {_HISTORY + name: (format.ring, width) for name, width in widths.items() if width}
+        if format.shape.value_heads:
+            shapes["checkpoint"] = format.shape.matrices
+    return shapes
 
 
-def _counts(name: str, values: Any, size: int) -> tuple[int, ...]:
-    if (
-        not isinstance(values, list)
-        or len(values) != size
-        or any(type(n) is not int or not 0 <= n < 2**62 for n in values)
+def _pieces(store: SlotStore, ledger: SlotLedger, name: str) -> Iterator[np.ndarray]:
+    format, part = ledger.format, name.removeprefix(_HISTORY)
+    for length, place, base, peak in zip(
+        ledger.lengths, ledger.places, ledger.bases, ledger.peaks, strict=True
     ):
-        raise StateError(f"its {name} is not a list of {size} counts")
-    return tuple(values)
+        if name in _BUFFERS:
+            yield store.read(_BUFFERS[name], place)
+            continue
+        rows = np.roll(store.read("journal", place)[:, format.entry[part]], -(length % format.ring), axis=0)
+        # Entries that a rewind cannot need may hold tokens that the user dropped.
+        inputs = max(0, max(peak, length) - format.history) - format.shape.conv_width + 1
+        rows[: format.ring - (length - (inputs if part == "conv" else base))] = 0
+        yield rows
 
 
-def _check_layout(layout: Layout) -> None:
-    has_conv = layout.channels > 0 and 1 <= layout.conv_width <= 16
-    has_rule = min(layout[3:]) > 0 and max(layout[5:]) <= 256 and layout.value_heads % layout.key_heads == 0
-    is_sound = (has_conv or layout[1:3] == (0, 1)) and (has_rule or not any(layout[3:]))
-    if not (layout.sequences and is_sound and (has_conv or has_rule)):
-        raise StateError(f"its sizes are those of no layer: {layout._asdict()}")
+def describe(state: RecurrentState) -> tuple[dict[str, Any], dict[str, Source]]:
+    store, ledger = state.layer.held.store, state.layer.held.ledger
+    about: dict[str, Any] = {"history": state.history, "layout": None, "lengths": list(ledger.lengths)}
+    if store is None:
+        return about, {}
+    format, sequences = ledger.format, len(ledger.lengths)
+    about["layout"] = {"sequences": sequences, **format.shape._asdict()}
+    if format.history:
+        peaks = list(map(max, ledger.peaks, ledger.lengths))
+        about |= {"gates": format.gates, "checkpoint_lengths": list(ledger.bases), "peak_lengths": peaks}
+    return about, {
+        name: Source(dtypes.FLOAT32, (sequences, *shape), functools.partial(_pieces, store, ledger, name))
+        for name, shape in tensor_shapes(format).items()
+    }
 
 
-def _check_tensors(tensors: dict[str, np.ndarray], layout: Layout, ring: history.Ring | None) -> None:
-    expected = {"conv_state": layout.conv_shape} if layout.channels else {}
-    if layout.value_heads:
-        expected |= dict.fromkeys(["recurrent_state", "checkpoint"][: 2 if ring else 1], layout.state_shape)
-    if ring:
-        expected |= {name: (*ring.shape[:2], part.stop - part.start) for name, part in _parts(ring).items()}
+def _ledger(history: int, about: dict[str, Any]) -> SlotLedger:
+    layout = about["layout"]
+    sequences, *sizes = counts(
+        "layout's sizes", [layout[name] for name in ("sequences", *LayerShape._fields)]
+    )
+    shape = LayerShape(*sizes)
+    has_conv = shape.channels > 0 and 1 <= shape.conv_width <= 16
+    has_rule = min(shape[2:]) > 0 and max(shape[4:]) <= 256 and shape.value_heads % shape.key_heads == 0
+    is_sound = (has_conv or shape[:2] == (0, 1)) and (has_rule or not any(shape[2:]))
+    if not (sequences and is_sound and (has_conv or has_rule)):
+        raise StateError(f"its sizes are those of no layer: {layout}")
+    lengths = counts("lengths", about["lengths"], sequences)
+    format = slot_format(shape, history, counts("gates", [about["gates"]])[0] if history else 0)
+    ledger = SlotLedger.empty(format, sequences)._replace(lengths=lengths)
+    if not history:
+        return ledger
+    bases, peaks = (counts(name, about[name], sequences) for name in ("checkpoint_lengths", "peak_lengths"))
+    if format.gates not in ({1, shape.key_dim} if has_rule else {0}) or not all(
+        peak - format.ring <= base <= max(0, peak - history) <= length <= peak
+        for base, length, peak in zip(bases, lengths, peaks, strict=True)
+    ):
+        raise StateError(f"its history does not fit its lengths {lengths} and history={history}")
+    return ledger._replace(bases=bases, peaks=peaks)
+
+
+def rebuild(device: Device, about: dict[str, Any], tensors: Stored) -> RecurrentState:
+    """Nothing is allocated until the description and the tensors are found to agree."""
+    state = RecurrentState(about["history"])
+    if about["layout"] is None:
+        if tensors or any(counts("lengths", about["lengths"])):
+            raise StateError("it has tensors or lengths for a state that was never used")
+        state.layer.held = unused(len(about["lengths"]))
+        return state
+    ledger = _ledger(state.history, about)
+    format, sequences = ledger.format, len(ledger.lengths)
+    expected = {name: (sequences, *shape) for name, shape in tensor_shapes(format).items()}
     found = {name: tensor.shape for name, tensor in tensors.items()}
     if found != expected or any(tensor.dtype != dtypes.FLOAT32 for tensor in tensors.values()):
         raise StateError(f"its tensors are {found}; its description calls for float32 {expected}")
-
-
-def rebuild(
-    device: Device, reach: int, about: dict[str, Any], tensors: dict[str, np.ndarray]
-) -> Contents | None:
-    if about["layout"] is None:
-        if tensors or about["lengths"]:
-            raise StateError("it has tensors or lengths for a state that was never used")
-        return None
-    layout = Layout(
-        *_counts("layout", [about["layout"][name] for name in Layout._fields], len(Layout._fields))
-    )
-    _check_layout(layout)
-    lengths = _counts("lengths", about["lengths"], layout.sequences)
-    ring = history.Ring(layout, reach, *_counts("gates", [about["gates"]], 1)) if reach else None
-    _check_tensors(tensors, layout, ring)
-    if ring:
-        bases, peaks = (
-            _counts(name, about[name], layout.sequences) for name in ("checkpoint_lengths", "peak_lengths")
-        )
-        if ring.gates not in ({1, layout.key_dim} if layout.value_heads else {0}) or not all(
-            peak - ring.slots <= base <= max(0, peak - reach) <= length <= peak
-            for base, length, peak in zip(bases, lengths, peaks, strict=True)
-        ):
-            raise StateError(f"its history does not fit its lengths {lengths} and history={reach}")
-
-    def upload(name: str) -> Any:
-        return device.runtime.upload(
-            np.ascontiguousarray(tensors.get(name, np.empty(0, np.float32))), reuse=False
-        )
-
-    spare = allocate(device, layout.conv_shape)
-    data = Contents(device, layout, lengths, upload("conv_state"), spare, upload("recurrent_state"))
-    if not ring:
-        return data
-    journal = np.zeros(ring.shape, np.float32)
-    for (name, part), (row, length) in itertools.product(_parts(ring).items(), enumerate(lengths)):
-        journal[row, :, part] = np.roll(tensors[name][row], length % ring.slots, axis=0)
-    return history.assemble(
-        data, ring, device.runtime.upload(journal, reuse=False), upload("checkpoint"), bases, peaks
-    )
+    with device.runtime.lock:
+        store = SlotStore(device, format, sequences)
+    for sequence, (length, place) in enumerate(zip(ledger.lengths, ledger.places, strict=True)):
+        journal = np.zeros((format.ring, format.entry_size), np.float32)
+        for name, tensor in tensors.items():
+            (values,) = tensor[sequence : sequence + 1]
+            if name in _BUFFERS:
+                store.write(_BUFFERS[name], place, values)
+            else:
+                journal[:, format.entry[name.removeprefix(_HISTORY)]] = np.roll(
+                    values, length % format.ring, axis=0
+                )
+        if format.history:
+            store.write("journal", place, journal)
+    state.layer.held = Holding(store, ledger)
+    return state

@@ -1,9 +1,4 @@
-"""The protocol that every state follows.
-
-A layer's contents are one record, `_data`, which is replaced and never changed. Each method first
-builds the new records of all the layers it acts on and only then puts them in place, so that it
-changes every layer or none.
-"""
+"""The methods that every state has. Each works out an edit for every layer, and then applies them all."""
 
 from __future__ import annotations
 
@@ -16,23 +11,33 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from linattn.api import edits, recording
 from linattn.api.arrays import Array
 from linattn.errors import InputError, StateError
+from linattn.memory.layer import Holding, Layer, unused
+from linattn.operators.edit import Edit, Shared
 from linattn.runtime.device import Device
 
 Self = TypeVar("Self", bound="State")
-Layer = TypeVar("Layer", bound="LayerState")
+OneLayer = TypeVar("OneLayer", bound="LayerState")
+Layers = dict[str, Layer]  # by name; that of a state with one layer is empty
+
+MAX_SEQUENCES = 2**20
 
 
 class Snapshot:
     """A state's contents at one moment, for `restore`."""
 
-    def __init__(self, layers: dict[str, tuple[tuple[Any, ...], Any]]) -> None:
-        self._layers = layers
+    def __init__(self, layers: Layers) -> None:
+        self.layers = layers
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
         """A snapshot never changes, so it is its own copy."""
         return self
+
+
+def is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
 def _plain(values: Any) -> Any:
@@ -44,65 +49,101 @@ def _plain(values: Any) -> Any:
 
 def _integers(name: str, values: Any) -> tuple[int, ...]:
     items = list(values) if isinstance(values, Iterable) else None
-    if items is None or any(isinstance(x, bool) or not isinstance(x, numbers.Integral) for x in items):
+    if items is None or not all(map(is_integer, items)):
         raise InputError(f"{name} is {values!r}; expected integers")
     return tuple(map(int, items))
 
 
-class State(ABC):
-    """The methods that `RecurrentState`, `KVCache` and `ModelState` share."""
+def _check_indices(indices: tuple[int, ...], count: int) -> bool:
+    if not indices or min(indices) < 0 or max(indices) >= count:
+        raise StateError(f"indices is {list(indices)}; expected one or more of the state's {count} sequences")
+    return True
 
-    @abstractmethod
-    def _layers(self) -> dict[str, LayerState]:
-        """The layers by name. A single layer's name is empty."""
+
+def _counts(n: Any, counts: tuple[int, ...], is_single: bool, lengths: tuple[int, ...]) -> tuple[int, ...]:
+    each = counts * len(lengths) if is_single else counts
+    if any(counts) and not lengths:
+        raise StateError(f"cannot rewind {n} tokens: the state is empty")
+    if lengths and len(each) != len(lengths):
+        raise StateError(f"n has {len(each)} counts; the state has {len(lengths)} sequences")
+    if any(map(operator.gt, each, lengths)):
+        raise StateError(f"cannot rewind {n} tokens: the lengths are {lengths}")
+    return each
+
+
+def _check_alike(what: str, theirs: Layers, ours: Layers) -> None:
+    other, own = ({name: layer.settings.kind() for name, layer in side.items()} for side in (theirs, ours))
+    if other != own:
+        raise StateError(f"{what} {other.get('', other)}; this state is {own.get('', own)}")
+
+
+def _sequences(layers: Layers) -> int:
+    return max((len(layer.held.ledger.lengths) for layer in layers.values()), default=0)
+
+
+def _edit(
+    layers: Layers, change: Callable[[Shared, str, Layer], Edit], sources: Layers | None = None
+) -> None:
+    """Changes all of `layers` or none. `change` may also read `sources`."""
+
+    def work() -> None:
+        shared, planned = Shared(), {}
+        for name, layer in layers.items():
+            try:
+                planned[layer] = change(shared, name, layer)
+            except StateError as error:
+                raise StateError(f"layer {name!r}: {error}") if name else error from None
+        edits.apply(planned)
+
+    edits.locked([layer.held for layer in (*layers.values(), *(sources or {}).values())], work)
+
+
+def _copy(targets: Layers, sources: Layers, indices: tuple[int, ...] | None = None) -> None:
+    def copied(shared: Shared, name: str, layer: Layer) -> Edit:
+        held = sources[name].held
+        if indices is not None:
+            shared.once(_check_indices, indices, len(held.ledger.lengths))
+        return edits.copied(shared, layer, held, indices)
+
+    _edit(targets, copied, sources)
+
+
+def _refuse_in_recording(method: str) -> None:
+    recording.refuse(f"{method}() cannot be replayed: call it outside record(), between replays")
+
+
+class State(ABC):
+    """The methods that `RecurrentState`, `KVCache` and `ModelState` share. `layers` is internal."""
+
+    layers: Layers
 
     @abstractmethod
     def _blank(self: Self) -> Self:
-        """An empty state with the same settings."""
-
-    def _map(self, change: Callable[[str, LayerState], Any]) -> dict[str, Any]:
-        """Each layer's new record. Nothing is put in place."""
-        records = {}
-        for name, layer in self._layers().items():
-            try:
-                records[name] = change(name, layer)
-            except StateError as error:
-                raise StateError(f"layer {name!r}: {error}") if name else error from None
-        return records
-
-    def _install(self, records: dict[str, Any]) -> None:
-        layers = self._layers()
-        homes = set()
-        for name, layer in layers.items():
-            homes.add(layer._device)
-            layer._data = records[name]
-        for home in homes:
-            if home is not None:
-                home.runtime.pool.collect()
+        """An unused state with the same settings."""
 
     def reset(self) -> None:
         """Empties the state. Its next use may have other shapes and another device."""
-        self._install(dict.fromkeys(self._layers()))
+        _refuse_in_recording("reset")
+        _edit(self.layers, lambda *_: Edit(unused()))
 
     def snapshot(self) -> Snapshot:
         """The present contents, which can be restored any number of times."""
-        records = self._map(lambda _, layer: layer._copy(layer._data))
-        return Snapshot({name: (layer._kind(), records[name]) for name, layer in self._layers().items()})
+        snapshot = Snapshot({name: Layer(layer.settings) for name, layer in self.layers.items()})
+        _copy(snapshot.layers, self.layers)
+        return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
         """Goes back to a snapshot of this state, or of one with the same layers and settings."""
+        _refuse_in_recording("restore")
         if not isinstance(snapshot, Snapshot):
             raise StateError(f"snapshot is a {type(snapshot).__name__}; expected the result of snapshot()")
-        theirs = {name: kind for name, (kind, _) in snapshot._layers.items()}
-        ours = {name: layer._kind() for name, layer in self._layers().items()}
-        if theirs != ours:
-            raise StateError(f"snapshot is of {theirs.get('', theirs)}; this state is {ours.get('', ours)}")
-        self._install(self._map(lambda name, layer: layer._copy(snapshot._layers[name][1])))
+        _check_alike("snapshot is of", snapshot.layers, self.layers)
+        _copy(self.layers, snapshot.layers)
 
-    def fork(self: Self) -> Self:
-        """An independent copy."""
+    def fork(self: Self, indices: Sequence[int] | None = None) -> Self:
+        """An independent copy: of the whole state, or of the sequences in `indices`, in that order."""
         other = self._blank()
-        other._install(self._map(lambda _, layer: layer._copy(layer._data)))
+        _copy(other.layers, self.layers, None if indices is None else _integers("indices", _plain(indices)))
         return other
 
     def __copy__(self: Self) -> Self:
@@ -117,40 +158,63 @@ class State(ABC):
 
     def rewind(self, n: int | Sequence[int]) -> None:
         """Drops the last `n` tokens: one number for all sequences, or one for each."""
+        _refuse_in_recording("rewind")
         given = n if type(n) is int else _plain(n)
         is_single = type(given) is int
         counts = (given,) if is_single else _integers("n", given)
         if min(counts, default=0) < 0:
             raise StateError(f"n is {n}; expected no negative count")
 
-        def rewound(_: str, layer: LayerState) -> Any:
-            lengths = layer.lengths
-            each = counts * len(lengths) if is_single else counts
-            if any(counts) and not lengths:
-                raise StateError(f"cannot rewind {n} tokens: the state is empty")
-            if lengths and len(each) != len(lengths):
-                raise StateError(f"n has {len(each)} counts; the state has {len(lengths)} sequences")
-            if any(map(operator.gt, each, lengths)):
-                raise StateError(f"cannot rewind {n} tokens: the lengths are {lengths}")
-            if not any(each):
-                return layer._data
-            return _submitted(layer._rewound, layer._data, each)
+        def checked(lengths: tuple[int, ...]) -> tuple[int, ...]:
+            return _counts(n, counts, is_single, lengths)
 
-        self._install(self._map(rewound))
+        def rewound(shared: Shared, _: str, layer: Layer) -> Edit:
+            return edits.rewound(shared, layer, shared.once(checked, layer.held.ledger.lengths))
+
+        _edit(self.layers, rewound)
 
     def select(self, indices: Sequence[int]) -> None:
-        """Keeps, reorders or repeats sequences in place: sequence i becomes the old `indices[i]`."""
-        rows = _integers("indices", _plain(indices))
+        """Keeps, reorders or repeats sequences in place: sequence i becomes the old `indices[i]`.
 
-        def selected(_: str, layer: LayerState) -> Any:
-            count = len(layer.lengths)
-            if not rows or not all(0 <= row < count for row in rows):
-                raise StateError(
-                    f"indices is {list(rows)}; expected one or more of the state's {count} sequences"
-                )
-            return _submitted(layer._selected, layer._data, rows)
+        Only a repeat copies anything.
+        """
+        _refuse_in_recording("select")
+        chosen = _integers("indices", _plain(indices))
 
-        self._install(self._map(selected))
+        def selected(shared: Shared, _: str, layer: Layer) -> Edit:
+            shared.once(_check_indices, chosen, len(layer.held.ledger.lengths))
+            return edits.selected(shared, layer, chosen)
+
+        _edit(self.layers, selected)
+
+    def extend(self, other: int | State) -> None:
+        """Adds sequences after the present ones: that many empty ones, or copies of another state's.
+
+        The other state has the same layers, settings, shapes and device, and is left unchanged.
+        """
+        _refuse_in_recording("extend")
+        sources: Layers = {}
+        if isinstance(other, State):
+            _check_alike("other is", other.layers, self.layers)
+            sources, added = other.layers, _sequences(other.layers)
+        elif is_integer(added := _plain(other)) and added >= 0:
+            added = int(added)
+        else:
+            raise InputError(f"other is {other!r}; expected a number of empty sequences, or a state")
+        present = _sequences(self.layers)
+        if present + added > MAX_SEQUENCES:
+            raise StateError(f"state would hold {present + added} sequences; the limit is {MAX_SEQUENCES}")
+
+        def extended(shared: Shared, name: str, layer: Layer) -> Edit:
+            source: Holding | None = sources[name].held if sources else None
+            if source is None or source.store is None:
+                return edits.extended(shared, layer, present, added)
+            theirs, ours = source.store.device, (layer.held.store or source.store).device
+            if theirs.runtime is not ours.runtime:
+                raise StateError(f"other is on {theirs.spec}; this state is on {ours.spec}: load it there")
+            return edits.extended(shared, layer, present, source)
+
+        _edit(self.layers, extended, sources)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file, which `linattn.load` opens on any backend."""
@@ -159,75 +223,34 @@ class State(ABC):
         files.save(self, path)
 
 
-def _submitted(change: Callable[..., Any], data: Any, *arguments: Any) -> Any:
-    """`change(data, ...)`, with the record's device held. What it launched is submitted unless it raises."""
-    runtime = data.device.runtime
-    with runtime.lock:
-        try:
-            changed = change(data, *arguments)
-            runtime.flush()
-        finally:
-            runtime.pending = []
-    return changed
-
-
 class LayerState(State):
-    """One layer's state. `_data` is None until first use, then has `device` and `lengths`.
+    """One layer's state. `layer` and `home` are internal."""
 
-    The hooks that return a record leave the one they are given as it was.
-    """
-
-    _data: Any = None
+    def __init__(self, settings: Any) -> None:
+        self.layer = Layer(settings)
+        self.layers = {"": self.layer}
 
     @property
-    def _device(self) -> Device | None:
-        return None if self._data is None else self._data.device
+    def home(self) -> Device | None:
+        """Its device, once it has been used."""
+        store = self.layer.held.store
+        return store and store.device
 
     @property
     def lengths(self) -> tuple[int, ...]:
         """The tokens consumed by each sequence; empty before first use."""
-        return () if self._data is None else self._data.lengths
+        return self.layer.held.ledger.lengths
 
-    def _layers(self) -> dict[str, LayerState]:
-        return {"": self}
-
-    def _blank(self: Layer) -> Layer:
-        return type(self)(**self._settings())
-
-    def _kind(self) -> tuple[Any, ...]:
-        """What must agree for a snapshot to fit."""
-        return (type(self).__name__, self._settings())
-
-    def _copy(self, data: Any) -> Any:
-        return None if data is None else _submitted(self._copied, data)
+    def _blank(self: OneLayer) -> OneLayer:
+        return blank(self)
 
     @abstractmethod
     def arrays(self) -> dict[str, np.ndarray]:
         """Host copies of the contents; empty before first use."""
 
-    @abstractmethod
-    def _settings(self) -> dict[str, Any]:
-        """The constructor's arguments."""
 
-    @abstractmethod
-    def _copied(self, data: Any) -> Any:
-        """A record that later calls on `data` cannot affect, nor the reverse."""
-
-    @abstractmethod
-    def _rewound(self, data: Any, counts: tuple[int, ...]) -> Any:
-        """`data` without each sequence's last tokens. The counts are within the lengths."""
-
-    @abstractmethod
-    def _selected(self, data: Any, rows: tuple[int, ...]) -> Any:
-        """The given sequences of `data`. The indices are valid."""
-
-    @abstractmethod
-    def _export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """For a state file: a description that JSON can hold, settings included, and tensors."""
-
-    @classmethod
-    @abstractmethod
-    def _import(
-        cls: type[Layer], device: Device, about: dict[str, Any], tensors: dict[str, np.ndarray]
-    ) -> Layer:
-        """The reverse of `_export`. Raises `StateError`, before allocating, if the two disagree."""
+def blank(state: OneLayer) -> OneLayer:
+    """Settings that are at their defaults are left out, so a subclass need not know them all."""
+    settings = state.layer.settings
+    given = {name: x for name, x in settings._asdict().items() if x != settings._field_defaults.get(name)}
+    return type(state)(**given)

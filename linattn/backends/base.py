@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from linattn.errors import HalfDoneError
+from linattn.interrupts import Action, perform, uninterrupted
+
 VENDORS = {0x1002: "amd", 0x10DE: "nvidia", 0x8086: "intel", 0x13B5: "arm", 0x5143: "qualcomm"}
 # Older versions of Mesa's software device end an invocation's loops after 65,535 iterations, with no error.
 LLVMPIPE_LOOPS = 60000
@@ -29,7 +32,7 @@ class DeviceInfo:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What plans may rely on. The defaults are the minimums of the Vulkan specification."""
+    """What ops may rely on. The defaults are the minimums of the Vulkan specification."""
 
     language: str  # the form of kernel that the device runs: "opencl", "spirv" or "host"
     vendor: str = ""
@@ -52,11 +55,11 @@ class Capabilities:
     max_work: float = 2e10  # floating-point operations in one submission
 
 
-class Program(NamedTuple):
+class Code(NamedTuple):
     """One kernel with its compile-time constants fixed."""
 
     name: str
-    code: Any  # OpenCL C text, SPIR-V bytes or a host function, as `Capabilities.language` says
+    body: Any  # OpenCL C text, SPIR-V bytes or a host function, as `Capabilities.language` says
     constants: tuple[int, ...]  # SPIR-V specialization constants, by id
     group_size: int
     buffers: int
@@ -68,7 +71,9 @@ class Dispatch(NamedTuple):
     """One launch, ready for a driver."""
 
     pipeline: Any
-    bindings: list[tuple[Any, int, int]]  # memory handle, offset and size in bytes
+    bindings: list[
+        tuple[Any, int, int]
+    ]  # memory handle, offset and size in bytes; 0 if OpenCL leaves it unbound
     push: bytes
     groups: tuple[int, int]
     barrier: bool  # whether it depends on an earlier dispatch of its batch
@@ -77,7 +82,7 @@ class Dispatch(NamedTuple):
 class Driver(ABC):
     """One opened device. Writes, batches and reads take effect in the order of the calls.
 
-    Not thread-safe: the executor holds a lock. Failures are raised as `BackendError`.
+    Not thread-safe: the runtime holds a lock. Failures are raised as `BackendError`.
     """
 
     caps: Capabilities
@@ -104,7 +109,7 @@ class Driver(ABC):
         """Waits for submitted work and copies bytes from the device."""
 
     @abstractmethod
-    def compile(self, program: Program) -> Any:
+    def compile(self, code: Code) -> Any:
         """Returns the pipeline that a `Dispatch` names."""
 
     def prepare(self, dispatches: Sequence[Dispatch]) -> Any:
@@ -112,8 +117,12 @@ class Driver(ABC):
         return dispatches
 
     @abstractmethod
-    def submit(self, batch: Any) -> None:
-        """Starts a batch and returns without waiting for it."""
+    def submit(self, batches: Sequence[Any], then: Sequence[Action] = ()) -> None:
+        """Starts batches, performs `then`, and returns without waiting.
+
+        An interrupt comes before all of that or after it. A failure after the first launch is a
+        `HalfDoneError`.
+        """
 
     def discard(self, batch: Any) -> None:  # noqa: B027
         """Releases a batch once the submitted work no longer needs it."""
@@ -125,3 +134,30 @@ class Driver(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Waits for all submitted work."""
+
+
+class BlockingDriver(Driver):
+    """A driver whose launches are Python calls that end when their work does."""
+
+    @abstractmethod
+    def run(self, dispatch: Dispatch) -> None: ...
+
+    def submit(self, batches: Sequence[Sequence[Dispatch]], then: Sequence[Action] = ()) -> None:
+        def work() -> None:
+            try:
+                for batch in batches:
+                    for dispatch in batch:
+                        self.run(dispatch)
+            except Exception as error:
+                if not then:
+                    raise
+                raise HalfDoneError(str(error) or repr(error)) from error
+            perform(then)
+
+        if then:
+            uninterrupted(work)
+        else:
+            work()
+
+    def synchronize(self) -> None:
+        """Nothing is ever queued."""

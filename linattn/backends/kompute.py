@@ -1,4 +1,4 @@
-"""Vulkan through Kompute (`kp`), with the shaders and plans of the Vulkan backend.
+"""Vulkan through Kompute (`kp`), with the shaders of the Vulkan backend.
 
 kp enables no device feature, binds whole buffers and records no barrier between dispatches. So only
 the portable shaders run, one buffer must fit one binding, and every dispatch is waited for.
@@ -15,8 +15,10 @@ from typing import Any
 import numpy as np
 
 from linattn import backends
-from linattn.backends.base import DeviceInfo, Dispatch, Driver, Program
+from linattn.backends.base import BlockingDriver, Code, DeviceInfo, Dispatch, Driver
 from linattn.errors import BackendError, OutOfMemoryError
+from linattn.integers import ceil_div
+from linattn.recent import Recent
 
 _handlers = logging.root.handlers[:]
 try:
@@ -65,7 +67,7 @@ class _Tensor:
     stale: bool = False  # whether a dispatch may have left the mirror behind
 
 
-class KomputeDriver(Driver):
+class KomputeDriver(BlockingDriver):
     def __init__(self, adapter: Any) -> None:
         limit = min(adapter.caps.max_binding_bytes, adapter.caps.max_allocation_bytes, 2**31) // 256 * 256
         self.caps = dataclasses.replace(
@@ -83,7 +85,7 @@ class KomputeDriver(Driver):
         self._sequence = self._manager.sequence()
         self._allocations = 0
         # kp ties a pipeline to its buffers and its grid.
-        self._algorithms: dict[tuple[Any, ...], Any] = {}
+        self._algorithms: Recent[Any] = Recent(_CACHED_ALGORITHMS)
         self._marker = self._manager.tensor_t(_MARKER)
         if not np.array_equal(self._marker.data(), _MARKER):
             raise BackendError(
@@ -96,12 +98,12 @@ class KomputeDriver(Driver):
         if self._allocations >= self.caps.max_allocations:
             raise OutOfMemoryError(f"all {self._allocations} buffers that Kompute can allocate are in use")
         with _failures(f"allocating {nbytes} bytes"):
-            handle = _Tensor(self._manager.tensor_t(np.zeros(-(-nbytes // 4), np.uint32)))
+            handle = _Tensor(self._manager.tensor_t(np.zeros(ceil_div(nbytes, 4), np.uint32)))
         self._allocations += 1
         return handle
 
     def free(self, handle: _Tensor) -> None:
-        self._algorithms = {key: value for key, value in self._algorithms.items() if handle not in key[1]}
+        self._algorithms.remove(lambda key: handle in key[1])
         handle.tensor.destroy()
         self._allocations -= 1
 
@@ -125,8 +127,8 @@ class KomputeDriver(Driver):
     def read(self, handle: _Tensor, offset: int, out: np.ndarray) -> None:
         out[:] = self._mirror(handle)[offset : offset + out.size]
 
-    def compile(self, program: Program) -> Program:
-        return program
+    def compile(self, code: Code) -> Code:
+        return code
 
     def prepare(self, dispatches: Sequence[Dispatch]) -> Sequence[Dispatch]:
         """Builds the pipelines now, so that a failed compile comes before any launch."""
@@ -135,19 +137,16 @@ class KomputeDriver(Driver):
         return dispatches
 
     def _algorithm(self, dispatch: Dispatch) -> Any:
-        program, bindings, push, groups, _ = dispatch
+        code, bindings, push, groups, _ = dispatch
         handles = tuple(handle for handle, _, _ in bindings)
-        key = (program, handles, groups)
-        algorithm = self._algorithms.pop(key, None)
-        if algorithm is None:
+
+        def build() -> Any:
             tensors = [handle.tensor for handle in handles]
-            constants, scalars = np.array(program.constants, np.int32), np.frombuffer(push, np.int32)
-            with _failures(f"compiling {program.name}"):
-                algorithm = self._manager.algorithm(tensors, program.code, (*groups, 1), constants, scalars)
-            if len(self._algorithms) >= _CACHED_ALGORITHMS:
-                del self._algorithms[next(iter(self._algorithms))]
-        self._algorithms[key] = algorithm
-        return algorithm
+            constants, scalars = np.array(code.constants, np.int32), np.frombuffer(push, np.int32)
+            with _failures(f"compiling {code.name}"):
+                return self._manager.algorithm(tensors, code.body, (*groups, 1), constants, scalars)
+
+        return self._algorithms.fetch((code, handles, groups), build)
 
     def _run(self, sequence: Any, dispatch: Dispatch) -> None:
         operation = OpAlgoDispatch(self._algorithm(dispatch), np.frombuffer(dispatch.push, np.int32))
@@ -156,9 +155,8 @@ class KomputeDriver(Driver):
         with _failures(f"launching {dispatch.pipeline.name}"):
             sequence.eval(operation)
 
-    def submit(self, batch: Sequence[Dispatch]) -> None:
-        for dispatch in batch:
-            self._run(self._sequence, dispatch)
+    def run(self, dispatch: Dispatch) -> None:
+        self._run(self._sequence, dispatch)
 
     def time(self, dispatches: Sequence[Dispatch], each: bool) -> list[float]:
         seconds = []
@@ -168,6 +166,3 @@ class KomputeDriver(Driver):
                 self._run(clock, dispatch)
                 seconds.append(self._adapter.seconds(*clock.get_timestamps()))
         return seconds if each else [sum(seconds)]
-
-    def synchronize(self) -> None:
-        """Nothing is ever queued."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from linattn.backends.base import Capabilities, DeviceInfo, Dispatch, Driver, Program
+from linattn.backends.base import BlockingDriver, Capabilities, Code, DeviceInfo, Dispatch, Driver
 from linattn.errors import OutOfMemoryError
 
 
@@ -28,7 +28,7 @@ class _Block:
     data: Any
 
 
-class NumpyDriver(Driver):
+class NumpyDriver(BlockingDriver):
     shares_host_memory = True
     caps = Capabilities(
         "host",
@@ -63,22 +63,19 @@ class NumpyDriver(Driver):
         if handle.data is not out:
             out[:] = handle.data[offset : offset + out.size]
 
-    def compile(self, program: Program) -> Any:
-        return program.code
+    def compile(self, code: Code) -> Any:
+        return code.body
 
-    def submit(self, batch: Sequence[Dispatch]) -> None:
+    def run(self, dispatch: Dispatch) -> None:
+        function, bindings, push, _, _ = dispatch
         # Devices overflow and underflow without a warning; the host does likewise.
         with np.errstate(all="ignore"):
-            for function, bindings, push, _, _ in batch:
-                function([block.data[at : at + size] for block, at, size in bindings], push)
+            function([block.data[at : at + size] for block, at, size in bindings], push)
 
     def time(self, dispatches: Sequence[Dispatch], each: bool) -> list[float]:
         seconds = []
         for dispatch in dispatches:
             start = time.perf_counter()
-            self.submit([dispatch])
+            self.run(dispatch)
             seconds.append(time.perf_counter() - start)
         return seconds if each else [sum(seconds)]
-
-    def synchronize(self) -> None:
-        """Nothing is ever queued."""

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, DeviceInfo, Dispatch, Driver, Program
-from linattn.backends.opencl_launch import Clock, Enqueued, Launcher, Pipeline, build, cl, failure, prepare
+from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, Code, DeviceInfo, Dispatch, Driver
+from linattn.backends.opencl_launch import Batch, Clock, Pipeline, build, cl, failure, launcher
 from linattn.backends.pinning import native_threads, pin_workers
 from linattn.backends.polling import Poller
 from linattn.errors import BackendError, InputError
+from linattn.interrupts import Action
 
 _INSTALL = (
     "install your GPU's OpenCL driver, or PoCL for the CPU: "
@@ -122,11 +123,10 @@ class OpenCLDriver(Driver):
         self.caps = _capabilities(queue.device, kind)
         self.shares_host_memory = kind == "cpu"
         self._context = queue.context
-        self._launcher = Launcher(queue)
+        self._launcher = launcher(queue)
         self._clock: Clock | None = None
         self._writes: list[Any] = []
         self._poller = Poller() if kind == "cpu" else None
-        self._last_launch: Any = None
 
     def allocate(self, nbytes: int) -> Any:
         try:
@@ -169,38 +169,32 @@ class OpenCLDriver(Driver):
             raise failure("copying from the device", error) from error
         self._writes.clear()
 
-    def compile(self, program: Program) -> Pipeline:
+    def compile(self, code: Code) -> Pipeline:
         try:
-            kernel = cl.Kernel(build(self.queue, program.code), program.name)
+            return Pipeline(build(self.queue, code.body), code.name, code.group_size)
         except cl.Error as error:
-            raise failure(f"compiling {program.name}", error) from error
-        return Pipeline(kernel, program.group_size, program.buffers)
+            raise failure(f"compiling {code.name}", error) from error
 
-    def prepare(self, dispatches: Sequence[Dispatch]) -> list[Enqueued]:
-        return prepare(dispatches)
+    def prepare(self, dispatches: Sequence[Dispatch]) -> Batch:
+        return self._launcher.prepare(dispatches)
 
-    def submit(self, batch: list[Enqueued]) -> None:
+    def submit(self, batches: Sequence[Batch], then: Sequence[Action] = ()) -> None:
+        self._launcher.enqueue(batches, then)
         try:
-            self._last_launch = self._launcher.enqueue(batch)
             self.queue.flush()
         except cl.Error as error:
-            names = dict.fromkeys(launch.pipeline.kernel.function_name for launch in batch)
-            raise failure(f"launching {', '.join(names)}", error) from error
+            raise failure("starting work", error) from error
 
     def time(self, dispatches: Sequence[Dispatch], each: bool) -> list[float]:
         self.synchronize()
-        batch = prepare(dispatches)
         try:
             self._clock = self._clock or Clock(self.queue)
-            return self._clock.each(batch) if each else [self._clock.total(batch)]
+            return self._clock.each(dispatches) if each else [self._clock.total(dispatches)]
         except cl.Error as error:
             raise failure("timing launches", error) from error
-        finally:
-            self.discard(batch)
 
-    def discard(self, batch: list[Enqueued]) -> None:
-        for launch in batch:
-            launch.pipeline.forget(launch.buffers)  # they may keep a caller's memory alive
+    def discard(self, batch: Batch) -> None:
+        self._launcher.discard(batch)
 
     def mark(self) -> Any:
         """An event that ends with the work submitted so far."""
@@ -229,9 +223,10 @@ class OpenCLDriver(Driver):
             raise failure("waiting for an array's events", error) from error
 
     def synchronize(self) -> None:
-        event, self._last_launch = self._last_launch, None
+        events = self._launcher.last
         try:
-            if self._poller and event is not None:
+            if self._poller and events:
+                event = events.pop()
                 self._poller.poll(lambda: event.command_execution_status > 0)
             self.queue.finish()
         except cl.Error as error:

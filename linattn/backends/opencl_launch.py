@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import ctypes
+import itertools
+import operator
+import sys
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from linattn.backends.base import Dispatch
-from linattn.errors import BackendError, OutOfMemoryError
+from linattn.errors import BackendError, HalfDoneError, OutOfMemoryError
+from linattn.interrupts import Action, perform
 
 try:
     import pyopencl as cl
@@ -22,6 +30,7 @@ _NO_MEMORY = {
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 }
+_Sizes = ctypes.c_size_t * 2
 _HOLD = """__kernel void hold(__global float* x, int rounds) {
     float y = 1.0f;
     for (int i = 0; i < rounds; i++) y = y * y - 1.5f;
@@ -43,79 +52,141 @@ def build(queue: Any, code: str) -> Any:
 
 
 class Pipeline:
-    def __init__(self, kernel: Any, group_size: int, buffers: int) -> None:
-        self.kernel = kernel
-        self.handle = ctypes.c_void_p(kernel.int_ptr)
+    def __init__(self, program: Any, name: str, group_size: int) -> None:
+        self.program, self.name = program, name
+        self.kernel = cl.Kernel(program, name)
         self.group = (group_size, 1)
-        self.native_group = (ctypes.c_size_t * 2)(*self.group)
         # `set_arg` tries every other kind of argument first, which takes longer than the launch.
-        self.set_bytes = getattr(kernel, "_set_arg_buf", kernel.set_arg)
-        self.unset: list[Any] = [None] * buffers
-        self.buffers = self.unset  # as last set: setting one costs more than comparing it
-
-    def forget(self, buffers: list[Any]) -> None:
-        if self.buffers is buffers:
-            self.buffers = self.unset
+        self.set_bytes = getattr(self.kernel, "_set_arg_buf", self.kernel.set_arg)
+        self.spare_kernels: list[ctypes.c_void_p] = []  # of `NativeLauncher`
 
 
-class Enqueued(NamedTuple):
-    """A launch with its arguments in the form that is passed on."""
+class Batch(NamedTuple):
+    """OpenCL has no command buffers, so a batch is a list of calls, which a loop written in C makes."""
 
-    pipeline: Pipeline
-    buffers: list[Any]
-    push: bytes
-    grid: tuple[int, int]
-    native_grid: Any
+    calls: list[Any]
+    pipelines: list[Pipeline]  # of each launch
+    ends: list[int]  # the calls up to and including each launch
 
 
-def prepare(dispatches: Sequence[Dispatch]) -> list[Enqueued]:
-    batch = []
-    for pipeline, bindings, push, (across, down), _ in dispatches:
-        grid = (across * pipeline.group[0], down)
-        buffers = [handle for handle, _, _ in bindings]
-        batch.append(Enqueued(pipeline, buffers, push, grid, (ctypes.c_size_t * 2)(*grid)))
-    return batch
+def _joined(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    whole = Batch([], [], [])
+    for calls, pipelines, ends in batches:
+        whole.ends.extend(len(whole.calls) + end for end in ends)
+        whole.calls.extend(calls)
+        whole.pipelines.extend(pipelines)
+    return whole
 
 
-def _eventless_enqueue(queue: Any) -> Any:
-    """clEnqueueNDRangeKernel from the loader that pyopencl uses, where calling it directly pays.
+def _handles(bindings: Sequence[tuple[Any, int, int]]) -> list[Any]:
+    """None for an unused binding. NVIDIA's driver spends 0.4 microseconds of a launch on each other."""
+    return [handle if size else None for handle, _, size in bindings]
 
-    pyopencl asks for an event with every launch, which costs NVIDIA's GPUs 2 microseconds each.
-    """
-    if "NVIDIA" not in queue.device.platform.name:
-        return None
-    try:
-        return ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
-    except (OSError, AttributeError):  # Windows does not look a name up in a library's dependencies
-        return None
+
+def _status(code: int) -> Any:
+    return next((name for name, value in vars(cl.status_code).items() if value == code), code)
 
 
 class Launcher:
-    def __init__(self, queue: Any, events: bool = False) -> None:
-        self.queue = queue
-        self._handle = ctypes.c_void_p(queue.int_ptr)
-        self.eventless = None if events else _eventless_enqueue(queue)
+    """Launches through pyopencl. A pipeline has one kernel object, whose arguments are set as they change."""
 
-    def enqueue(self, batch: Sequence[Enqueued]) -> Any:
-        """Returns the last launch's event, unless launches are eventless."""
-        eventless, event = self.eventless, None
-        for pipeline, buffers, push, grid, native_grid in batch:
-            current = pipeline.buffers
-            if current is not buffers:
-                pipeline.buffers = pipeline.unset
-                for index, buffer in enumerate(buffers):
-                    if buffer is not current[index]:
-                        pipeline.kernel.set_arg(index, buffer)
-                pipeline.set_bytes(len(buffers), push)
-                pipeline.buffers = buffers
-            if eventless is None:
-                event = cl.enqueue_nd_range_kernel(self.queue, pipeline.kernel, grid, pipeline.group)
-            elif code := eventless(
-                self._handle, pipeline.handle, 2, None, native_grid, pipeline.native_group, 0, None, None
-            ):
-                names = [name for name, value in vars(cl.status_code).items() if value == code]
-                raise failure(f"launching {pipeline.kernel.function_name}", [*names, code][0], code)
-        return event
+    def __init__(self, queue: Any) -> None:
+        self._queue = queue
+        self.last: deque[Any] = deque(maxlen=1)  # the event of the last launch, if it has one
+
+    def prepare(self, dispatches: Sequence[Dispatch]) -> Batch:
+        batch, current = Batch([], [], []), dict[Any, Any]()
+        for pipeline, bindings, push, (across, down), _ in dispatches:
+            kernel, group = pipeline.kernel, pipeline.group
+            for index, handle in enumerate(_handles(bindings)):
+                if current.get((pipeline, index), ...) is not handle:
+                    current[pipeline, index] = handle
+                    batch.calls.append(Action(kernel.set_arg, index, handle))
+            batch.calls.append(Action(pipeline.set_bytes, len(bindings), push))
+            grid = (across * group[0], down)
+            batch.calls.append(Action(cl.enqueue_nd_range_kernel, self._queue, kernel, grid, group))
+            batch.pipelines.append(pipeline)
+            batch.ends.append(len(batch.calls))
+        return batch
+
+    def _loop(self, calls: Iterator[Any]) -> Action:
+        return Action(self.last.extend, filter(None, map(Action.__call__, calls)))
+
+    def enqueue(self, batches: Sequence[Batch], then: Sequence[Action] = ()) -> None:
+        batch = _joined(batches)
+        waiting = iter(batch.calls)
+        try:
+            if not (code := perform((self._loop(waiting), *then))):
+                return
+            cause = _status(code)
+        except cl.Error as error:
+            cause, code = error, error.code
+        accepted = bisect.bisect_left(batch.ends, len(batch.calls) - operator.length_hint(waiting))
+        refusal = failure(f"launching {batch.pipelines[accepted].name}", cause, code)
+        raise HalfDoneError(refusal) if accepted else refusal
+
+    def discard(self, batch: Batch) -> None:
+        """Releases what `prepare` took."""
+
+
+class NativeLauncher(Launcher):
+    """Launches straight through the OpenCL loader that pyopencl uses, with one call for each.
+
+    pyopencl asks for an event with every launch, which costs NVIDIA's GPUs 2 microseconds. And each
+    launch here has a kernel object of its own that keeps its arguments; pyopencl takes 0.4 ms to make one.
+    """
+
+    def __init__(self, queue: Any) -> None:
+        super().__init__(queue)
+        self._handle = ctypes.c_void_p(queue.int_ptr)
+        self._loader = ctypes.CDLL(sys.modules[cl.Kernel.__module__].__file__)
+        self._loader.clCreateKernel.restype = ctypes.c_void_p
+
+    def _kernel(self, pipeline: Pipeline) -> ctypes.c_void_p:
+        if pipeline.spare_kernels:
+            return pipeline.spare_kernels.pop()
+        code, program = ctypes.c_int32(), ctypes.c_void_p(pipeline.program.int_ptr)
+        kernel = ctypes.c_void_p(
+            self._loader.clCreateKernel(program, pipeline.name.encode(), ctypes.byref(code))
+        )
+        if code.value:
+            raise failure(f"preparing {pipeline.name}", _status(code.value), code.value)
+        weakref.finalize(pipeline, self._loader.clReleaseKernel, kernel).atexit = False
+        return kernel
+
+    def prepare(self, dispatches: Sequence[Dispatch]) -> Batch:
+        batch, set_argument, memory = Batch([], [], []), self._loader.clSetKernelArg, ctypes.c_void_p()
+        size, pointer = ctypes.c_size_t(ctypes.sizeof(memory)), ctypes.byref(memory)
+        for pipeline, bindings, push, (across, down), _ in dispatches:
+            kernel = self._kernel(pipeline)
+            code = set_argument(kernel, len(bindings), ctypes.c_size_t(len(push)), push)
+            for index, handle in enumerate(_handles(bindings)):
+                memory.value = None if handle is None else handle.int_ptr
+                code = code or set_argument(kernel, index, size, pointer)
+            if code:
+                raise failure(f"preparing {pipeline.name}", _status(code), code)
+            sizes = _Sizes(across * pipeline.group[0], down), _Sizes(*pipeline.group)
+            batch.calls.append((self._handle, kernel, 2, None, *sizes, 0, None, None))
+            batch.pipelines.append(pipeline)
+            batch.ends.append(len(batch.calls))
+        return batch
+
+    def _loop(self, calls: Iterator[Any]) -> Action:
+        return Action(next, filter(None, itertools.starmap(self._loader.clEnqueueNDRangeKernel, calls)), 0)
+
+    def discard(self, batch: Batch) -> None:
+        for pipeline, (_, kernel, *_) in zip(batch.pipelines, batch.calls, strict=True):
+            pipeline.spare_kernels.append(kernel)
+
+
+def launcher(queue: Any) -> Launcher:
+    if "NVIDIA" in queue.device.platform.name:
+        # Windows does not look a name up in a library's dependencies.
+        with contextlib.suppress(OSError, AttributeError):
+            return NativeLauncher(queue)
+    return Launcher(queue)
 
 
 class Clock:
@@ -124,15 +195,18 @@ class Clock:
     def __init__(self, queue: Any) -> None:
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self._queue = cl.CommandQueue(queue.context, queue.device, profiling)
-        self._stamped, self._plain = Launcher(self._queue, events=True), Launcher(self._queue)
-        if self._plain.eventless:
+        self._stamped, self._plain = Launcher(self._queue), launcher(self._queue)
+        if isinstance(self._plain, NativeLauncher):
             self._sink = cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, 4)
             self._hold = cl.Kernel(build(queue, _HOLD), "hold")
             self._hold.set_arg(0, self._sink)
             self._rounds = _HOLD_ROUNDS
 
-    def each(self, batch: Sequence[Enqueued]) -> list[float]:
-        events = [self._stamped.enqueue([launch]) for launch in batch]
+    def each(self, dispatches: Sequence[Dispatch]) -> list[float]:
+        events: list[Any] = []
+        for dispatch in dispatches:
+            self._stamped.enqueue([self._stamped.prepare([dispatch])])
+            events += self._stamped.last
         self._queue.finish()
         return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
 
@@ -140,15 +214,17 @@ class Clock:
         self._hold.set_arg(1, np.int32(rounds))
         return cl.enqueue_nd_range_kernel(self._queue, self._hold, (1,), (1,))
 
-    def total(self, batch: Sequence[Enqueued]) -> float:
+    def total(self, dispatches: Sequence[Dispatch]) -> float:
         """Events would slow eventless launches, so those are timed from a kernel before to one after.
 
         The first keeps the device busy until all are queued. The gaps between launches count.
         """
-        if not self._plain.eventless:
-            return sum(self.each(batch))
-        before = self._spin(min(self._rounds * (len(batch) + 4), 2**28))
-        self._plain.enqueue(batch)
+        if not isinstance(self._plain, NativeLauncher):
+            return sum(self.each(dispatches))
+        batch = self._plain.prepare(dispatches)
+        before = self._spin(min(self._rounds * (len(dispatches) + 4), 2**28))
+        self._plain.enqueue([batch])
+        self._plain.discard(batch)
         after = self._spin(0)
         if before.command_execution_status == cl.command_execution_status.COMPLETE:
             self._rounds = min(2 * self._rounds, _MOST_HOLD_ROUNDS)

@@ -12,10 +12,11 @@ from linattn import dtypes
 from linattn.bench.timing import COLD_BYTES, device_seconds, repeat, stopwatch
 from linattn.bench.workloads import Workload
 from linattn.operators.probes import PROBE_COPY, PROBE_FMA, PROBE_MATRIX
+from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
-from linattn.runtime.graph import Graph, Var
+from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
-from linattn.runtime.program import Plan
+from linattn.runtime.program import Program
 
 _MOST_ROUNDS = 4096
 _LAUNCH_SECONDS = 0.004
@@ -37,25 +38,21 @@ def _best(measure: Callable[[], float]) -> float:
     return min(repeat(measure, 0.1))
 
 
-def _launch(device: Device, plan: Plan, buffers: dict[str, Any], **values: int) -> float:
-    def launch() -> None:
-        device.runtime.launch(plan, buffers, values)
-        device.runtime.flush()
-
-    return device_seconds(device, launch)
+def _launch(device: Device, program: Program, *buffers: Buffer) -> float:
+    return device_seconds(device, lambda: device.runtime.run(program, buffers))
 
 
 def _copy_rate(device: Device, words: np.ndarray) -> float:
     graph = Graph(device)
     run = 256 if device.kind == "cpu" else 1
-    words = words[: graph.capacity(dtypes.INT32) // (4 * run) * (4 * run)]
-    source, target = (graph.external(name, dtypes.INT32, words.size) for name in ("source", "target"))
+    words = words[: device.capacity(dtypes.INT32) // (4 * run) * (4 * run)]
+    source, target = (graph.external(dtypes.INT32, words.size) for _ in range(2))
     graph.launch_items(PROBE_COPY, words.size // (4 * run), source=source, target=target, RUN=run)
-    plan, first = Plan(graph), device.runtime.upload(words, False)
+    program, first = Program(graph), device.runtime.upload(words, exact=True)
     # A CPU also reads the memory that it writes, so there a state updated in place moves faster.
     seconds = min(
-        _best(functools.partial(_launch, device, plan, {"source": first, "target": second}))
-        for second in (device.runtime.pool.take(words.nbytes, False), first)
+        _best(functools.partial(_launch, device, program, first, second))
+        for second in (device.runtime.pool.take(words.nbytes, exact=True), first)
     )
     return 2 * words.nbytes / seconds
 
@@ -63,15 +60,21 @@ def _copy_rate(device: Device, words: np.ndarray) -> float:
 def _loop_rate(device: Device, kernel: Kernel, flops: float, **given: Any) -> float:
     """The rate of a kernel that does `flops` per invocation and round. The rounds grow to fill a launch."""
     items = 2**19 if device.kind == "gpu" else 2**12
-    graph = Graph(device)
-    result = graph.external("result", dtypes.FLOAT32, items)
-    graph.launch_items(kernel, items, result=result, rounds=Var("rounds"), **given)
-    launch = functools.partial(_launch, device, Plan(graph), {"result": device.runtime.pool.take(4 * items)})
-    rounds = 4
-    launch(rounds=rounds)  # some drivers compile at the first launch
-    while rounds < _MOST_ROUNDS and min(launch(rounds=rounds), launch(rounds=rounds)) < _LAUNCH_SECONDS:
+    result = device.runtime.pool.take(4 * items)
+
+    def launcher(rounds: int) -> Callable[[], float]:
+        graph = Graph(device)
+        graph.launch_items(
+            kernel, items, result=graph.external(dtypes.FLOAT32, items), rounds=rounds, **given
+        )
+        return functools.partial(_launch, device, Program(graph), result)
+
+    rounds, launch = 4, launcher(4)
+    launch()  # some drivers compile at the first launch
+    while rounds < _MOST_ROUNDS and min(launch(), launch()) < _LAUNCH_SECONDS:
         rounds *= 2
-    return flops * items * rounds / _best(functools.partial(launch, rounds=rounds))
+        launch = launcher(rounds)
+    return flops * items * rounds / _best(launch)
 
 
 def _host_limits(words: np.ndarray) -> Limits:
@@ -94,7 +97,7 @@ def measure(device: Device) -> Limits:
         for chains in counts
     )
     matrix = None
-    if Graph(device).fits(PROBE_MATRIX, 128, CHAINS=4, LAYOUT=0):
+    if device.fits(PROBE_MATRIX, 128, CHAINS=4, LAYOUT=0):
         flops = 4 * 2.0 * caps.matrix_tile**3 / caps.subgroup_size
         matrix = _loop_rate(device, PROBE_MATRIX, flops, CHAINS=4, LAYOUT=0)
     return Limits(_copy_rate(device, words), fma, matrix)

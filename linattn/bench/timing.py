@@ -131,8 +131,8 @@ class Bench:
         self._rotation = [self.first if self._resident else self._instance()]
         self._rotation += [self._instance() for _ in range(count - 1)]
         with linattn.record() as self._recording:
-            for instance in self._rotation:
-                instance.call()
+            # Dropped outputs would share scratch memory, which stays cached.
+            self._outputs = [instance.call() for instance in self._rotation]
         self._undo()
 
     def _undo(self) -> None:

@@ -7,13 +7,13 @@ import dataclasses
 import itertools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from linattn.bench.timing import Bench
 from linattn.bench.workloads import Workload
 from linattn.errors import Error
 from linattn.runtime.device import Device
-from linattn.runtime.tuning import KNOBS, Knob
+from linattn.runtime.tuning import KNOBS, Knob, WatchedKnobs
 
 # A candidate must be this much faster, twice, to replace the value in force; less is noise.
 _GAIN = 0.97
@@ -28,18 +28,6 @@ class Trial(NamedTuple):
 
 class WrongResultError(Error):
     """A candidate computed something else than the reference."""
-
-
-class _Watched(dict[str, int]):
-    """Tuning values that note which of them plans ask for."""
-
-    def __init__(self, values: Mapping[str, int]) -> None:
-        super().__init__(values)
-        self.asked: set[str] = set()
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self.asked.add(name)
-        return super().get(name, default)
 
 
 def _checked(workload: Workload, device: Device) -> Bench:
@@ -77,10 +65,10 @@ class Tuner:
         """The parameters that a workload's plans read, under the values in force."""
         if name not in self._reads:
             device = self.device.variant(self.values)
-            watched = device.knobs = _Watched(device.knobs)
+            watched = device.knobs = WatchedKnobs(device.knobs)
             with contextlib.suppress(Error):  # the workload's own result reports it
                 Bench(self.workloads[name], device)
-            self._reads[name] = watched.asked
+            self._reads[name] = watched.consulted
         return self._reads[name]
 
     def _try(self, knob: Knob, value: int, names: Sequence[str], best: float) -> tuple[float, bool]:

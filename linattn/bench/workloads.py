@@ -231,17 +231,21 @@ class DeltaLayer(DeltaRule):
             "conv_weight": self._taps(self.channels, self.width),
         }
 
-    def _expected(self, inputs: Inputs, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def last_key_head(self, inputs: Inputs) -> Inputs:
+        """The inputs of a layer that has only the last key head and its value heads."""
         group, keys = self.v_heads // self.k_heads, self.k_heads * self.head
         spans = ((keys, self.head), (2 * keys, self.head), (self.channels, group * self.head))
         channels = np.concatenate([np.arange(end - size, end) for end, size in spans])
-        last = {
+        return {
             "qkv": inputs["qkv"][:, :, channels],
             "g": inputs["g"][:, :, -group:],
             "beta": inputs["beta"][:, :, -group:],
             "conv_weight": inputs["conv_weight"][channels],
         }
-        return out[:, :, -group:], self._exact(last, num_k_heads=1, head_k_dim=self.head)
+
+    def _expected(self, inputs: Inputs, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        exact = self._exact(self.last_key_head(inputs), num_k_heads=1, head_k_dim=self.head)
+        return out[:, :, -exact.shape[2] :], exact
 
 
 @dataclass(frozen=True)

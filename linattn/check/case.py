@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from linattn.api.arrays import asarray
+from linattn.api.kv_cache import KVCache
+from linattn.api.recurrent_state import RecurrentState
 from linattn.api.run import run
 from linattn.operators.base import OPS
 from linattn.runtime.device import Device
@@ -64,9 +67,7 @@ class StatefulCase(Case):
         return {"out": self._advance(inputs, device)[0]}
 
     def _advance(self, inputs: Arrays, device: Device) -> tuple[np.ndarray, Any]:
-        kind = OPS[self.op].state
-        assert kind is not None
-        state = kind(**self.settings)
+        state = (KVCache if OPS[self.op].state == "KVCache" else RecurrentState)(**self.settings)
         parts: list[np.ndarray] = []
         for start, stop in itertools.pairwise(itertools.accumulate(self.steps, initial=0)):
             if stop < start:
@@ -74,5 +75,23 @@ class StatefulCase(Case):
                 parts = [np.concatenate(parts, axis=1)[:, :stop]]
                 continue
             step = {name: x[:, start:stop] if name in _PER_TOKEN else x for name, x in inputs.items()}
-            parts.append(run(self.op, step, device, state=state, **self.params)["out"])
+            parts.append(self._call(step, device, state))
         return np.concatenate(parts, axis=1), state
+
+    def _call(self, inputs: Arrays, device: Device, state: Any) -> np.ndarray:
+        return run(self.op, inputs, device, state=state, **self.params)["out"]
+
+
+@dataclass(frozen=True, eq=False)
+class EngineCase(StatefulCase):
+    """As an engine would run it: the inputs are views, and sequences come and go between the steps."""
+
+    def _call(self, inputs: Arrays, device: Device, state: Any) -> np.ndarray:
+        if count := len(state.lengths):
+            state.extend(1)
+            state.extend(state.fork(range(count)[::-1]))
+            state.select([*range(2 * count, count, -1)] * 2)
+            state.select(range(count, 2 * count))
+        padded = {name: np.concatenate([x[..., :1], x], axis=-1) for name, x in inputs.items()}
+        views = {name: asarray(x, device)[..., 1:] for name, x in padded.items()}
+        return run(self.op, views, device, state=state, **self.params)["out"].numpy()

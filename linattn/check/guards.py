@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from linattn.backends.base import Dispatch, Driver
-from linattn.runtime.buffers import Buffer, Pool
+from linattn.runtime.buffers import Buffer, Pool, as_bytes
 from linattn.runtime.device import Device
-from linattn.runtime.runtime import Runtime, as_bytes
+from linattn.runtime.program import Program, Submission
+from linattn.runtime.runtime import Runtime
 
 GUARD_BYTES = 4096
 
@@ -27,16 +28,16 @@ def poison(buffer: Buffer, start: int, stop: int) -> np.ndarray:
 class GuardedPool(Pool):
     """Hands out poisoned buffers with a guard on each side, and reuses none."""
 
-    def __init__(self, driver: Driver, lock: Any) -> None:
-        super().__init__(driver, lock)
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver)
         self.borrows = False  # host memory has no guards
         self.blocks: dict[int, Buffer] = {}  # each buffer with its guards, by the identity of its handle
 
-    def take(self, nbytes: int, reuse: bool = True) -> Buffer:
-        block = super().take(nbytes + 2 * GUARD_BYTES, reuse=False)
+    def take(self, nbytes: int, exact: bool = False) -> Buffer:
+        block = super().take(nbytes + 2 * GUARD_BYTES, exact=True)
         self.driver.write(block.memory.handle, 0, poison(block, 0, block.nbytes))
         self.blocks[id(block.memory.handle)] = block
-        return Buffer(block.memory, GUARD_BYTES, nbytes, None, False)
+        return Buffer(block.memory, GUARD_BYTES, nbytes, recurs=False)
 
     def damage(self, block: Buffer) -> str | None:
         """Where a block's guards were overwritten, if they were."""
@@ -61,8 +62,8 @@ class GuardedRuntime(Runtime):
         self._plain_pool: Pool = self.pool
         self.lock = device.runtime.lock
         self.pipelines = device.runtime.pipelines
-        self.pool = GuardedPool(self.driver, self.lock)
-        self._absent = self.pool.take(256)
+        self.pool = GuardedPool(self.driver)
+        self.absent = self.pool.take(256)
         self.device = Device(device.info, self, device.caps, device.knobs)
 
     def widened(self, dispatch: Dispatch) -> Dispatch:
@@ -79,8 +80,9 @@ class GuardedRuntime(Runtime):
         ]
         return dispatch._replace(bindings=bindings)
 
-    def _submissions(self, pending: list[Any]) -> list[tuple[list[str], list[Dispatch]]]:
-        return [(names, list(map(self.widened, batch))) for names, batch in super()._submissions(pending)]
+    def submissions(self, program: Program, buffers: Sequence[Buffer]) -> list[Submission]:
+        plain = super().submissions(program, buffers)
+        return [Submission(launches, list(map(self.widened, dispatches))) for launches, dispatches in plain]
 
     def damage(self) -> str | None:
         """Where any guard was overwritten, if one was."""
@@ -88,8 +90,6 @@ class GuardedRuntime(Runtime):
 
     def close(self) -> None:
         """Returns all memory to the driver."""
-        self.pending = []
-        self.device.calls.clear()
         self.pool.blocks.clear()
-        self.trim()
+        self.device.trim()
         self._plain_pool.trim()

@@ -15,6 +15,7 @@ from linattn.errors import BackendError
 from linattn.runtime import sources
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Launch
+from linattn.runtime.program import Submission
 
 # Two right quantisers may round a tie differently.
 _CODE_TOLERANCE = 2e-2
@@ -41,6 +42,7 @@ class TracingRuntime(GuardedRuntime):
         self._tolerance = tolerance
         self._first: Divergence | None = None
         self._uncompared: list[str] = []
+        self.watcher = self._watch
 
     def divergence(self) -> Divergence:
         """The first launch seen to be wrong; failing that, the kernels that could not be compared."""
@@ -50,11 +52,9 @@ class TracingRuntime(GuardedRuntime):
             return Divergence(" or ".join(dict.fromkeys(self._uncompared)), "")
         return Divergence("unknown", "each launch is right when it runs alone")
 
-    def flush(self) -> None:
-        pending, self.pending = self.pending, []
-        for plan, bound, values in pending:
-            for launch, dispatch, *_ in plan.dispatches(bound, values, self._absent):
-                self._step(launch, dispatch)
+    def _watch(self, submission: Submission) -> None:
+        for launch, dispatch in zip(*submission, strict=True):
+            self._step(launch, dispatch)
 
     def _contents(self, dispatch: Dispatch) -> list[np.ndarray]:
         """Host copies of the bindings. Those that share memory on the device share it here."""
@@ -67,8 +67,8 @@ class TracingRuntime(GuardedRuntime):
 
     def _step(self, launch: Launch, dispatch: Dispatch) -> None:
         before = [] if self._first else self._contents(dispatch)
-        batch = self.driver.prepare([self.widened(dispatch)])
-        self.driver.submit(batch)
+        batch = self.driver.prepare([dispatch])
+        self.driver.submit([batch])
         self.driver.discard(batch)
         if before and (fault := self._overrun(launch, dispatch) or self._mismatch(launch, dispatch, before)):
             self._first = Divergence(launch.kernel.name, fault)
@@ -84,24 +84,24 @@ class TracingRuntime(GuardedRuntime):
         before = [memory.copy() for memory in expected]
         try:
             with np.errstate(all="ignore"):
-                program = sources.program(kernel, NumpyDriver.caps, launch.constants, launch.features)
-                program.code(expected, dispatch.push)
+                code = sources.code(kernel, NumpyDriver.caps, launch.constants, launch.features)
+                code.body(expected, dispatch.push)
         except (BackendError, NotImplementedError):  # there is no NumPy form, or none for this launch
             self._uncompared.append(kernel.name)
             return None
         scalars = dict(zip(kernel.int_fields, kernel.push.unpack(dispatch.push), strict=False))
-        buffers = zip(kernel.buffers, launch.refs, before, expected, self._contents(dispatch), strict=True)
+        buffers = zip(kernel.buffers, launch.tensors, before, expected, self._contents(dispatch), strict=True)
         outputs = []
-        for name, ref, *memories in buffers:
-            if ref is not None and name not in kernel.reads:
-                old, want, got = (memory.view(ref.dtype)[scalars[f"{name}_at"] :] for memory in memories)
+        for name, tensor, *memories in buffers:
+            if tensor is not None and name not in kernel.reads:
+                old, want, got = (memory.view(tensor.dtype)[scalars[f"{name}_at"] :] for memory in memories)
                 # Only what the NumPy form wrote counts: a kernel may also fill padding that nothing reads.
-                bits = f"u{ref.dtype.itemsize}"
+                bits = f"u{tensor.dtype.itemsize}"
                 written = np.flatnonzero(
                     (old.view(bits) != want.view(bits)) & np.isfinite(want.astype(float))
                 )
                 outputs.append(
-                    (name, ref.dtype, written, got[written].astype(float), want[written].astype(float))
+                    (name, tensor.dtype, written, got[written].astype(float), want[written].astype(float))
                 )
         largest = max(
             (np.linalg.norm(want) for _, kind, _, _, want in outputs if kind in dtypes.FLOATS), default=0

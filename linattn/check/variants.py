@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from linattn.backends.base import Capabilities, Dispatch, Driver, Program
+from linattn.backends.base import BlockingDriver, Capabilities, Code, Dispatch
 from linattn.check.case import Arrays, Case
 from linattn.errors import Error
 from linattn.operators import matrix
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Launch
 from linattn.runtime.runtime import Runtime
-from linattn.runtime.tuning import KNOBS
+from linattn.runtime.tuning import KNOBS, WatchedKnobs
 
 NATIVE = "native"
 _LIMITS = [field.name for field in dataclasses.fields(Capabilities) if field.name.startswith("max_")]
@@ -50,7 +50,7 @@ def variants(device: Device) -> dict[str, Device]:
     return found
 
 
-class _IdleDriver(Driver):
+class _IdleDriver(BlockingDriver):
     """Accepts everything and does nothing, so that a case can be planned without being compiled."""
 
     def __init__(self, caps: Capabilities) -> None:
@@ -59,9 +59,8 @@ class _IdleDriver(Driver):
     def allocate(self, nbytes: int) -> None: ...
     def free(self, handle: Any) -> None: ...
     def write(self, handle: Any, offset: int, data: np.ndarray) -> None: ...
-    def compile(self, program: Program) -> None: ...
-    def submit(self, batch: Any) -> None: ...
-    def synchronize(self) -> None: ...
+    def compile(self, code: Code) -> None: ...
+    def run(self, dispatch: Dispatch) -> None: ...
 
     def read(self, handle: Any, offset: int, out: np.ndarray) -> None:
         out[:] = 0
@@ -76,38 +75,21 @@ class _PlanningRuntime(Runtime):
     def __init__(self, caps: Capabilities) -> None:
         super().__init__(_IdleDriver(caps))
         self.launches: list[Launch] = []
+        self.watcher = lambda submission: self.launches.extend(submission.launches)
 
     def pipeline(self, launch: Launch, caps: Capabilities) -> None: ...
-
-    def flush(self) -> None:
-        pending, self.pending = self.pending, []
-        for plan, bound, values in pending:
-            steps = plan.dispatches(bound, values, self._absent)
-            self.launches += [launch._replace(work=work) for launch, *_, work in steps]
-
-
-class _WatchedKnobs(dict[str, int]):
-    """Notes which tuning parameters the plans depend on."""
-
-    def __init__(self, values: dict[str, int]) -> None:
-        super().__init__(values)
-        self.consulted: set[str] = set()
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self.consulted.add(name)
-        return super().get(name, default)
 
 
 class _Planner(Device):
     """Plans as a device does, and runs nothing."""
 
     runtime: _PlanningRuntime
-    knobs: _WatchedKnobs
+    knobs: WatchedKnobs
 
     def __init__(self, device: Device) -> None:
         matrix.layout(device)  # measured once on the real device, since plans depend on it
         super().__init__(device.info, _PlanningRuntime(device.caps), device.caps, device.knobs)
-        self.knobs = _WatchedKnobs(device.knobs)
+        self.knobs = WatchedKnobs(device.knobs)
 
 
 def launches(case: Case, inputs: Arrays, device: Device) -> list[Launch]:

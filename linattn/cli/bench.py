@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import linattn
-from linattn.bench import catalogue, limits, results
+from linattn.bench import catalogue, limits, results, steps
 from linattn.bench.tuner import Trial, Tuner
 from linattn.bench.workloads import Workload
 from linattn.runtime import tuning
@@ -64,6 +64,33 @@ def _tune(device: linattn.Device, workloads: dict[str, Workload], seconds: float
     return {"values": values, "file": path, "trials": trials}
 
 
+def _run_steps(options: dict[str, Any], say: Say) -> dict[str, Any]:
+    if given := [name for name in ("workload", "op", "tune", "kernels") if options[name]]:
+        raise linattn.InputError(f"--step is given with --{given[0]}, which is for single layers")
+    names, settings = catalogue.matching("--step", options["step"], steps.STEPS), _settings(options["set"])
+    report: dict[str, Any] = {"ok": True, "devices": [], "results": []}
+    for opened in _devices(options["backend"]):
+        device = opened.variant(settings)
+        scale = steps.scale_for(catalogue.sizes_for(device))
+        report["devices"].append(_about(device, say) | {"layers": scale.layers, "context": scale.context})
+        say(f"{scale.layers} mixers of Qwen3.5-9B in float16, with {scale.context} tokens of context")
+        say(f"{'step':<14}{'mean ms':>10}{'median ms':>11}{'device ms':>11}  work")
+        for name in names:
+            result = steps.measure(name, device, scale)
+            report["results"].append(result)
+            report["ok"] &= result["ok"]
+            figures = "{mean_ms:>10.3f}{median_ms:>11.3f}{device_ms:>11.3f}  {work}"
+            say(("{step:<14}" + (figures if result["ok"] else "FAILED: {failure}")).format(**result))
+            device.trim()
+        say("")
+    return report
+
+
+def _about(device: linattn.Device, say: Say) -> dict[str, Any]:
+    say(f"{device.spec}: {device.name}, {device.info.driver}")
+    return {"device": device.spec, "name": device.name, "driver": device.info.driver}
+
+
 def _run(options: dict[str, Any], say: Say) -> dict[str, Any]:
     patterns, ops, seconds = options["workload"], options["op"], options["seconds"]
     names = catalogue.select(patterns, ops)
@@ -73,8 +100,7 @@ def _run(options: dict[str, Any], say: Say) -> dict[str, Any]:
     for opened in _devices(options["backend"]):
         device = opened.variant(settings)
         workloads = catalogue.workloads(catalogue.sizes_for(device))
-        about: dict[str, Any] = {"device": device.spec, "name": device.name, "driver": device.info.driver}
-        say(f"{device.spec}: {device.name}, {device.info.driver}")
+        about = _about(device, say)
         if options["tune"]:
             about["tuning"] = _tune(device, {name: workloads[name] for name in tuned}, seconds / 2, say)
             device = device.variant(about["tuning"]["values"])
@@ -101,6 +127,7 @@ def _run(options: dict[str, Any], say: Say) -> dict[str, Any]:
 )
 @click.option("--op", multiple=True, metavar="NAME", help="Only the workloads of this layer.")
 @click.option("--workload", multiple=True, metavar="NAME", help="Only this workload; * matches any text.")
+@click.option("--step", multiple=True, metavar="NAME", help="Time this step of a whole model; * for all.")
 @click.option("--list", is_flag=True, help="List the workloads and exit.")
 @click.option("--tune", is_flag=True, help="First search the tuning parameters, and store the best.")
 @click.option("--set", multiple=True, metavar="NAME=VALUE", help="A tuning parameter's value for this run.")
@@ -119,7 +146,9 @@ def main(**options: Any) -> None:
         click.echo(json.dumps(listed, indent=2) if options["json"] else "\n".join(lines))
         return
     try:
-        report = _run(options, (lambda _: None) if options["json"] else click.echo)
+        report = (_run_steps if options["step"] else _run)(
+            options, (lambda _: None) if options["json"] else click.echo
+        )
     except (linattn.Error, OSError) as error:
         click.echo(f"linattn-bench: {error}", err=True)
         sys.exit(2)

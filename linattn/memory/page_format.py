@@ -1,12 +1,14 @@
-"""The bytes of one page of a KV cache, as `kernels/include/pages.h` lays them out."""
+"""The bytes of one page of a KV cache, as `kernels/attention/pages.h` lays them out."""
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from linattn import dtypes
+from linattn.integers import ceil_div, round_up
 
 PAGE = 64  # tokens
 MAX_WIDTH = 512
@@ -16,11 +18,11 @@ SMALLEST_RANGE = np.float32(1e-30)
 
 
 def padded(width: int) -> int:
-    return -(-width // 16) * 16
+    return round_up(width, 16)
 
 
 def page_count(tokens: int) -> int:
-    return -(-tokens // PAGE)
+    return ceil_div(tokens, PAGE)
 
 
 class PageFormat(NamedTuple):
@@ -40,7 +42,7 @@ class PageFormat(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.heads * PAGE * sum(dtype.itemsize * stride for _, dtype, _, stride in self.parts())
+        return _page_bytes(self)
 
     def views(self, page: np.ndarray, padding: bool = False) -> dict[str, np.ndarray]:
         """The arrays in the bytes from a page's first on, each as [PAGE, heads, width]."""
@@ -52,8 +54,13 @@ class PageFormat(NamedTuple):
         return views
 
 
+@functools.lru_cache(64)
+def _page_bytes(format: PageFormat) -> int:
+    return format.heads * PAGE * sum(dtype.itemsize * stride for _, dtype, _, stride in format.parts())
+
+
 def encode(name: str, rows: np.ndarray, dtype: np.dtype) -> dict[str, np.ndarray]:
-    """Keys or values as a page stores them; `kernels/kv_cache_update.cl` has the formulas."""
+    """Keys or values as a page stores them; `kernels/attention/kv_cache_update.cl` has the formulas."""
     if dtype.itemsize > 1:
         return {name: rows.astype(dtype)}
     x = rows.astype(np.float32)

@@ -1,172 +1,248 @@
-"""Where the pages of a KV cache live: in segments of device memory, or in a spill file.
+"""The bookkeeping of a KV cache: which pages each sequence has, and how many sequences have each page.
 
-A cache, its forks and their snapshots share one `PageStore`. A page frees its place when the last
-of them drops it, and a segment goes back to the device with its last page. Everything but that
-happens under the device's lock.
+Pages lie in segments, which are device buffers. Everything here is a value, and touches no device.
 """
 
 from __future__ import annotations
 
-import itertools
-import weakref
-from collections.abc import Collection, Sequence
-from typing import Any
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from linattn import dtypes
-from linattn.errors import InputError, OutOfMemoryError
-from linattn.memory.page_format import PAGE, PageFormat
-from linattn.memory.spill import SpillFile
-from linattn.operators.copy import copy
+from linattn.errors import InputError, StateError
+from linattn.memory.layer import within_history
+from linattn.memory.page_format import PAGE, PageFormat, page_count
 from linattn.runtime.device import Device
-from linattn.runtime.graph import Graph
 
+MAX_LENGTH = 2**30
 # A store doubles, by steps within these bounds, and by a quarter once that is more. Few segments
 # let one launch read a whole cache; small steps waste less.
 _SMALL_STEP_BYTES = 4 * 2**20
 _SMALL_STEP_PAGES = 16
 _LARGE_STEP_BYTES = 48 * 2**20
 _MAX_SEGMENT_BYTES = 2**31
-_STAGING_BYTES = 16 * 2**20
+
+# A list of pages is their int32 numbers as bytes, which compare and hash at the speed of C. A page on
+# the device has a number from 0 up, and the one in row n of the spill file has the number -1 - n.
+Pages = bytes
 
 
-def segment_pages(device: Device, layout: PageFormat) -> int:
+def numbers(*lists: Pages) -> np.ndarray:
+    return np.frombuffer(b"".join(lists), np.int32)
+
+
+def listed(pages: Iterable[int]) -> Pages:
+    return np.fromiter(pages, np.int32).tobytes()
+
+
+class CacheSettings(NamedTuple):
+    k_format: str | None = None
+    v_format: str | None = None
+    memory_limit: int | None = None
+    spill_dir: str | None = None
+    window: int | None = None
+    history: int = 0
+
+    def kind(self) -> tuple[str, dict[str, Any]]:
+        """What a snapshot or a file keeps. Not `spill_dir`, which belongs to one machine."""
+        names = self._fields[:3] + (("window", "history") if self.window or self.history else ())
+        return "KVCache", {name: getattr(self, name) for name in names}
+
+
+def segment_pages(device: Device, format: PageFormat) -> int:
     """The most pages that a segment can have."""
-    capacity = min(Graph(device).capacity(dtypes.INT32) * 4, _MAX_SEGMENT_BYTES)
-    if layout.nbytes > capacity:
+    capacity = min(device.capacity(dtypes.INT32) * 4, _MAX_SEGMENT_BYTES)
+    if format.nbytes > capacity:
         raise InputError(
-            f"k and v need {layout.nbytes} bytes for {PAGE} tokens ({layout}), and {device.name} "
+            f"k and v need {format.nbytes} bytes for {PAGE} tokens ({format}), and {device.name} "
             f"binds at most {capacity}: split the heads over several calls"
         )
-    return capacity // layout.nbytes
+    return capacity // format.nbytes
 
 
-class Segment:
-    """One buffer of pages. That of a segment used as scratch is there only during a call."""
+class PageLedger(NamedTuple):
+    format: PageFormat
+    window: int | None
+    history: int
+    # Each of the others has an item for each sequence.
+    lengths: tuple[int, ...]
+    peaks: tuple[int, ...]  # its greatest length so far; kept up only with a window
+    pages: tuple[Pages, ...]  # from the one that holds its `first_token` on
 
-    __slots__ = ("__weakref__", "buffer", "count", "free")
+    @classmethod
+    def empty(cls, format: PageFormat, settings: CacheSettings, sequences: int) -> PageLedger:
+        zeros = (0,) * sequences
+        return cls(format, settings.window, settings.history, zeros, zeros, (b"",) * sequences)
 
-    def __init__(self, count: int, page_bytes: int, buffer: Any = None) -> None:
-        self.buffer = buffer
-        self.count = count
-        self.free = list(range((count - 1) * page_bytes // 4, -1, -page_bytes // 4))  # pages' first words
+    def first_token(self, sequence: int) -> int:
+        """The oldest token that is kept."""
+        return max(0, self.peaks[sequence] - self.history - self.window) if self.window else 0
 
+    def between(self, sequence: int, first: int, end: int) -> Pages:
+        """A sequence's pages `first` to `end`, counted from its token 0."""
+        dropped = self.first_token(sequence) // PAGE
+        return self.pages[sequence][4 * (first - dropped) : 4 * (end - dropped)]
 
-class Page:
-    """At word `at` of a segment, or in slot `at` of a spill file. A shared page is never written."""
+    def check(self, format: PageFormat, sequences: int, other: str = "the call") -> None:
+        """Refuses a call, or another cache, of other sizes."""
+        if len(self.lengths) != sequences:
+            raise StateError(f"state holds {len(self.lengths)} sequences; {other} has {sequences}")
+        if self.format != format:
+            raise StateError(f"state holds {self.format}; {other} has {format}")
 
-    __slots__ = ("__weakref__", "at", "home", "shared")
+    def chosen(self, indices: Sequence[int]) -> PageLedger:
+        columns: list[Any] = [tuple([column[i] for i in indices]) for column in self[3:]]
+        return PageLedger(*self[:3], *columns)
 
-    def __init__(self, segment: Segment) -> None:
-        self.at = segment.free.pop()
-        self.home: Any = segment
-        self.shared = False
+    def joined(self, other: PageLedger) -> PageLedger:
+        return PageLedger(*self[:3], *map(operator.add, self[3:], other[3:]))
 
-    def __del__(self) -> None:
-        self.home.free.append(self.at)
+    def renumbered(self, changes: dict[int, int]) -> PageLedger:
+        lists = [numbers(own).copy() for own in self.pages]
+        for own in lists:
+            moved = np.isin(own, list(changes))
+            own[moved] = [changes[page] for page in own[moved].tolist()]
+        return self._replace(pages=tuple(own.tobytes() for own in lists))
 
+    def rewound(self, counts: tuple[int, ...]) -> PageLedger:
+        lengths = tuple(map(operator.sub, self.lengths, counts))
+        if self.window:
+            within_history(self.lengths, self.peaks, counts, self.history)
+        ends = zip(self.pages, self.lengths, lengths, strict=True)
+        pages = [own[: len(own) - 4 * (page_count(old) - page_count(new))] for own, old, new in ends]
+        return self._replace(lengths=lengths, pages=tuple(pages))
 
-class PageStore:
-    def __init__(
-        self,
-        device: Device,
-        layout: PageFormat,
-        memory_limit: int | None = None,
-        spill_dir: str | None = None,
-    ) -> None:
-        self.device = device
-        self.layout = layout
-        self.page_bytes = layout.nbytes
-        self.segment_pages = segment_pages(device, layout)
-        self.limit = None if memory_limit is None else max(1, memory_limit // self.page_bytes)  # in pages
-        self.epoch = 0  # changes when pages move or become shared, which outdates lists of them
-        self._spill_dir = spill_dir
-        self._file: SpillFile | None = None
-        self._serials = itertools.count()
-        self._segments: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()
-        # With a limit, the pages on the device, oldest first.
-        self._resident: weakref.WeakValueDictionary[int, Page] = weakref.WeakValueDictionary()
+    def trimmed(self) -> tuple[PageLedger, Pages]:
+        """The ledger without the pages that have left its window, and those pages."""
+        if not self.window:
+            return self, b""
+        after = self._replace(peaks=tuple(map(max, self.peaks, self.lengths)))
+        sequences = range(len(self.pages))
+        cuts = [4 * (after.first_token(s) // PAGE - self.first_token(s) // PAGE) for s in sequences]
+        kept = tuple([own[cut:] for own, cut in zip(self.pages, cuts, strict=True)])
+        return after._replace(pages=kept), b"".join(
+            own[:cut] for own, cut in zip(self.pages, cuts, strict=True)
+        )
 
-    @property
-    def staging_pages(self) -> int:
-        """How many spilled pages are brought back at a time."""
-        return max(1, min(self.limit or 1, _STAGING_BYTES // self.page_bytes, self.segment_pages))
+    def needs(self, counts: Sequence[int], usage: Usage) -> list[tuple[int, int]]:
+        """The pages that new tokens need, as (sequence, index).
 
-    def take(self, count: int, keep: Collection[Page] = ()) -> list[Page]:
-        """New pages on the device. To make room, the oldest pages other than `keep` are spilled."""
-        segments = list(self._segments.values())
-        while (lacking := count - sum(len(segment.free) for segment in segments)) > 0:
-            total = sum(segment.count for segment in segments)
-            if self.limit is not None and total >= self.limit:
-                self._spill(lacking, keep)
-            else:
-                segments.append(self._grow(lacking, total))
-        pages: list[Page] = []
-        for segment in segments:
-            pages += [Page(segment) for _ in range(min(len(segment.free), count - len(pages)))]
-        if self.limit is not None:
-            self._resident.update({next(self._serials): page for page in pages})
-        return pages
-
-    def _grow(self, needed: int, total: int) -> Segment:
-        small = min(_SMALL_STEP_PAGES, _SMALL_STEP_BYTES // self.page_bytes) if total else 0
-        step = max(small, min(total, _LARGE_STEP_BYTES // self.page_bytes), total // 4)
-        room = self.segment_pages if self.limit is None else min(self.segment_pages, self.limit - total)
-        try:
-            segment = self._segment(min(max(needed, step), room))
-        except OutOfMemoryError:
-            if step <= needed:
-                raise
-            segment = self._segment(min(needed, room))
-        self._segments[next(self._serials)] = segment
-        return segment
-
-    def _segment(self, count: int) -> Segment:
-        return Segment(count, self.page_bytes, self.device.runtime.pool.take(count * self.page_bytes, False))
-
-    def _spill(self, count: int, keep: Collection[Page]) -> None:
-        if self._file is None:
-            self._file = SpillFile(self._spill_dir, self.page_bytes)
-        oldest = [(serial, page) for serial, page in self._resident.items() if page not in keep]
-        self.epoch += 1
-        for serial, page in oldest[:count]:
-            slot = self._file.put(self.read(page))
-            segment, word = page.home, page.at
-            page.home, page.at = self._file, slot
-            segment.free.append(word)
-            del self._resident[serial]
-
-    def read(self, page: Page, out: np.ndarray | None = None) -> np.ndarray:
-        """A page's bytes, wherever it is."""
-        out = np.empty(self.page_bytes, np.uint8) if out is None else out
-        if type(page.home) is Segment:
-            self.device.runtime.read_into(page.home.buffer, out, 4 * page.at)
-        else:
-            page.home.get(page.at, out)
-        return out
-
-    def write(self, page: Page, data: np.ndarray) -> None:
-        self.device.runtime.write(page.home.buffer, data, 4 * page.at)
-
-    def copy(self, pairs: Sequence[tuple[Page, Page]]) -> None:
-        """Copies pages, given as (target, source), to ones that are on the device."""
-        spans: dict[tuple[Segment, Segment], list[tuple[int, int, int]]] = {}
-        for target, source in pairs:
-            if type(source.home) is Segment:
-                span = (4 * target.at, 4 * source.at, self.page_bytes)
-                spans.setdefault((target.home, source.home), []).append(span)
-            else:
-                self.write(target, self.read(source))
-        for (to, origin), moves in spans.items():
-            copy(self.device, to.buffer, origin.buffer, moves)
+        A page that is shared or spilled is never written, so such a last page is among them.
+        """
+        needed, users = [], memoryview(usage.counts).cast("i")
+        for sequence, (length, count, own) in enumerate(zip(self.lengths, counts, self.pages, strict=True)):
+            first, used = divmod(length, PAGE)
+            if used and count:
+                last = memoryview(own).cast("i")[-1]
+                first += last >= 0 and users[last] == 1
+            if count and first * PAGE < length + count:
+                needed += [(sequence, index) for index in range(first, page_count(length + count))]
+        return needed
 
 
-class ScratchStore(PageStore):
-    """The pages of a call that has no cache. They have memory only while it runs."""
+class Segment(NamedTuple):
+    first: int  # the number of its first page
+    pages: int
 
-    def _segment(self, count: int) -> Segment:
-        return Segment(count, self.page_bytes)
 
-    def segments(self) -> list[Segment]:
-        return list(self._segments.values())
+class Usage(NamedTuple):
+    """A store's segments, and how often each of their pages is in a ledger."""
+
+    page_bytes: int
+    segment_pages: int  # the most in one
+    limit: int | None  # of pages on the device
+    segments: tuple[Segment, ...] = ()
+    counts: bytes = b""  # an int32 for each page's number
+
+    @classmethod
+    def empty(cls, device: Device, format: PageFormat, memory_limit: int | None = None) -> Usage:
+        limit = None if memory_limit is None else max(1, memory_limit // format.nbytes)
+        return cls(format.nbytes, segment_pages(device, format), limit)
+
+    def room(self) -> int:
+        """The pages that can be taken before one has to be spilled."""
+        return MAX_LENGTH if self.limit is None else self.limit - int(np.count_nonzero(numbers(self.counts)))
+
+    def counted(self, pages: np.ndarray, sign: int = 1) -> Usage:
+        """With these pages in one ledger more, or with `sign` -1 in one fewer."""
+        size = max((first + count for first, count in self.segments), default=0)
+        counts = sign * np.bincount(pages[pages >= 0], minlength=size).astype(np.int32)
+        old = numbers(self.counts)[:size]
+        counts[: old.size] += old
+        return self._replace(counts=counts.tobytes())
+
+    def occupied(self) -> tuple[Segment, ...]:
+        counts = numbers(self.counts)
+        return tuple(x for x in self.segments if counts[x.first : x.first + x.pages].any())
+
+    def take(self, count: int, grows_ahead: bool = True) -> tuple[Usage, list[int]]:
+        """Free pages, of which there must be `room`. The largest segment goes first, so the others drain."""
+        counts, pages, segments = numbers(self.counts), list[int](), list(self.segments)
+        for first, size in sorted(segments, key=lambda segment: -segment.pages):
+            pages += (
+                first + np.flatnonzero(counts[first : first + size] == 0)[: count - len(pages)]
+            ).tolist()
+        while lacking := count - len(pages):
+            total = sum(segment.pages for segment in segments)
+            small = min(_SMALL_STEP_PAGES, _SMALL_STEP_BYTES // self.page_bytes) if total else 0
+            step = max(small, min(total, _LARGE_STEP_BYTES // self.page_bytes), total // 4) * grows_ahead
+            size = min(max(lacking, step), self.segment_pages, (self.limit or MAX_LENGTH) - total)
+            first = 0
+            for other in sorted(segments):
+                if other.first < first + size:
+                    first = other.first + other.pages
+            segments.append(Segment(first, size))
+            pages += range(first, first + min(size, lacking))
+        return self._replace(segments=tuple(segments)).counted(np.array(pages, np.int32)), pages
+
+    def locate(self) -> tuple[np.ndarray, np.ndarray]:
+        """By a page's number: the index of its segment, and its row there."""
+        return _locate(self.segments)
+
+
+@functools.lru_cache(64)
+def _locate(segments: tuple[Segment, ...]) -> tuple[np.ndarray, np.ndarray]:
+    homes, rows = np.zeros((2, max((first + count for first, count in segments), default=1)), np.int32)
+    for index, (first, count) in enumerate(segments):
+        homes[first : first + count], rows[first : first + count] = index, np.arange(count)
+    return homes, rows
+
+
+class Growth(NamedTuple):
+    ledger: PageLedger  # with the new tokens, and still with the pages that they push out of a window
+    usage: Usage  # with the new pages taken, and none given back
+    copies: list[tuple[int, int]]  # (source, target) of the pages to copy before the tokens are written
+
+
+def grow(ledger: PageLedger, usage: Usage, counts: Sequence[int], grows_ahead: bool = True) -> Growth | None:
+    """Finds pages for each sequence's new tokens. None if pages have to be spilled first."""
+    lengths = tuple(map(operator.add, ledger.lengths, counts))
+    if max(lengths, default=0) > MAX_LENGTH:
+        raise StateError(f"state would hold {max(lengths)} tokens of a sequence; the limit is {MAX_LENGTH}")
+    needed = ledger.needs(counts, usage)
+    if not needed:
+        return Growth(PageLedger(*ledger[:3], lengths, *ledger[4:]), usage, [])
+    if len(needed) > usage.room():
+        return None
+    # Pages that leave a window within this step get segments of their own, which then go with them.
+    after = ledger._replace(peaks=tuple(map(max, ledger.peaks, lengths)))
+    lasting = [(s, index) for s, index in needed if index >= after.first_token(s) // PAGE]
+    usage, pages = usage.take(len(lasting), grows_ahead)
+    found = dict(zip(lasting, pages, strict=True))
+    if passing := [place for place in needed if place not in found]:
+        usage, pages = usage.take(len(passing), grows_ahead=False)
+        found |= zip(passing, pages, strict=True)
+    lists: dict[int, list[int]] = {}
+    for place in needed:
+        lists.setdefault(place[0], []).append(found[place])
+    own, copies = list(ledger.pages), []
+    for sequence, new in lists.items():
+        if ledger.lengths[sequence] % PAGE and (sequence, ledger.lengths[sequence] // PAGE) in found:
+            copies.append((int(numbers(own[sequence])[-1]), new[0]))
+            own[sequence] = own[sequence][:-4]
+        own[sequence] += listed(new)
+    return Growth(ledger._replace(lengths=lengths, pages=tuple(own)), usage, copies)

@@ -1,91 +1,202 @@
-"""What a `RecurrentState` holds on its device."""
+"""Recurrent state. Each sequence has a slot: one row in each of its store's buffers.
+
+To rewind, a slot also keeps a checkpoint, which is an earlier copy of the matrices, and a journal of
+the tokens since: each one's key, gate and what it wrote along the key. Replaying those is the rule
+without its correction, S = exp(g) S + k ⊗ w, and needs neither weights nor parameters. When the journal
+is full, its oldest tokens are replayed into the checkpoint.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from linattn import dtypes
 from linattn.errors import InputError, StateError
-from linattn.operators.copy import copy
+from linattn.integers import round_up
+from linattn.memory.layer import Store, within_history
 from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
-from linattn.runtime.graph import Ref
-
-if TYPE_CHECKING:
-    from linattn.operators.history import History
 
 
-class Layout(NamedTuple):
-    """A state's sizes. A layer without a convolution has no channels, and one without a rule no heads."""
+class SlotSettings(NamedTuple):
+    history: int
 
-    sequences: int
-    channels: int
-    conv_width: int
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
+    def kind(self) -> tuple[str, dict[str, Any]]:
+        """What a snapshot or a file keeps."""
+        return "RecurrentState", self._asdict()
+
+
+class LayerShape(NamedTuple):
+    """A layer without a convolution has no channels, and one without a delta rule no heads."""
+
+    channels: int = 0
+    conv_width: int = 1
+    key_heads: int = 0
+    value_heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
 
     @property
-    def conv_shape(self) -> tuple[int, ...]:
-        return self.sequences, self.channels, self.conv_width - 1
+    def conv(self) -> tuple[int, int]:
+        return self.channels, self.conv_width - 1
 
     @property
-    def state_shape(self) -> tuple[int, ...]:
-        return self.sequences, self.value_heads, self.key_dim, self.value_dim
-
-    def conv_ref(self, name: str) -> Ref:
-        return Ref(name, dtypes.FLOAT32, math.prod(self.conv_shape))
-
-    def state_ref(self, name: str) -> Ref:
-        return Ref(name, dtypes.FLOAT32, math.prod(self.state_shape))
-
-    def mismatch(self, call: Layout) -> StateError:
-        differing = [(name, a, b) for name, a, b in zip(self._fields, self, call, strict=True) if a != b]
-        ours, theirs = (", ".join(f"{item[0]}={item[side]}" for item in differing) for side in (1, 2))
-        return StateError(f"state has {ours}; the call has {theirs}. Use another state, or reset() this one")
+    def matrices(self) -> tuple[int, int, int]:
+        return self.value_heads, self.key_dim, self.value_dim
 
 
-def allocate(device: Device, shape: Sequence[int], zeroed: bool = False) -> Buffer:
-    """float32 memory that goes back to the driver with its state."""
-    size = math.prod(shape)
-    if size > dtypes.MAX_ELEMENTS:
-        raise InputError(f"state would hold {size} elements in one array; the limit is {dtypes.MAX_ELEMENTS}")
-    buffer = device.runtime.pool.take(4 * size, reuse=False)
-    if zeroed:
-        copy(device, buffer, None, [(0, 0, buffer.nbytes)])
-    return buffer
+@dataclass(frozen=True, eq=False)
+class SlotFormat:
+    """What a slot holds. Equal formats are one object, from `slot_format`."""
+
+    shape: LayerShape
+    history: int
+    gates: int  # in the journal, for each head
+    interval: int  # tokens by which the checkpoint moves
+    ring: int  # entries in the journal; the token at position n is in entry n % ring
+    entry: dict[str, slice]  # the parts of an entry
+    entry_size: int
+    # The floats of a slot in each buffer. The convolution state has two sides: a step reads one and
+    # writes the other, since several work-groups need the same inputs.
+    sizes: dict[str, int]
 
 
-def gather(device: Device, source: Buffer, count: int, rows: Sequence[int]) -> Buffer:
-    """A copy of some of a buffer's `count` equal rows."""
-    size = source.nbytes // count
-    target = allocate(device, (len(rows), size // 4))
-    spans: list[tuple[int, int, int]] = []
-    for index, row in enumerate(rows):
-        if index and row == rows[index - 1] + 1:
-            spans[-1] = (*spans[-1][:2], spans[-1][2] + size)
-        else:
-            spans.append((index * size, row * size, size))
-    copy(device, target, source, spans)
-    return target
+@functools.cache
+def _slot_format(shape: LayerShape, history: int, gates: int) -> SlotFormat:
+    channels, width, key_heads, heads, key_dim, value_dim = shape
+    interval = 64 if history >= 64 else 16
+    # The entries beyond the history also hold the inputs that the convolution needs.
+    ring = round_up(history, interval) + interval if history else 0
+    ends = [0, *itertools.accumulate((key_heads * key_dim, heads * value_dim, heads * gates))]
+    size = round_up(ends[-1] + channels, 4)  # keeps the keys of every entry aligned
+    entry = dict(zip(("k", "written", "g"), itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
+    entry["conv"] = slice(size - channels, size)
+    sizes = {"conv": 2 * channels * (width - 1), "state": heads * key_dim * value_dim}
+    if history:
+        sizes |= {"journal": ring * size, "checkpoint": sizes["state"]}
+    return SlotFormat(shape, history, gates, interval, ring, entry, size, sizes)
 
 
-class Contents(NamedTuple):
-    device: Device
-    layout: Layout
+def slot_format(shape: LayerShape, history: int, gates: int) -> SlotFormat:
+    return _slot_format(shape, history, gates if history else 0)
+
+
+class SlotStore(Store):
+    """`buffers` are those of `format.sizes`, in that order."""
+
+    def __init__(self, device: Device, format: SlotFormat, capacity: int) -> None:
+        if (most := capacity * max(format.sizes.values())) > dtypes.MAX_ELEMENTS:
+            raise InputError(
+                f"state would hold {most} elements in one array; the limit is {dtypes.MAX_ELEMENTS}"
+            )
+        take = device.runtime.pool.take
+        super().__init__(device, [take(4 * capacity * size, exact=True) for size in format.sizes.values()])
+        self.capacity = capacity
+        self._format = format
+
+    def _find(self, name: str, place: int) -> tuple[Buffer, tuple[int, ...], int]:
+        """The buffer, the shape and the byte offset of one sequence's part."""
+        format = self._format
+        shapes = {"conv": format.shape.conv, "journal": (format.ring, format.entry_size)}
+        shape, row = shapes.get(name, format.shape.matrices), place if name == "conv" else place >> 1
+        return self.buffers[list(format.sizes).index(name)], shape, 4 * row * math.prod(shape)
+
+    def read(self, name: str, place: int) -> np.ndarray:
+        """What the sequence in a place has in one of the buffers."""
+        buffer, shape, offset = self._find(name, place)
+        return self.device.runtime.read(buffer, shape, dtypes.FLOAT32, offset)
+
+    def write(self, name: str, place: int, values: np.ndarray) -> None:
+        buffer, _, offset = self._find(name, place)
+        self.device.runtime.write(buffer, np.ascontiguousarray(values), offset)
+
+
+class Replay(NamedTuple):
+    """Tokens of a sequence's journal, from its checkpoint on."""
+
+    sequence: int
+    tokens: int
+
+
+class SlotLedger(NamedTuple):
+    format: SlotFormat
+    # The next four have an item for each sequence.
     lengths: tuple[int, ...]
-    conv: Buffer
-    # Where a call writes the next convolution state: several work-groups still read the present one.
-    spare: Buffer
-    state: Buffer
-    past: History | None = None
+    places: tuple[int, ...]  # twice its slot, plus the side that holds its convolution state
+    bases: tuple[int, ...]  # its length at its checkpoint
+    peaks: tuple[int, ...]  # the longest that it was before a rewind
+    is_fresh: bool = False  # whether the store has only just been allocated, and its first step must clear it
 
     @classmethod
-    def zeros(cls, device: Device, layout: Layout) -> Contents:
-        conv, state = (
-            allocate(device, shape, zeroed=True) for shape in (layout.conv_shape, layout.state_shape)
+    def empty(cls, format: SlotFormat, sequences: int) -> SlotLedger:
+        zeros = (0,) * sequences
+        return cls(format, zeros, tuple(range(0, 2 * sequences, 2)), zeros, zeros)
+
+    @property
+    def slots(self) -> list[int]:
+        return [place >> 1 for place in self.places]
+
+    def check(self, format: SlotFormat, sequences: int, other: str = "the call") -> None:
+        """Refuses a call, or another state, of other sizes."""
+        names = ("sequences", *LayerShape._fields)
+        sizes = zip(names, (len(self.lengths), *self.format.shape), (sequences, *format.shape), strict=True)
+        if differing := [size for size in sizes if size[1] != size[2]]:
+            ours, theirs = (", ".join(f"{size[0]}={size[side]}" for size in differing) for side in (1, 2))
+            raise StateError(
+                f"state has {ours}; {other} has {theirs}. Use another state, or reset() this one"
+            )
+        if format.gates != self.format.gates:
+            raise StateError(
+                f"state has a history of {self.format.gates} gates for each head; {other} has {format.gates}"
+            )
+
+    def chosen(self, indices: Sequence[int]) -> SlotLedger:
+        """These sequences, in the slots that they have."""
+        columns: list[Any] = [tuple([column[i] for i in indices]) for column in self[1:5]]
+        return SlotLedger(self.format, *columns)
+
+    def joined(self, other: SlotLedger) -> SlotLedger:
+        return SlotLedger(self.format, *map(operator.add, self[1:5], other[1:5]))
+
+    def moved(self, slots: Sequence[int]) -> SlotLedger:
+        """The same sequences, copied to other slots."""
+        return self._replace(
+            places=tuple(2 * slot + (old & 1) for slot, old in zip(slots, self.places, strict=True))
         )
-        return cls(device, layout, (0,) * layout.sequences, conv, allocate(device, layout.conv_shape), state)
+
+    def checkpoints(self, lengths: tuple[int, ...]) -> tuple[tuple[int, ...], list[Replay]]:
+        """The bases after a step to these lengths, and what to replay into the checkpoints before it.
+
+        Where a step has more tokens than the history, the step itself takes the checkpoint.
+        """
+        history, interval, ring = self.format.history, self.format.interval, self.format.ring
+        bases, replays = list(self.bases), []
+        for sequence, (base, old, new) in enumerate(zip(self.bases, self.lengths, lengths, strict=True)):
+            earliest = new - history
+            if earliest > old:
+                bases[sequence] = earliest
+            elif new - base > ring:
+                bases[sequence] = earliest - earliest % interval
+                replays.append(Replay(sequence, bases[sequence] - base))
+        return tuple(bases), replays
+
+    def rewound(self, counts: tuple[int, ...]) -> tuple[SlotLedger, list[Replay]]:
+        """The ledger without each sequence's last tokens, and what leads there from the checkpoints."""
+        history = self.format.history
+        if not history:
+            raise StateError(
+                "cannot rewind a state made with history=0: use RecurrentState(history=n) or snapshot()"
+            )
+        peaks = tuple(map(max, self.peaks, self.lengths))
+        lengths = within_history(self.lengths, peaks, counts, history)
+        ends = enumerate(zip(self.bases, lengths, counts, strict=True))
+        replays = [Replay(sequence, length - base) for sequence, (base, length, count) in ends if count]
+        return SlotLedger(self.format, lengths, self.places, self.bases, peaks), replays

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import mmap
 import os
 import tempfile
 import weakref
@@ -29,39 +30,53 @@ def _reported(doing: str) -> Iterator[None]:
         raise StateError(f"cannot {doing}: {error.strerror or error}; the cache is unchanged") from None
 
 
-class SpillFile:
-    """Slots of one page each. The file is removed with this object, or when the process exits."""
+_forks: list[None] = []  # it grows in both processes at each `os.fork`
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _forks.append(None))
 
-    def __init__(self, directory: str | None, page_bytes: int) -> None:
+
+class _File:
+    """It is removed with this object, or when the process exits."""
+
+    def __init__(self, directory: str | None) -> None:
         with _reported(f"create a file under spill_dir {directory or tempfile.gettempdir()!r}"):
             if directory is not None:
                 os.makedirs(directory, exist_ok=True)
             descriptor, self.path = tempfile.mkstemp(".kv", "linattn-", directory)
-        self._file = io.FileIO(descriptor, "r+")
-        weakref.finalize(self, _remove, self._file, self.path, os.getpid())
+        self.stream = io.FileIO(descriptor, "r+")
+        self.forks = len(_forks)
+        weakref.finalize(self, _remove, self.stream, self.path, os.getpid())
+
+
+class SpillFile:
+    """Rows of one page each, in a file that is made when the first is written.
+
+    After `os.fork` both processes need the rows so far, so each writes to a new file from then on.
+    """
+
+    def __init__(self, directory: str | None, page_bytes: int) -> None:
+        self._directory = directory
         self._page_bytes = page_bytes
-        self._slots = 0
-        self.free: list[int] = []
+        self._current: _File | None = None
+        self._files: dict[int, _File] = {}  # by row
 
-    def put(self, page: np.ndarray) -> int:
-        """Writes a page's bytes and returns their slot."""
-        if self.free:
-            slot = self.free.pop()
-        else:
-            slot, self._slots = self._slots, self._slots + 1
-        try:
-            with _reported(f"write to {self.path!r} under spill_dir"):
-                self._file.seek(slot * self._page_bytes)
-                rest = page.data
-                while rest:
-                    rest = rest[self._file.write(rest) :]
-        except StateError:
-            self.free.append(slot)
-            raise
-        return slot
+    def put(self, row: int, page: np.ndarray) -> None:
+        if self._current is None or self._current.forks != len(_forks):
+            self._current = _File(self._directory)
+        file = self._files[row] = self._current
+        with _reported(f"write to {file.path!r} under spill_dir"):
+            file.stream.seek(row * self._page_bytes)
+            rest = page.data
+            while rest:
+                rest = rest[file.stream.write(rest) :]
 
-    def get(self, slot: int, out: np.ndarray) -> None:
-        with _reported(f"read {self.path!r} under spill_dir"):
-            self._file.seek(slot * self._page_bytes)
-            if self._file.readinto(out.data) != out.size:
+    def get(self, row: int, out: np.ndarray) -> None:
+        file, start = self._files[row], row * self._page_bytes
+        with _reported(f"read {file.path!r} under spill_dir"):
+            if os.fstat(file.stream.fileno()).st_size < start + out.size:
                 raise OSError("something else has shortened the file")
+            # Forked processes share a file's position, and a map does not use it.
+            skipped = start % mmap.ALLOCATIONGRANULARITY
+            span = {"length": skipped + out.size, "offset": start - skipped}
+            with mmap.mmap(file.stream.fileno(), access=mmap.ACCESS_READ, **span) as mapped:
+                out[:] = np.frombuffer(mapped[skipped:], np.uint8)

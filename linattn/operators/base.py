@@ -1,4 +1,4 @@
-"""How an op describes itself, checks a call and hands the executor a plan."""
+"""How an op describes itself and checks the arguments of a call."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from linattn import dtypes
 from linattn.errors import InputError
-from linattn.operators.slabs import Sequences
-from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
-from linattn.runtime.graph import Graph, Ref
-from linattn.runtime.program import Plan
+from linattn.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from linattn.operators.call import Call
 
 # Every op, by name.
 OPS: dict[str, Op] = {}
@@ -25,8 +25,11 @@ REQUIRED: Any = object()
 
 
 class Spec(NamedTuple):
+    """An input or an output."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
+    view: Tensor | None = None  # where its elements are, unless they are dense from the buffer's start
 
     @property
     def size(self) -> int:
@@ -35,6 +38,15 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def at(self, place: Tensor) -> Tensor:
+        """The array in a graph, if its buffer starts where `place` does."""
+        place = place.view(self.dtype)
+        return (
+            self.view.over(place)
+            if self.view
+            else Tensor.dense(place.buffer, self.dtype, self.shape, place.start)
+        )
 
 
 @dataclass(frozen=True)
@@ -85,10 +97,10 @@ class Param:
 
 @dataclass(frozen=True)
 class Op:
-    """An op. `plan` checks a request and plans it; `reference` is the same maths in float64.
+    """An op. `check` makes a `Call` of a request, or refuses it; `reference` is the same maths in float64.
 
     `reference` takes the inputs and the parameters other than `mode` as keywords, and returns the
-    outputs by name. `state` is the class that `run(..., state=)` accepts, if any.
+    outputs by name. `state` names the class that `run(..., state=)` accepts, if any.
     """
 
     name: str
@@ -96,9 +108,9 @@ class Op:
     inputs: Mapping[str, Input]
     outputs: Mapping[str, str]
     params: Mapping[str, Param]
-    plan: Callable[[Request], Call]
+    check: Callable[[Request], Call]
     reference: Callable[..., dict[str, np.ndarray]]
-    state: type | None = None
+    state: str | None = None
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
@@ -143,12 +155,12 @@ class Request:
         specs: Mapping[str, Spec],
         params: Mapping[str, Any],
         offsets: np.ndarray | None,
-        stateful: bool,
+        settings: Any = None,
     ) -> None:
         self.op = op
         self.device = device
         self.specs = specs
-        self.stateful = stateful
+        self.settings = settings  # of the call's state, if it has one
         self.dims: dict[str, int] = {}  # axis sizes, as `match` finds them
         self._offsets = offsets
         _refuse_unknown(op, "input", specs, op.inputs)
@@ -217,43 +229,11 @@ class Request:
             )
         return tuple(offsets.tolist())
 
-    def sequences(self, source: str) -> Sequences:
-        """The sequences of the input `source`, whose B and T are known. Their number becomes S."""
+    def sequences(self, source: str) -> tuple[int, ...]:
+        """The `offsets` of the input `source`, whose B and T are known. The number of sequences becomes S."""
         offsets = self.offsets(self.within("B", source, 1), self.dims["T"])
         self.dims["S"] = len(offsets) - 1
-        return Sequences(offsets)
+        return offsets
 
     def shape(self, axes: str) -> tuple[int, ...]:
         return tuple(self.dims[axis] for axis in axes.split(","))
-
-
-def refs(specs: Mapping[str, Spec], prefix: str = "") -> dict[str, Ref]:
-    """A graph's externals for these arrays."""
-    return {name: Ref(prefix + name, spec.dtype, spec.size) for name, spec in specs.items()}
-
-
-# The buffer of an output goes by its name behind this prefix, since an input can have the same name.
-OUTPUT = "output:"
-
-
-class Call:
-    """A planned call, cached by signature. Ops that take a state override `execute`."""
-
-    def __init__(self, device: Device, outputs: Mapping[str, Spec], graph: Graph | None = None) -> None:
-        for name, spec in outputs.items():
-            if spec.size > dtypes.MAX_ELEMENTS:
-                raise InputError(
-                    f"{name} would have {spec.size} elements; the limit is {dtypes.MAX_ELEMENTS}"
-                )
-        self.device = device
-        self.outputs = [(name, OUTPUT + name, *spec, spec.nbytes) for name, spec in outputs.items()]
-        self._plan = None if graph is None else Plan(graph)
-
-    def execute(self, buffers: dict[str, Buffer], state: Any) -> None:
-        """Queues the launches on the inputs' and outputs' buffers.
-
-        An override replaces `state._data` and never changes the old record, which the caller puts
-        back if anything raises. It may add names to `buffers`.
-        """
-        assert self._plan is not None
-        self.device.runtime.launch(self._plan, buffers)

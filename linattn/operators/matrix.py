@@ -11,7 +11,7 @@ from linattn.backends.base import DeviceInfo
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
-from linattn.runtime.program import Plan
+from linattn.runtime.program import Program
 
 _SAME_OPERAND = 1 << 24
 _PTX_LAYOUT = _SAME_OPERAND | 0o17652430  # fixed by the instruction set
@@ -59,11 +59,11 @@ def probe(device: Device) -> int:
     """Runs one product on the device and reads its LAYOUT off the result."""
     runtime, size = device.runtime, device.caps.matrix_tile**2
     graph = Graph(device)
-    places = graph.external("places", dtypes.FLOAT32, 2 * size)
+    places = graph.external(dtypes.FLOAT32, 2 * size)
     graph.launch(MATRIX_PROBE, 1, device.caps.subgroup_size, places=places, LAYOUT=0)
     with runtime.lock:
         buffer = runtime.pool.take(8 * size)
-        runtime.launch(Plan(graph), {"places": buffer})
+        runtime.run(Program(graph), [buffer])
         return encode(*runtime.read(buffer, (2, size), dtypes.FLOAT32))
 
 

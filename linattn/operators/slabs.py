@@ -1,153 +1,217 @@
-"""Cuts a call's tokens into slabs, each small enough for the device's limits and for bounded scratch.
+"""Shares the tokens of recurrent layers out among launches.
 
-A batch is treated like packed sequences: B*T tokens end to end, with an offset for each sequence.
+A call's B*T tokens lie end to end, so a batch is treated like packed sequences. A *span* is a run of one
+sequence's tokens, and a row of the table that kernels read. A *slab* is as many spans as one launch can
+take within the device's limits and with bounded scratch. A *bank* is as many slots as one binding holds.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from linattn import dtypes
-from linattn.runtime.graph import Graph, Ref
+from linattn.integers import bucket_size, ceil_div
+from linattn.operators.call import bucket_work
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Graph
+from linattn.runtime.tensor import Tensor
+
+SPAN_WORDS = 12
+LOOKBACK = 15  # the most tokens that a convolution reaches back
 
 
 class Span(NamedTuple):
-    """A run of one sequence's tokens. The fields are described in kernels/include/spans.h."""
+    """A row of the table, as kernels/include/spans.h describes it. The last four are filled in last."""
 
     first: int
     length: int
-    row: int
     before: int
     after: int
-    chunk: int
+    chunk: int = 0
+    left: int = 0
+    sequence: int = 0
+    unused: int = 0
+    row: int = 0
+    cursor: int = 0
+    past_row: int = 0
+    next_row: int = 0
 
 
-_SPAN_WORDS = 8
+class Part(NamedTuple):
+    """Tokens `start` to `end` of the call. Their sequence has `before` and `after` more in it."""
+
+    sequence: int
+    start: int
+    end: int
+    before: int = 0
+    after: int = 0
 
 
-def span_table(graph: Graph, spans: Sequence[Span]) -> Ref:
-    table = np.zeros((len(spans), _SPAN_WORDS), np.int32)
-    table[:, : len(Span._fields)] = np.reshape(spans, (-1, len(Span._fields)))
-    return graph.table(table)
+def whole_sequences(offsets: Sequence[int]) -> list[Part]:
+    return [Part(sequence, *ends) for sequence, ends in enumerate(itertools.pairwise(offsets))]
 
 
-def read_spans(a: Any) -> list[Span]:
-    """The table of a launch on the host. A binding's padding can only be shorter than a row."""
-    rows = a.spans[: a.spans.size // _SPAN_WORDS * _SPAN_WORDS].reshape(-1, _SPAN_WORDS)
-    return [Span(*row[: len(Span._fields)]) for row in rows.tolist()]
-
-
-def host_tokens(buffer: np.ndarray | None, span: Span, *shape: int, stride: int = 0) -> Any:
-    """A span's part of a flat host buffer as a view [1, length, *shape], or None if it is absent."""
-    if buffer is None:
-        return None
-    size = int(np.prod(shape))
-    if not span.length:
-        return np.empty((1, 0, *shape), buffer.dtype)
-    stride = stride or size
-    rows = np.lib.stride_tricks.sliding_window_view(
-        buffer.view(f"u{buffer.itemsize}")[span.first * stride :], size, writeable=buffer.flags.writeable
-    )
-    return rows[::stride][: span.length].view(buffer.dtype).reshape(1, span.length, *shape)
-
-
-def host_row(buffer: np.ndarray | None, span: Span, *shape: int) -> Any:
-    """A span's sequence's part of a flat host buffer as a view [1, *shape], or None if it is absent."""
-    size = int(np.prod(shape))
-    return None if buffer is None else buffer[span.row * size : (span.row + 1) * size].reshape(1, *shape)
-
-
-@dataclass(frozen=True)
-class Slab:
-    start: int  # the first token
-    first_row: int  # the first sequence
-    spans: list[Span]  # one for each sequence that it touches
-
-    @property
-    def size(self) -> int:
-        return self.spans[-1].first + self.spans[-1].length
-
-    def tokens(self, ref: Ref | None, stride: int) -> Any:
-        """The slab's part of a buffer with `stride` elements for each token."""
-        return ref and ref[self.start * stride : (self.start + self.size) * stride]
-
-    def rows(self, ref: Ref | None, stride: int) -> Any:
-        """The slab's part of a buffer with `stride` elements for each sequence."""
-        return ref and ref[self.first_row * stride : (self.first_row + len(self.spans)) * stride]
-
-    def chunks(self, size: int, empty: bool = False) -> list[Span]:
-        """The spans cut into chunks. With `empty`, a span without tokens still gives one."""
-        parts = (
-            (span, done, min(size, span.length - done))
-            for span in self.spans
-            for done in range(0, max(span.length, empty), size)
-        )
-        return [
-            Span(
-                span.first + done, n, span.row, span.before + done, span.after + span.length - done - n, index
+def chunks(spans: Iterable[Span], size: int, empty: bool = False) -> list[Span]:
+    """Spans cut into chunks. With `empty`, a span without tokens still gives one."""
+    cut: list[Span] = []
+    for first, length, before, after, _, _, sequence, *_ in spans:
+        for done in range(0, max(length, empty), size):
+            count = min(size, length - done)
+            cut.append(
+                Span(first + done, count, before + done, after + length - done - count, len(cut), 0, sequence)
             )
-            for index, (span, done, n) in enumerate(parts)
-        ]
+    return cut
 
 
 class Cost(NamedTuple):
     """What bounds a slab."""
 
     token_elements: int  # the most that a token has in any one buffer
-    row_elements: int  # likewise for a sequence
     work: float  # floating-point operations for each token
     loops: int = 0  # iterations for each token, in an invocation that goes through a whole span
     max_tokens: int = 4096
+    max_spans: int = 2**30
+    chunk: int = 1  # a sequence is cut only at multiples of this, to which scratch is padded
+    exact: bool = False  # whether launches depend on just where the slab starts and ends
 
 
-@dataclass(frozen=True)
-class Sequences:
-    """Sequence i has the tokens from `offsets[i]` to `offsets[i + 1]`; `ranges` narrows the work to parts."""
+@dataclass(frozen=True, eq=False)
+class Method:
+    """One way to compute some tokens."""
 
-    offsets: tuple[int, ...]
-    ranges: tuple[tuple[int, int], ...] | None = None
+    cost: Cost
+    add: Callable[[Graph, Any, Slab], None]  # the launches for a slab, given the operands
+    lists: Callable[[list[Span]], list[list[Span]]] = lambda spans: [spans]  # the spans that those read
+    rounding: Callable[[int], int] = bucket_size  # of each list's length
+    moves_conv_state: bool = False  # whether it also writes the next convolution state
 
-    @property
-    def parts(self) -> tuple[tuple[int, int], ...]:
-        return self.ranges or tuple(itertools.pairwise(self.offsets))
 
-    @property
-    def longest(self) -> int:
-        return max((end - start for start, end in self.parts), default=0)
+class Slab(NamedTuple):
+    """As far as launches depend on it, so that the slabs of similar calls are equal."""
 
-    @property
-    def is_step(self) -> bool:
-        """Whether every sequence has exactly one token."""
-        return self.ranges is None and self.offsets == tuple(range(len(self.offsets)))
+    method: Method
+    role: str  # tells the caller which operands to give
+    start: int  # bindings begin at this token, and spans count from it
+    size: int  # the tokens that they cover
+    first_row: int  # likewise for slots
+    row_count: int
+    work: float
+    at: int  # its first row in the table
+    sizes: tuple[int, ...] = ()  # the rows of each of its lists, idle ones included
+    table: Any = None  # once there is a graph
 
-    def slabs(self, graph: Graph, cost: Cost, chunk: int = 1) -> Iterator[Slab]:
-        """Slabs that cut a sequence only between chunks, and that can be padded to whole chunks."""
-        caps, capacity = graph.caps, graph.capacity(dtypes.FLOAT32)
-        # A convolution reaches up to 15 tokens back, and padding can double a slab.
-        fitting = (capacity // max(1, cost.token_elements) - 15) // (2 if chunk > 1 else 1)
+    def tokens(self, tensor: Tensor | None, stride: int) -> Any:
+        """The slab's part of a tensor with `stride` elements for each token."""
+        return tensor and tensor.window(self.start * stride, self.size * stride)
+
+    def rows(self, tensor: Tensor | None, stride: int) -> Any:
+        """The slab's part of a tensor with `stride` elements for each slot."""
+        return tensor and tensor.window(self.first_row * stride, self.row_count * stride)
+
+    def spans(self, index: int = 0) -> Tensor:
+        return self.table.window(
+            (self.at + sum(self.sizes[:index])) * SPAN_WORDS, self.sizes[index] * SPAN_WORDS
+        )
+
+    def add(self, graph: Graph, operands: Any, table: Tensor) -> None:
+        self.method.add(graph, operands, self._replace(table=table))
+
+
+def bank_rows(device: Device, row_elements: int) -> int:
+    return max(1, device.capacity(dtypes.FLOAT32) // max(1, row_elements))
+
+
+class Schedule:
+    """Slabs in the order of their launches, and their table but for the sequences' places."""
+
+    def __init__(self, device: Device, bank_rows: int, banks: Sequence[int] = ()) -> None:
+        """`banks` has that of each sequence, unless all are in the first."""
+        self.slabs: list[Slab] = []
+        self._device, self._bank_rows, self._banks = device, bank_rows, banks
+        self._rows: list[tuple[int, ...]] = []
+        self._table: np.ndarray | None = None
+
+    def add(self, method: Method, parts: Sequence[Part], role: str = "") -> None:
+        if not parts:
+            return
+        cost, caps, banks = method.cost, self._device.caps, self._banks
+        chunk = cost.chunk
+        # Bindings cover two windows of tokens, and padding can more than double a slab.
+        fitting = self._device.capacity(dtypes.FLOAT32) // max(1, cost.token_elements) - LOOKBACK
+        exact, window = cost.exact or fitting < 3 * chunk, max(1, fitting // 2)
         loops = caps.max_loop // cost.loops if cost.loops else fitting
-        tokens = min(cost.max_tokens, fitting, loops, int(caps.max_work / max(1.0, cost.work)))
-        tokens = max(chunk, tokens // chunk * chunk)
-        rows = max(1, min(capacity // max(1, cost.row_elements), tokens // chunk))
+        most = min(
+            cost.max_tokens, fitting // (3 if chunk > 1 else 2), loops, int(caps.max_work / max(1, cost.work))
+        )
+        most = max(chunk, most // chunk * chunk)
+        most_spans = min(cost.max_spans, most // chunk)
+        if banks and not exact:
+            parts = sorted(parts, key=lambda part: banks[part.sequence])
 
-        slab, chunks = Slab(0, 0, []), 0
-        for row, (at, end) in enumerate(self.parts):
+        spans: list[Span] = []
+        start = bank = tokens = chunk_count = 0
+
+        def close() -> None:
+            size = spans[-1].first + spans[-1].length if exact else 2 * window
+            work = tokens * cost.work if exact else bucket_work(tokens * cost.work, caps.max_work)
+            rows = self._bank_rows
+            self._append(
+                Slab(method, role, start, size, bank * rows, rows, work, len(self._rows)), spans, exact
+            )
+
+        for sequence, first, end, before, after in parts:
+            at, own_bank = first, banks[sequence] if banks else 0
             while True:
-                room = slab.start + tokens - at
-                if not slab.spans or len(slab.spans) >= rows or room < min(chunk, end - at):
-                    if slab.spans:
-                        yield slab
-                    slab, chunks, room = Slab(at, row, []), 0, tokens
+                room = start + most - at if exact else most - tokens
+                is_near = own_bank == bank and (exact or at - at % window == start)
+                if not (spans and is_near and len(spans) < most_spans and room >= min(chunk, end - at)):
+                    if spans:
+                        close()
+                    start, bank = at if exact else at - at % window, own_bank
+                    spans, tokens, chunk_count, room = [], 0, 0, most
                 length = end - at if end - at <= room else room // chunk * chunk
-                before, after = at - self.offsets[row], self.offsets[row + 1] - at - length
-                slab.spans.append(Span(at - slab.start, length, row - slab.first_row, before, after, chunks))
-                at, chunks = at + length, chunks - (-length // chunk)
+                rest = after + end - at - length
+                spans.append(Span(at - start, length, before + at - first, rest, chunk_count, 0, sequence))
+                at, tokens, chunk_count = at + length, tokens + length, chunk_count + ceil_div(length, chunk)
                 if at == end:
                     break
-        if slab.spans:
-            yield slab
+        close()
+
+    def _append(self, slab: Slab, spans: list[Span], exact: bool) -> None:
+        method, sizes = slab.method, []
+        for listed in method.lists(spans):
+            sizes.append(len(listed) if exact else method.rounding(len(listed)))
+            self._rows += [
+                (*span[:5], len(listed) - index, span.sequence) for index, span in enumerate(listed)
+            ]
+            self._rows += [(0,) * 7] * (sizes[-1] - len(listed))
+        self.slabs.append(slab._replace(sizes=tuple(sizes)))
+
+    def table(self, places: Sequence[tuple[int, int, int, int]]) -> bytes:
+        """`places` has each sequence's `row`, `cursor`, `past_row` and `next_row`."""
+        if not self._rows:
+            return b""
+        if self._table is None:
+            table = np.zeros((len(self._rows), SPAN_WORDS), np.int32)
+            table[:, :7] = self._rows
+            self._table = table
+        self._table[:, 8:] = np.array(places, np.int32).take(self._table[:, 6], axis=0)
+        return self._table.tobytes()
+
+
+def add_slabs(
+    graph: Graph, method: Method, parts: Sequence[Part], operands: Any, row_elements: int = 0
+) -> None:
+    """Adds a method's launches with a constant table, in which sequence i has row i."""
+    rows = bank_rows(graph.device, row_elements)
+    schedule = Schedule(graph.device, rows, [sequence // rows for sequence in range(len(parts))])
+    schedule.add(method, parts)
+    places = [(sequence % rows, 0, sequence % rows, sequence % rows) for sequence in range(len(parts))]
+    table = graph.constant(np.frombuffer(schedule.table(places), np.int32))
+    for slab in schedule.slabs:
+        slab.add(graph, operands, table)

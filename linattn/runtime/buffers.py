@@ -1,10 +1,11 @@
-"""Device memory: buffers that free themselves, and a pool that hands them out again."""
+"""Device memory: buffers, and a pool that takes them back when they are dropped."""
 
 from __future__ import annotations
 
 import functools
+import heapq
 import itertools
-import threading
+import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from linattn.backends.base import Driver
 from linattn.errors import OutOfMemoryError
+from linattn.integers import round_up
 
 _serials = itertools.count(1)
 
@@ -21,120 +23,140 @@ class Memory(NamedTuple):
 
     handle: Any
     nbytes: int
-    serial: int  # never reused, so it can key recorded commands; negative for memory used once
+    serial: int  # never reused, so it can key recorded commands
 
     @classmethod
-    def new(cls, handle: Any, nbytes: int, once: bool = False) -> Memory:
-        return cls(handle, nbytes, -next(_serials) if once else next(_serials))
+    def new(cls, handle: Any, nbytes: int) -> Memory:
+        return cls(handle, nbytes, next(_serials))
 
 
 class Buffer:
-    """`nbytes` of a `Memory` from `offset` on. Dropping the last reference gives it back to `pool`."""
+    """`nbytes` of a `Memory` from `offset` on.
 
-    __slots__ = ("__weakref__", "key", "memory", "nbytes", "offset", "pool", "reuse")
+    Buffers with the same `key` can use the same recorded commands. That of memory which will not come
+    again is None.
+    """
 
-    def __init__(self, memory: Memory, offset: int, nbytes: int, pool: Pool | None, reuse: bool) -> None:
+    __slots__ = ("__weakref__", "key", "memory", "nbytes", "offset", "whole")
+
+    def __init__(self, memory: Memory, offset: int, nbytes: int, recurs: bool = True) -> None:
         self.memory = memory
         self.offset = offset
         self.nbytes = nbytes
-        self.pool = pool
-        self.reuse = reuse
-        self.key = (memory.serial, offset) if offset else memory.serial
+        self.key = ((memory.serial, offset) if offset else memory.serial) if recurs else None
+        self.whole: Buffer | None = None  # the buffer that this one is part of, and keeps alive
 
-    def __del__(self) -> None:
-        if self.pool is not None:
-            self.pool.returned.append((self.memory, self.reuse))
+    def after(self, offset: int) -> Buffer:
+        """The part from a byte offset on."""
+        if not offset:
+            return self
+        part = Buffer(self.memory, self.offset + offset, self.nbytes - offset, self.key is not None)
+        part.whole = self.whole or self
+        return part
+
+
+def as_bytes(data: np.ndarray) -> np.ndarray:
+    return data.reshape(-1).view(np.uint8)
 
 
 @functools.lru_cache(1024)
 def _size_class(nbytes: int) -> int:
     """Rounds up by at most an eighth, so that similar sizes share allocations."""
-    step = max(256, 1 << max(nbytes.bit_length() - 4, 0))
-    return max(256, -(-nbytes // step) * step)
+    return round_up(nbytes, max(256, 1 << max(nbytes.bit_length() - 4, 0)))
 
 
 class Pool:
-    """Hands out buffers. Reuse needs no waiting, because a device runs its work in order."""
+    """Hands out buffers. Reuse needs no waiting, because a device runs its work in order.
+
+    Hold the runtime's lock. An interrupt can at worst leave memory neither leased nor idle, until `trim`.
+    """
 
     idle_limit = 2**29  # bytes kept for reuse
 
-    def __init__(self, driver: Driver, lock: Any = None) -> None:
+    def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.borrows = driver.shares_host_memory  # whether kernels may use the host's memory in place
-        self.allocated_bytes = 0  # held from the driver, in use or idle
         self.idle_bytes = 0
         self.allocations = 0  # made so far
-        self._lock = lock or threading.RLock()
-        self._idle: dict[int, list[Memory]] = {}
-        # Buffers die at any moment, on any thread, so they queue here for `collect`.
-        self.returned: deque[tuple[Memory, bool]] = deque()
+        self._memories: dict[int, Memory] = {}  # all that the driver has given, by serial
+        self._leases: dict[weakref.ref[Buffer], Memory] = {}
+        # Serials by size. The oldest goes first, so that a loop gets the same memory in each round.
+        self._idle: dict[int, list[int]] = {}
+        # Buffers die at any moment and on any thread, so their leases queue here. No Python code runs
+        # then, which would swallow an interrupt.
+        self._ended: deque[weakref.ref[Buffer]] = deque()
+        self._end = self._ended.append
 
-    def collect(self) -> None:
-        """Takes in the buffers that were dropped."""
-        with self._lock:
-            while self.returned:
-                memory, reuse = self.returned.popleft()
-                if not reuse or memory.nbytes > self.idle_limit:
-                    self._free(memory)
-                    continue
-                if self.idle_bytes + memory.nbytes > self.idle_limit:
-                    self._free_idle()
-                self._idle.setdefault(memory.nbytes, []).append(memory)
-                self.idle_bytes += memory.nbytes
-
-    def _free(self, memory: Memory) -> None:
-        self.allocated_bytes -= memory.nbytes
-        self.driver.free(memory.handle)
-
-    def _free_idle(self) -> None:
-        idle, self._idle, self.idle_bytes = self._idle, {}, 0
-        for memory in itertools.chain.from_iterable(idle.values()):
-            self._free(memory)
-
-    def trim(self) -> None:
-        """Returns all unused memory to the driver."""
-        with self._lock:
-            self.collect()
-            self._free_idle()
-            self.driver.synchronize()
+    @property
+    def allocated_bytes(self) -> int:
+        """The bytes held from the driver, in use or idle."""
+        return sum(memory.nbytes for memory in self._memories.values())
 
     def used_bytes(self) -> int:
         """The bytes of all live buffers."""
-        with self._lock:
-            self.collect()
-            return self.allocated_bytes - self.idle_bytes
+        self.collect()
+        return sum(memory.nbytes for lease, memory in self._leases.items() if lease() is not None)
 
-    def take(self, nbytes: int, reuse: bool = True) -> Buffer:
-        """An uninitialised buffer. Without `reuse` it goes back to the driver when dropped."""
-        with self._lock:
-            limit = self.driver.caps.max_allocation_bytes
-            if nbytes > limit:
-                raise OutOfMemoryError(f"{nbytes} bytes are needed at once; the device allows {limit}")
-            size = _size_class(nbytes) if reuse else max(256, -(-nbytes // 256) * 256)
-            if reuse and size > limit:
-                size = limit
-            if returned := self.returned:
-                memory, reusable = returned[0]
-                if reuse and reusable and len(returned) == 1 and memory.nbytes == size:
-                    returned.popleft()  # a decode loop's last output
-                    return Buffer(memory, 0, nbytes, self, True)
-                self.collect()
-            if reuse and (idle := self._idle.get(size)):
-                self.idle_bytes -= size
-                return Buffer(idle.pop(), 0, nbytes, self, True)
-            try:
-                handle = self.driver.allocate(size)
-            except OutOfMemoryError:
-                self.trim()
-                handle = self.driver.allocate(size)
-            self.allocated_bytes += size
-            self.allocations += 1
-            return Buffer(Memory.new(handle, size), 0, nbytes, self, reuse)
+    def collect(self) -> None:
+        """Takes in the buffers that were dropped."""
+        while self._ended:
+            lease = self._ended.popleft()
+            memory = self._leases.get(lease)
+            if memory is None:
+                continue
+            if memory.nbytes <= self.idle_limit < self.idle_bytes + memory.nbytes:
+                self._free_idle()
+            del self._leases[lease]
+            if memory.nbytes > self.idle_limit:
+                self._free(memory.serial)
+                continue
+            heapq.heappush(self._idle.setdefault(memory.nbytes, []), memory.serial)
+            self.idle_bytes += memory.nbytes
+
+    def _free(self, serial: int) -> None:
+        self.driver.free(self._memories.pop(serial).handle)
+
+    def _free_idle(self) -> None:
+        self._idle, self.idle_bytes = {}, 0
+        for serial in self._memories.keys() - {memory.serial for memory in self._leases.values()}:
+            self._free(serial)
+
+    def trim(self) -> None:
+        """Returns all unused memory to the driver."""
+        self._leases = {lease: memory for lease, memory in self._leases.items() if lease() is not None}
+        self._free_idle()
+        self.driver.synchronize()
+
+    def take(self, nbytes: int, exact: bool = False) -> Buffer:
+        """An uninitialised buffer. An `exact` one wastes no memory, but only one of its size can reuse it."""
+        limit = self.driver.caps.max_allocation_bytes
+        if nbytes > limit:
+            raise OutOfMemoryError(f"{nbytes} bytes are needed at once; the device allows {limit}")
+        size = (round_up(nbytes, 256) if exact else min(_size_class(nbytes), limit)) or 256
+        if self._ended:
+            self.collect()
+        if idle := self._idle.get(size):
+            memory = self._memories[heapq.heappop(idle)]
+            self.idle_bytes -= size
+        else:
+            memory = self._allocate(size)
+        buffer = Buffer(memory, 0, nbytes)
+        self._leases[weakref.ref(buffer, self._end)] = memory
+        return buffer
+
+    def _allocate(self, size: int) -> Memory:
+        try:
+            handle = self.driver.allocate(size)
+        except OutOfMemoryError:
+            self.trim()
+            handle = self.driver.allocate(size)
+        memory = Memory.new(handle, size)
+        self._memories[memory.serial] = memory
+        self.allocations += 1
+        return memory
 
     def borrow(self, data: np.ndarray, writable: bool) -> Buffer | None:
         """Host bytes as a buffer, without a copy; None where the device cannot address them."""
         if not self.borrows or not data.size or data.ctypes.data % 16:
             return None
-        with self._lock:
-            memory = Memory.new(self.driver.wrap(data, writable), data.size, once=True)
-        return Buffer(memory, 0, data.size, None, False)
+        return Buffer(Memory.new(self.driver.wrap(data, writable), data.size), 0, data.size, recurs=False)

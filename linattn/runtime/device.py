@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from linattn import dtypes
 from linattn.backends.base import Capabilities, DeviceInfo
+from linattn.recent import Recent
+from linattn.runtime.kernel import Kernel
+from linattn.runtime.program import Program
 from linattn.runtime.runtime import Runtime
 from linattn.runtime.tuning import Knob
 
-_PLANNED_CALLS = 256
+_KEPT = 256
 
 
 class Device:
     """An opened device, from `linattn.device`.
 
     Public: `spec`, `backend`, `name`, `kind`, `synchronize()`, `memory_bytes()` and `trim()`.
-    The other members belong to the executor.
+    The other members are internal.
     """
 
     def __init__(
@@ -28,7 +34,9 @@ class Device:
         self.runtime = runtime
         self.caps = caps
         self.knobs = dict(knobs)
-        self.calls: dict[tuple[Any, ...], Any] = {}  # planned calls, by signature
+        self.calls: Recent[Any] = Recent(_KEPT)  # checked calls, by signature
+        self.programs: Recent[Program] = Recent(_KEPT)  # by bucket
+        self.choices: Recent[Any] = Recent(_KEPT)  # the kernels chosen for a layer's sizes
 
     def __repr__(self) -> str:
         return f"Device({self.spec!r}, {self.name!r})"
@@ -38,23 +46,29 @@ class Device:
         self.runtime.synchronize()
 
     def memory_bytes(self) -> int:
-        """The device memory in use by arrays, states, plans and scratch."""
-        return self.runtime.pool.used_bytes()
+        """The device memory in use by arrays, states, programs and scratch."""
+        return self.runtime.used_bytes()
 
     def trim(self) -> None:
         """Returns scratch and pooled memory to the driver. Arrays and states are untouched."""
         with self.runtime.lock:
-            self.calls.clear()
+            self.calls.remove()
+            self.programs.remove()
             self.runtime.trim()
 
-    def cached(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
-        """The planned call or plan under `key`, made now if it is not among the recent ones."""
-        if key not in self.calls:
-            made = make()
-            if len(self.calls) >= _PLANNED_CALLS:
-                del self.calls[next(iter(self.calls))]
-            self.calls[key] = made
-        return self.calls[key]
+    def capacity(self, dtype: np.dtype) -> int:
+        """The most elements that one binding holds, wherever it starts."""
+        caps = self.caps
+        nbytes = min(caps.max_binding_bytes, caps.max_allocation_bytes) - caps.alignment - 16
+        return min(nbytes // dtype.itemsize, dtypes.MAX_ELEMENTS)
+
+    def group_size(self, wanted: int) -> int:
+        """`wanted`, a power of two, halved until the device allows it."""
+        return min(wanted, 1 << self.caps.max_group_size.bit_length() - 1)
+
+    def fits(self, kernel: Kernel, group: int, **constants: Any) -> bool:
+        """Whether the device can run the kernel. `constants` are those that size its shared arrays."""
+        return kernel.fit(self.caps, group, constants).obstacle is None
 
     def knob(self, knob: Knob) -> int:
         return self.knobs.get(knob.name, knob.default)

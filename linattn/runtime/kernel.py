@@ -5,16 +5,29 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+from linattn.backends.base import Capabilities
+from linattn.integers import ceil_div, round_up
 
 # Every declared kernel, by name.
 KERNELS: dict[str, Kernel] = {}
 
+_HELPERS = {"ceil_div": ceil_div}  # for the lengths of shared arrays
 _SHARED_BYTES = {"float": 4, "int": 4, "uint": 4, "float2": 8, "uint2": 8, "float4": 16, "uint4": 16}
 
 
+class Fit(NamedTuple):
+    """A kernel with given sizes on a given device."""
+
+    features: frozenset[str]  # those in force
+    constants: tuple[int, ...]
+    shared_lengths: tuple[int, ...]
+    obstacle: str | None  # what it needs that the device lacks
+
+
 class Kernel:
-    """Declares `kernels/<name>.cl`. Lists of names are strings split on spaces.
+    """Declares `kernels/<op>/<name>.cl`. Lists of names are strings split on spaces.
 
     reads, writes, updates: buffers that are only read, only written, or both.
     ints, floats: run-time scalars, which the source reads as `p.<name>`.
@@ -72,20 +85,38 @@ class Kernel:
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
 
-    def shared_lengths(self, constants: Mapping[str, int]) -> dict[str, int]:
-        """The element count of each work-group array; at least 1, as both languages require."""
-        return {
-            array: max(1, int(eval(_compiled(length), {}, constants)))
-            for array, (_, length) in self.shared.items()
-        }
+    def fit(self, caps: Capabilities, group: int, given: Mapping[str, Any]) -> Fit:
+        constants = tuple((name, int(given[name])) for name in self.constants if name in given)
+        return _fit(self, caps, group, constants)
 
-    def shared_bytes(self, constants: Mapping[str, int]) -> int:
-        lengths = self.shared_lengths(constants)
-        return sum(
-            -(-_SHARED_BYTES[kind] * lengths[name] // 16) * 16 for name, (kind, _) in self.shared.items()
+
+@functools.lru_cache(4096)
+def _fit(kernel: Kernel, caps: Capabilities, group: int, given: tuple[tuple[str, int], ...]) -> Fit:
+    features = (kernel.needs | kernel.uses) & caps.features
+    if "subgroup" in features and group % caps.subgroup_size:
+        features -= {"subgroup"}
+    constants = {
+        "GROUP": group,
+        "SUBGROUP": caps.subgroup_size if "subgroup" in features else 0,
+        "TILE": caps.matrix_tile if "matrix" in features else 0,
+        "PIECE": int("{:02}{:02}{:02}".format(*caps.matrix_piece)) if "pieces" in features else 0,
+        **dict(given),
+    }
+    # Both languages require an array to have an element.
+    arrays = [
+        (kind, max(1, int(eval(length, _HELPERS, constants)))) for kind, length in kernel.shared.values()
+    ]
+    shared_bytes = sum(round_up(_SHARED_BYTES[kind] * length, 16) for kind, length in arrays)
+    obstacles = [f"the features {sorted(kernel.needs - features)}"] * (not kernel.needs <= features)
+    obstacles += [
+        f"{needed} {what}, where the device allows {allowed}"
+        for what, needed, allowed in (
+            ("invocations in a group", group, caps.max_group_size),
+            ("bytes of shared memory", shared_bytes, caps.max_shared_bytes),
+            ("bytes of push constants", kernel.push.size, caps.max_push_bytes),
+            ("buffers", len(kernel.buffers), caps.max_buffers),
         )
-
-
-@functools.cache
-def _compiled(expression: str) -> Any:
-    return compile(expression, "<shared length>", "eval")
+        if needed > allowed
+    ]
+    lengths = tuple(length for _, length in arrays)
+    return Fit(features, tuple(constants.values()), lengths, next(iter(obstacles), None))

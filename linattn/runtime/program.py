@@ -1,150 +1,147 @@
-"""A compiled graph, and the dispatches that it becomes once its buffers are known."""
+"""A graph with its kernels compiled and its memory laid out, and the dispatches that it becomes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from linattn.backends.base import Dispatch
+from linattn.integers import ceil_div, round_up
 from linattn.runtime.buffers import Buffer
-from linattn.runtime.graph import Graph, Launch, Var
+from linattn.runtime.graph import Graph, Launch, Source
+from linattn.runtime.tensor import UNBOUND
 
 if TYPE_CHECKING:
     from linattn.runtime.runtime import Runtime
 
-_TABLE_ALIGNMENT = 64  # in int32 elements
+_serials = itertools.count()
 
 
-class _Binding(NamedTuple):
-    slot: int  # into the externals, then the scratch slots, then the tables; -1 if absent
-    start: int  # in bytes
-    nbytes: int
-    itemsize: int
-    written: bool
+class Submission(NamedTuple):
+    """Launches of bounded work that go to the driver together."""
+
+    launches: list[Launch]
+    dispatches: list[Dispatch]
 
 
-def _scratch_slots(graph: Graph) -> tuple[dict[str, int], list[int]]:
+def _scratch_slots(graph: Graph) -> tuple[dict[int, int], list[int]]:
     """Gives scratch buffers whose lifetimes do not overlap the same slot. Returns slots and sizes."""
     uses = [
-        [ref.name for ref in launch.refs if ref and ref.name in graph.scratch_bytes]
+        [
+            x.buffer
+            for x in launch.tensors
+            if x and x.buffer != UNBOUND and graph.buffers[x.buffer][0] is Source.SCRATCH
+        ]
         for launch in graph.launches
+        if launch.groups
     ]
-    last_use = {name: index for index, names in enumerate(uses) for name in names}
-    slots: dict[str, int] = {}
+    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
+    slots: dict[int, int] = {}
     sizes: list[int] = []
     busy_until: list[int] = []
-    for index, names in enumerate(uses):
-        for name in names:
-            if name not in slots:
-                slot = next((slot for slot, end in enumerate(busy_until) if end < index), len(sizes))
-                if slot == len(sizes):
+    for index, buffers in enumerate(uses):
+        for buffer in buffers:
+            if buffer not in slots:
+                nbytes = graph.buffers[buffer][1]
+                free = [
+                    (abs(sizes[slot] - nbytes), slot) for slot, end in enumerate(busy_until) if end < index
+                ]
+                slot = min(free)[1] if free else len(sizes)
+                if not free:
                     sizes.append(0)
                     busy_until.append(0)
-                slots[name], busy_until[slot] = slot, last_use[name]
-                sizes[slot] = max(sizes[slot], graph.scratch_bytes[name])
+                slots[buffer], busy_until[slot] = slot, last_use[buffer]
+                sizes[slot] = max(sizes[slot], nbytes)
     return slots, sizes
 
 
-class Plan:
-    """A graph with its kernels compiled, its tables uploaded and its scratch memory laid out."""
+class Program:
+    """It runs on any buffers. What differs from step to step, such as lengths and slots, is in its table."""
 
     def __init__(self, graph: Graph) -> None:
         runtime: Runtime = graph.device.runtime
-        self.serial = next(runtime.serials)
-        self.caps = graph.caps
+        self.serial = next(_serials)
+        self._caps = graph.caps
         scratch, self.scratch_sizes = _scratch_slots(graph)
-        names = dict.fromkeys(ref.name for launch in graph.launches for ref in launch.refs if ref)
-        self.externals = tuple(name for name in names if name not in scratch and name not in graph.tables)
-        operands = (x for launch in graph.launches for x in (launch.groups, launch.work, *launch.scalars))
-        self.variables = tuple(dict.fromkeys(x.name for x in operands if isinstance(x, Var)))
 
-        places = {name: (slot, 0) for slot, name in enumerate(self.externals)}
-        places |= {name: (len(self.externals) + slot, 0) for name, slot in scratch.items()}
-        rows, filled = [], 0
-        for name, table in graph.tables.items():
-            places[name] = (len(self.externals) + len(self.scratch_sizes), 4 * filled)
-            rows += [table, np.zeros(-table.size % _TABLE_ALIGNMENT, np.int32)]
-            filled += table.size + rows[-1].size
-        self._tables = [runtime.upload(np.concatenate(rows))] if rows else []
-        self._steps = [
-            (launch, runtime.pipeline(launch, graph.caps), list(_bindings(launch, places)))
-            for launch in graph.launches
+        def of(source: Source) -> list[int]:
+            return [buffer for buffer, (own, _) in enumerate(graph.buffers) if own is source]
+
+        # A buffer's place is an index into the externals, the scratch slots and `table`, and a byte there.
+        externals = of(Source.EXTERNAL)
+        places = {buffer: (index, 0) for index, buffer in enumerate(externals)}
+        places |= {buffer: (len(externals) + slot, 0) for buffer, slot in scratch.items()}
+        filled = 0
+        for buffer in of(Source.TABLE) + of(Source.CONSTANT):
+            places[buffer] = (len(externals) + len(self.scratch_sizes), filled)
+            filled += round_up(graph.buffers[buffer][1], 16)
+        pipelines = [runtime.pipeline(launch, graph.caps) for launch in graph.launches]
+        self._launches = [
+            (launch, pipeline, _ranges(launch, places))
+            for launch, pipeline in zip(graph.launches, pipelines, strict=True)
+            if launch.groups
         ]
 
-    def dispatches(
-        self, buffers: Sequence[Buffer], values: Sequence[Any], absent: Buffer
-    ) -> Iterator[tuple[Launch, Dispatch, set[int], set[int], float]]:
-        """Yields each launch with its dispatch, the memories it reads and writes, and its work.
+        self.table = runtime.pool.take(filled) if filled else runtime.absent  # and then the constants
+        self.written: bytes | None = b""  # what the table holds
+        if graph.constants:
+            words = np.zeros(filled // 4, np.int32)
+            for buffer, values in graph.constants.items():
+                words[places[buffer][1] // 4 :][: values.size] = values
+            runtime.write(self.table, words)
 
-        `buffers` are the externals and then the scratch slots; `values` are those of `variables`.
+    def submissions(self, buffers: Sequence[Buffer], absent: Buffer) -> list[Submission]:
+        """The launches on the externals and then the scratch slots, cut into submissions.
+
+        A dispatch gets a barrier if it touches what an unfinished one writes, or writes what one reads.
         """
-        slots = [*buffers, *self._tables, absent]
-        known = dict(zip(self.variables, values, strict=True))
-        alignment, max_groups = self.caps.alignment, self.caps.max_groups
-        for launch, pipeline, bindings in self._steps:
-            operands: tuple[Any, ...] = (launch.groups, launch.work, *launch.scalars)
-            groups, work, *scalars = [known[x.name] if type(x) is Var else x for x in operands]
-            if not groups:
-                continue
-            ranges, firsts = [], []
+        caps, places = self._caps, [*buffers, self.table]
+        alignment, unused = caps.alignment, (absent.memory.handle, 0, 16 if caps.alignment else 0)
+        submissions: list[Submission] = []
+        read: set[int] = set()
+        written: set[int] = set()
+        total = 0.0
+        for launch, pipeline, ranges in self._launches:
+            bindings, firsts = [unused] * len(launch.tensors), [0] * len(launch.tensors)
             reads: set[int] = set()
             writes: set[int] = set()
-            for slot, start, nbytes, itemsize, written in bindings:
-                buffer = slots[slot]
-                memory = buffer.memory
-                start = start + buffer.offset if nbytes else 0
+            for index, place, start, nbytes, itemsize, is_written in ranges:
+                buffer = places[place]
+                handle, size, serial = buffer.memory
+                start += buffer.offset
+                if not nbytes or start >= size:  # nothing of it is touched, but a binding must be valid
+                    start = 0
                 base = start - start % alignment if alignment else 0
-                end = min(memory.nbytes, (start + (nbytes or 1) + 15) & -16)
-                ranges.append((memory.handle, base, end - base))
-                firsts.append((start - base) // itemsize)
-                if slot >= 0:
-                    (writes if written else reads).add(memory.serial)
-            down = -(-groups // max_groups)
-            push = launch.kernel.push.pack(groups, *firsts, *scalars)
-            yield (
-                launch,
-                Dispatch(pipeline, ranges, push, (-(-groups // down), down), False),
-                reads,
-                writes,
-                work,
+                bindings[index] = (handle, base, min(size, (start + (nbytes or 1) + 15) & -16) - base)
+                firsts[index] = (start - base) // itemsize
+                (writes if is_written else reads).add(serial)
+            if not submissions or total + launch.work > caps.max_work:
+                submissions.append(Submission([], []))
+                read, written, total = set(), set(), 0.0
+            barrier = bool(written & reads or written & writes or read & writes)
+            if barrier:
+                read, written = set(), set()
+            read |= reads
+            written |= writes
+            total += launch.work
+            down = ceil_div(launch.groups, caps.max_groups)
+            push = launch.kernel.push.pack(launch.groups, *firsts, *launch.scalars)
+            submissions[-1].launches.append(launch)
+            submissions[-1].dispatches.append(
+                Dispatch(pipeline, bindings, push, (ceil_div(launch.groups, down), down), barrier)
             )
+        return submissions
 
 
-def _bindings(launch: Launch, places: dict[str, tuple[int, int]]) -> Iterator[_Binding]:
-    for index, ref in enumerate(launch.refs):
-        if ref is None:
-            yield _Binding(-1, 0, 0, 1, False)
-        else:
-            slot, base = places[ref.name]
-            size = ref.dtype.itemsize
-            yield _Binding(
-                slot, base + ref.start * size, ref.size * size, size, index >= len(launch.kernel.reads)
-            )
-
-
-def submissions(
-    steps: Iterable[tuple[Launch, Dispatch, set[int], set[int], float]], max_work: float
-) -> list[tuple[list[str], list[Dispatch]]]:
-    """Splits dispatches into submissions of bounded work, with their kernels' names.
-
-    A dispatch gets a barrier if it touches what an unfinished one writes, or writes what one reads.
-    """
-    batches: list[tuple[list[str], list[Dispatch]]] = []
-    read: set[int] = set()
-    written: set[int] = set()
-    total = 0.0
-    for launch, dispatch, reads, writes, work in steps:
-        if not batches or total + work > max_work:
-            batches.append(([], []))
-            read, written, total = set(), set(), 0.0
-        if written & reads or written & writes or read & writes:
-            dispatch = dispatch._replace(barrier=True)
-            read, written = set(), set()
-        read |= reads
-        written |= writes
-        total += work
-        batches[-1][0].append(launch.kernel.name)
-        batches[-1][1].append(dispatch)
-    return batches
+def _ranges(launch: Launch, places: dict[int, tuple[int, int]]) -> list[tuple[int, int, int, int, int, bool]]:
+    """For each buffer that is present: its binding, place, first byte, bytes, item size, and if written."""
+    ranges = []
+    for index, tensor in enumerate(launch.tensors):
+        if tensor is not None and tensor.buffer != UNBOUND:
+            place, start = places[tensor.buffer]
+            size, is_written = tensor.dtype.itemsize, index >= len(launch.kernel.reads)
+            ranges.append((index, place, start + tensor.start * size, tensor.nbytes, size, is_written))
+    return ranges

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,47 +12,31 @@ import pyopencl as cl
 import pyopencl.array
 
 from linattn import dtypes
-from linattn.backends.base import Dispatch
 from linattn.backends.opencl import OpenCLDriver
 from linattn.errors import InputError
+from linattn.interrupts import Action
 from linattn.runtime.buffers import Buffer, Memory
-from linattn.runtime.runtime import Runtime, launches_key
+from linattn.runtime.runtime import Commands, Runtime
 
 _ALIGNMENT = 16  # of the widest access that kernels make
 _ANY_SIZE = 2**62  # OpenCL binds whole buffers, so their size is never used
-_OUTLINES = 1024
-
-# The dispatches of one submission, each with the bindings that lent buffers fill, as (binding, buffer).
-_Outline = list[tuple[Dispatch, list[tuple[int, int]]]]
 
 
 class _Lent(Buffer):
     """The memory of a pyopencl array. `events` is that array's own list."""
 
     __slots__ = ("events", "is_host", "is_output")
-    events: list[Any]
-    is_host: bool  # whether the bytes belong to a host object, which OpenCL cannot keep alive
-    is_output: bool
+
+    def __init__(self, array: Any, is_host: bool = False, is_output: bool = False) -> None:
+        super().__init__(Memory.new(array.base_data, _ANY_SIZE), array.offset, array.nbytes, recurs=False)
+        self.events: list[Any] = array.events
+        self.is_host = is_host  # whether the bytes belong to a host object, which OpenCL cannot keep alive
+        self.is_output = is_output
 
 
-def _lent(array: Any, is_host: bool = False, is_output: bool = False) -> _Lent:
-    buffer = _Lent(Memory(array.base_data, _ANY_SIZE, -1), array.offset, array.nbytes, None, False)
-    buffer.events, buffer.is_host, buffer.is_output = array.events, is_host, is_output
-    buffer.key = (0, array.offset)  # no allocation has the serial 0
-    return buffer
-
-
-def _with_holes(dispatch: Dispatch) -> tuple[Dispatch, list[tuple[int, int]]]:
-    handles = (handle for handle, _, _ in dispatch.bindings)
-    return dispatch, [(binding, handle) for binding, handle in enumerate(handles) if type(handle) is int]
-
-
-def _filled(dispatch: Dispatch, holes: list[tuple[int, int]], lent: list[_Lent]) -> Dispatch:
-    pipeline, bindings, push, groups, barrier = dispatch
-    bindings = bindings.copy()
-    for binding, number in holes:
-        bindings[binding] = (lent[number].memory.handle, 0, _ANY_SIZE)
-    return Dispatch(pipeline, bindings, push, groups, barrier)
+def _lent(buffers: Sequence[Buffer]) -> list[_Lent]:
+    wholes = (buffer.whole or buffer for buffer in buffers)
+    return [whole for whole in wholes if type(whole) is _Lent]
 
 
 def _is_contiguous(array: Any) -> bool:
@@ -66,22 +50,17 @@ def _is_contiguous(array: Any) -> bool:
 
 
 class QueueRuntime(Runtime):
-    """Launches on the caller's buffers are recorded as outlines, which leave those buffers out.
-
-    An outline therefore neither keeps such a buffer alive nor goes stale when its handle is reused,
-    and serves again when the next call brings other buffers.
-    """
+    """Orders launches after the events of the caller's arrays, and gives the outputs an event."""
 
     driver: OpenCLDriver
 
     def __init__(self, driver: OpenCLDriver) -> None:
         super().__init__(driver)
         self._context = driver.queue.context
-        self._outlines: dict[tuple[Any, ...], list[_Outline]] = {}
         self._in_use: deque[tuple[Any, list[Any]]] = deque()  # host-backed buffers, until an event
         # Making a pyopencl array takes twenty times as long as copying one.
         self._template = functools.lru_cache(256)(
-            functools.partial(cl.array.Array, driver.queue, data=self._absent.memory.handle)
+            functools.partial(cl.array.Array, driver.queue, data=self.absent.memory.handle)
         )
 
     def adopt(self, name: str, array: Any) -> Buffer:
@@ -124,7 +103,7 @@ class QueueRuntime(Runtime):
         is_host = bool(flags & cl.mem_flags.USE_HOST_PTR)
         if is_host and data.get_host_array((1,), dtypes.UINT8).ctypes.data % _ALIGNMENT:
             raise InputError(f"{name} is in host memory that is not aligned to {_ALIGNMENT} bytes")
-        return _lent(array, is_host)
+        return _Lent(array, is_host)
 
     def output(self, shape: tuple[int, ...], dtype: np.dtype, nbytes: int) -> tuple[Any, Buffer]:
         """A new pyopencl array in pooled memory, and its buffer."""
@@ -132,61 +111,36 @@ class QueueRuntime(Runtime):
         array = self._template(shape, dtype).with_queue(self.driver.queue)
         # Views of the array share this object, so the memory goes back when the last of them does.
         array.base_data = cl.Buffer.from_int_ptr(owner.memory.handle.int_ptr)
-        array.base_data._linattn_owner = owner
+        array.base_data.linattn_owner = owner
         array.events = []
-        return array, _lent(array, is_output=True)
+        return array, _Lent(array, is_output=True)
 
     def write(self, buffer: Buffer, data: np.ndarray, offset: int = 0) -> None:
-        if type(buffer) is not _Lent:
-            return super().write(buffer, data, offset)
         with self.lock:
-            self.driver.wait_for(buffer.events)
+            lent = self._await([buffer])
             super().write(buffer, data, offset)
-            self._mark([buffer], [buffer])
+            self._mark(lent, lent)
 
     def read_into(self, buffer: Buffer, out: np.ndarray, offset: int = 0) -> None:
         with self.lock:
-            if type(buffer) is _Lent:
-                self.driver.wait_for(buffer.events)
+            self._await([buffer])
             super().read_into(buffer, out, offset)
 
-    def flush(self) -> None:
-        pending, driver = self.pending, self.driver
-        lent = [buffer for _, bound, _ in pending for buffer in bound if type(buffer) is _Lent]
-        if not lent:
-            return super().flush()
-        driver.wait_for([event for buffer in lent for event in buffer.events])
-        if self._profile is not None:
-            return super().flush()
-        self.pending = []
+    def submit(self, commands: Commands, then: Sequence[Action] = (), arrays: Sequence[Buffer] = ()) -> None:
+        lent = self._await(arrays)
         try:
-            for outline in self._outlined(pending):
-                batch = driver.prepare([_filled(dispatch, holes, lent) for dispatch, holes in outline])
-                try:
-                    self._submit([batch])
-                finally:
-                    driver.discard(batch)
+            super().submit(commands, then)
         finally:
             self._mark(lent, [buffer for buffer in lent if buffer.is_output])
 
-    def _outlined(self, pending: list[Any]) -> list[_Outline]:
-        key = launches_key(pending)
-        outlines = self._outlines.get(key)
-        if outlines is None:
-            numbers = itertools.count()
+    def note_written(self, buffer: Buffer) -> None:
+        lent = _lent([buffer])
+        self._mark(lent, lent)
 
-            def numbered(buffer: Buffer) -> Buffer:
-                """A lent buffer's number takes the place of its handle."""
-                if type(buffer) is not _Lent:
-                    return buffer
-                return Buffer(Memory(next(numbers), _ANY_SIZE, -1), buffer.offset, buffer.nbytes, None, False)
-
-            stand_ins = [(plan, list(map(numbered, bound)), values) for plan, bound, values in pending]
-            outlines = [list(map(_with_holes, batch)) for _, batch in self._submissions(stand_ins)]
-            if len(self._outlines) >= _OUTLINES:
-                del self._outlines[next(iter(self._outlines))]
-            self._outlines[key] = outlines
-        return outlines
+    def _await(self, buffers: Sequence[Buffer]) -> list[_Lent]:
+        lent = _lent(buffers)
+        self.driver.wait_for([event for buffer in lent for event in buffer.events])
+        return lent
 
     def _mark(self, used: list[_Lent], written: list[_Lent]) -> None:
         """Ties buffers to the work so far: other queues can wait for it, and host memory outlives it."""
@@ -205,8 +159,3 @@ class QueueRuntime(Runtime):
         with self.lock:
             super().synchronize()
             self._in_use.clear()
-
-    def trim(self) -> None:
-        with self.lock:
-            super().trim()
-            self._outlines.clear()

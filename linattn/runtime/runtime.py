@@ -1,28 +1,28 @@
-"""Everything that one opened device keeps: memory, pipelines and recorded batches."""
+"""Everything that one opened device keeps: memory, pipelines and recorded commands."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 import threading
-from collections import OrderedDict
-from collections.abc import Container, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from linattn.backends.base import Capabilities, Dispatch, Driver
+from linattn.backends.base import Capabilities, Driver
+from linattn.interrupts import Action, perform
+from linattn.recent import Recent
 from linattn.runtime import sources
-from linattn.runtime.buffers import Buffer, Pool
+from linattn.runtime.buffers import Buffer, Pool, as_bytes
 from linattn.runtime.graph import Launch
-from linattn.runtime.program import Plan, submissions
+from linattn.runtime.program import Program, Submission
 from linattn.runtime.window import Window
 
-_RECORDED_BATCHES = 1024
-_NO_VALUES: Mapping[str, Any] = {}
+_RECORDED_PROGRAMS = 1024
 _key = operator.attrgetter("key")
 
 
@@ -30,7 +30,6 @@ _key = operator.attrgetter("key")
 class Profile:
     """Device time, as (kernel name, seconds) for each launch or for each submission."""
 
-    each: bool
     times: list[tuple[str, float]] = field(default_factory=list)
 
     @property
@@ -38,42 +37,45 @@ class Profile:
         return sum(seconds for _, seconds in self.times)
 
 
-class Template(NamedTuple):
-    """A queued launch without its scratch memory and without the buffers that differ from call to call."""
+class Commands(NamedTuple):
+    """A program on particular buffers, ready to be submitted."""
 
-    plan: Plan
-    bound: list[Any]
-    holes: list[tuple[int, str]]  # those buffers' places in `bound`, and their names
-    values: tuple[Any, ...]
+    batches: list[Any]  # the driver's, or `Submission`s while there is a watcher
+    is_kept: bool
 
 
-def as_bytes(data: np.ndarray) -> np.ndarray:
-    return data.reshape(-1).view(np.uint8)
+class Store(Protocol):
+    def settle(self) -> None:
+        """Lets go of the buffers that no state needs any more."""
 
 
-def launches_key(pending: list[Any]) -> tuple[Any, ...]:
-    """Equal for launches that become the same dispatches."""
-    parts = []
-    for plan, bound, values in pending:
-        parts.append((plan.serial, values, *map(_key, bound)))
-    return tuple(parts)
+def _discard(driver: Driver, commands: Commands) -> None:
+    for batch in commands.batches:
+        driver.discard(batch)
+
+
+def _starts_with(first: Hashable, key: tuple[Hashable, ...]) -> bool:
+    return key[0] is first
 
 
 class Runtime:
-    """Launches wait in `pending` until `flush` submits them together. Hold `lock` across both."""
+    """Hold `lock` from `bind` or `recall` to `submit`."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
-        self.lock = threading.RLock()
-        self.pool = Pool(driver, self.lock)
-        self.serials = itertools.count()
-        self.pending: list[tuple[Plan, list[Buffer], tuple[Any, ...]]] = []
+        self.lock: Any = threading.RLock()
+        self.pool = Pool(driver)
         self.pipelines: dict[tuple[Any, ...], Any] = {}
         self.submitted = 0  # submissions so far
-        self._scratch: dict[int, Buffer | None] = {}
-        self._absent = self.pool.take(256, reuse=False)
-        self._recorded: OrderedDict[tuple[Any, ...], list[Any]] = OrderedDict()
-        self._profile: Profile | None = None
+        self.absent = self.pool.take(256)  # bound in place of an optional buffer
+        self.stores: weakref.WeakSet[Store] = weakref.WeakSet()
+        # If set, it is given each submission in place of the driver.
+        self.watcher: Callable[[Submission], None] | None = None
+        self.host_arrays: Any = None  # those that queued work may still use in place
+        self.recorded: Recent[Commands] = Recent(_RECORDED_PROGRAMS, functools.partial(_discard, driver))
+        # What keys in `recorded` start with that will not be asked for again. It can be added to at any time.
+        self.obsolete: list[Hashable] = []
+        self._scratch: dict[int, Buffer] = {}
 
     @functools.cached_property
     def window(self) -> Window | None:
@@ -83,22 +85,20 @@ class Runtime:
         key = (launch.kernel, launch.constants, launch.features)
         with self.lock:
             if key not in self.pipelines:
-                program = sources.program(launch.kernel, caps, launch.constants, launch.features)
-                self.pipelines[key] = self.driver.compile(program)
+                code = sources.code(launch.kernel, caps, launch.constants, launch.features)
+                self.pipelines[key] = self.driver.compile(code)
             return self.pipelines[key]
 
-    def upload(self, data: np.ndarray, reuse: bool = True) -> Buffer:
+    def upload(self, data: np.ndarray, exact: bool = False) -> Buffer:
         """A new buffer that holds a copy of a contiguous array."""
         with self.lock:
-            buffer = self.pool.take(data.nbytes, reuse)
-            if data.size:
-                self.driver.write(buffer.memory.handle, buffer.offset, as_bytes(data))
+            buffer = self.pool.take(data.nbytes, exact)
+            self.write(buffer, data)
             return buffer
 
     def write(self, buffer: Buffer, data: np.ndarray, offset: int = 0) -> None:
         """Copies a contiguous array into a buffer, after all launches so far."""
         with self.lock:
-            self.flush()
             if data.size:
                 self.driver.write(buffer.memory.handle, buffer.offset + offset, as_bytes(data))
 
@@ -110,120 +110,112 @@ class Runtime:
 
     def read_into(self, buffer: Buffer, out: np.ndarray, offset: int = 0) -> None:
         with self.lock:
-            self.flush()
             if out.size:
                 self.driver.read(buffer.memory.handle, buffer.offset + offset, out)
 
-    def launch(
-        self, plan: Plan, buffers: Mapping[str, Buffer], values: Mapping[str, Any] = _NO_VALUES
-    ) -> None:
-        """Queues a plan with its external buffers and the values of its `Var`s."""
-        bound = [buffers[name] for name in plan.externals]
-        if plan.scratch_sizes:
-            bound += map(self._scratch_slot, itertools.count(), plan.scratch_sizes)
-        given = tuple([values[name] for name in plan.variables]) if plan.variables else ()
-        self.pending.append((plan, bound, given))
-
-    def templates(self, first: int, varying: Container[str]) -> list[Template]:
-        """The pending launches from number `first` on, for `relaunch`."""
-        return [
-            Template(
-                plan,
-                [None if name in varying else x for name, x in zip(plan.externals, bound, strict=False)],
-                [(index, name) for index, name in enumerate(plan.externals) if name in varying],
-                values,
-            )
-            for plan, bound, values in self.pending[first:]
-        ]
-
-    def relaunch(self, templates: list[Template], buffers: Mapping[str, Buffer]) -> None:
-        """Queues the same launches again, which costs less than `launch`."""
-        for plan, bound, holes, values in templates:
-            bound = bound.copy()
-            for index, name in holes:
-                bound[index] = buffers[name]
-            if plan.scratch_sizes:
-                bound += map(self._scratch_slot, itertools.count(), plan.scratch_sizes)
-            self.pending.append((plan, bound, values))
-
     def _scratch_slot(self, slot: int, nbytes: int) -> Buffer:
-        """All plans share the scratch slots, which only grow, so that recorded batches stay valid."""
-        buffer = self._scratch.get(slot)
-        if buffer is None or buffer.nbytes < nbytes:
-            buffer = self._scratch[slot] = None
-            buffer = self._scratch[slot] = self.pool.take(nbytes, reuse=False)
-        return buffer
+        """All programs share the scratch slots, which only grow."""
+        if slot not in self._scratch or self._scratch[slot].nbytes < nbytes:
+            if slot in self._scratch:
+                self.recorded.remove()  # some of them name the memory that now goes
+                del self._scratch[slot]
+            self._scratch[slot] = self.pool.take(nbytes, exact=True)
+        return self._scratch[slot]
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._scratch.values() if buffer)
+        return sum(buffer.nbytes for buffer in self._scratch.values())
 
-    def _submissions(self, pending: list[Any]) -> list[tuple[list[str], list[Dispatch]]]:
-        steps = (
-            step for plan, bound, values in pending for step in plan.dispatches(bound, values, self._absent)
-        )
-        return submissions(steps, min(plan.caps.max_work for plan, _, _ in pending))
+    def submissions(self, program: Program, buffers: Sequence[Buffer]) -> list[Submission]:
+        scratch = [self._scratch_slot(*slot) for slot in enumerate(program.scratch_sizes)]
+        return program.submissions([*buffers, *scratch], self.absent)
 
-    def flush(self) -> None:
-        """Submits the pending launches, from recorded batches if the same ones ran before."""
-        pending = self.pending
-        if not pending:
+    def recall(self, key: Hashable) -> Commands | None:
+        """What `record` kept under a key, if it is still there."""
+        return None if self.watcher else self.recorded.get(key)
+
+    def record(self, program: Program, buffers: Sequence[Buffer], key: Hashable) -> Commands:
+        """Records a program on its external buffers, and keeps that unless `key` is None."""
+        submissions = self.submissions(program, buffers)
+        if self.watcher:
+            return Commands(submissions, False)
+        commands = Commands([self.driver.prepare(each.dispatches) for each in submissions], key is not None)
+        return commands if key is None else self.recorded.put(key, commands)
+
+    def bind(self, program: Program, buffers: Sequence[Buffer]) -> Commands:
+        """The program's commands for these buffers, recorded only the first time."""
+        key = (program.serial, *map(_key, buffers))
+        return self.recall(key) or self.record(program, buffers, None if None in key else key)
+
+    def write_table(self, program: Program, table: bytes) -> None:
+        """Layers that advance together have equal tables, so only the first of them writes."""
+        if table != program.written:
+            program.written = None
+            self.write(program.table, np.frombuffer(table, np.uint8))
+            program.written = table
+
+    def submit(self, commands: Commands, then: Sequence[Action] = (), arrays: Sequence[Buffer] = ()) -> None:
+        """Starts the commands and performs `then`: both or, if it raises before any launch, neither.
+
+        `arrays` are the caller's buffers among those bound, which a `QueueRuntime` keeps in order.
+        """
+        if self.watcher:
+            for submission in commands.batches:
+                self.watcher(submission)
+            perform(then)
             return
-        self.pending = []
-        driver = self.driver
-        if self._profile is not None:
-            for names, dispatches in self._submissions(pending):
-                # Independent launches could overlap, and then look faster than one is alone.
-                dispatches = [dispatch._replace(barrier=True) for dispatch in dispatches]
-                labels = names if self._profile.each else [" ".join(dict.fromkeys(names))]
-                self._profile.times += zip(labels, driver.time(dispatches, self._profile.each), strict=True)
-            return
-        key = launches_key(pending)
-        batches = self._recorded.get(key)
-        if batches is not None:
-            self._recorded.move_to_end(key)
-            self._submit(batches)
-            return
-        batches = [driver.prepare(dispatches) for _, dispatches in self._submissions(pending)]
-        self._recorded[key] = batches
         try:
-            self._submit(batches)
+            self.driver.submit(commands.batches, then)
+            self.submitted += len(commands.batches)
         finally:
-            if any(buffer.memory.serial < 0 for _, bound, _ in pending for buffer in bound):
-                self._forget(key)
-            elif len(self._recorded) > _RECORDED_BATCHES:
-                self._forget(next(iter(self._recorded)))
+            if not commands.is_kept:
+                _discard(self.driver, commands)
 
-    def _submit(self, batches: list[Any]) -> None:
-        for batch in batches:
-            self.driver.submit(batch)
-        self.submitted += len(batches)
+    def note_written(self, buffer: Buffer) -> None:
+        """Says that the last launches wrote to a buffer that is no output, such as a caller's array."""
 
-    def _forget(self, key: tuple[Any, ...]) -> None:
-        for batch in self._recorded.pop(key):
-            self.driver.discard(batch)
+    def run(self, program: Program, buffers: Sequence[Buffer], table: bytes = b"") -> None:
+        with self.lock:
+            commands = self.bind(program, buffers)
+            self.write_table(program, table)
+            self.submit(commands, (), buffers)
 
     def synchronize(self) -> None:
         with self.lock:
-            self.flush()
             self.driver.synchronize()
-            self.pool.collect()
+            self.host_arrays = None
+            while self.obsolete:
+                self.recorded.remove(functools.partial(_starts_with, self.obsolete.pop()))
+
+    def used_bytes(self) -> int:
+        with self.lock:
+            for store in list(self.stores):
+                store.settle()
+            return self.pool.used_bytes()
 
     def trim(self) -> None:
-        """Returns scratch memory, idle buffers and recorded batches to the driver."""
+        """Returns scratch memory, idle buffers and recorded commands to the driver."""
         with self.lock:
-            self.flush()
+            self.recorded.remove()
             self._scratch = {}
-            for key in list(self._recorded):
-                self._forget(key)
+            self.used_bytes()
             self.pool.trim()
 
     @contextmanager
     def profile(self, each: bool = True) -> Iterator[Profile]:
         """Within the block every submission is timed on the device, and waited for."""
+        profile = Profile()
+
+        def time(submission: Submission) -> None:
+            # Independent launches could overlap, and then look faster than one is alone.
+            dispatches = [dispatch._replace(barrier=True) for dispatch in submission.dispatches]
+            names = [launch.kernel.name for launch in submission.launches]
+            labels = names if each else [" ".join(dict.fromkeys(names))]
+            profile.times += zip(labels, self.driver.time(dispatches, each), strict=True)
+
         with self.lock:
-            self._profile = Profile(each)
+            self.watcher = time
             try:
-                yield self._profile
+                yield profile
             finally:
-                self._profile = None
+                self.watcher = None

@@ -27,7 +27,31 @@ _opened: dict[str, Device] = {}  # under its own spec and every other that has n
 _queues: weakref.WeakValueDictionary[str, Device] = weakref.WeakValueDictionary()  # by spec
 
 
+class _Inherited:
+    """Takes the place of a device's lock in a forked child, so that any use of the device is refused."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+
+    def __enter__(self) -> None:
+        backends.refuse_inherited(self._backend)
+
+    def __exit__(self, *_: object) -> None: ...
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()  # a thread that held it is not in the child
+    for opened in (*_opened.values(), *_queues.values()):
+        opened.runtime.lock = threading.RLock() if opened.backend == "numpy" else _Inherited(opened.backend)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def _found(backend: str) -> tuple[DeviceInfo, ...]:
+    backends.refuse_inherited(backend)
     with _lock, contextlib.suppress(BackendError):
         return backends.discover(backend)
     return ()
@@ -86,13 +110,14 @@ def _open_queue(queue: Any) -> Device:
     from linattn.runtime.queues import QueueRuntime
 
     spec = f"opencl:queue-{queue.int_ptr:x}"
+    backends.refuse_inherited("opencl")
     with _lock:
         opened = _queues.get(spec)
         if opened is None:
             info, driver = opencl.connect_queue(queue, spec)
             opened = Device(info, QueueRuntime(driver), driver.caps, tuning.load(info, driver.caps))
             _queues[spec] = opened
-        queue._linattn_device = opened
+        queue.linattn_device = opened
     return opened
 
 
@@ -112,7 +137,7 @@ def resolve(spec: Backend, resident: Backend | None) -> Device:
     if isinstance(spec, DeviceInfo):
         return _open(spec)
     if isinstance(spec, getattr(sys.modules.get("pyopencl"), "CommandQueue", ())):
-        return getattr(spec, "_linattn_device", None) or _open_queue(spec)
+        return getattr(spec, "linattn_device", None) or _open_queue(spec)
     raise InputError(
         f"backend is a {type(spec).__name__}; expected a string such as 'opencl', a Device "
         "or a pyopencl.CommandQueue"

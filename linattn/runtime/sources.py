@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from linattn import dtypes
-from linattn.backends.base import Capabilities, Program
+from linattn.backends.base import Capabilities, Code
 from linattn.errors import BackendError
 from linattn.runtime.kernel import Kernel
 
@@ -128,21 +128,21 @@ def _host_function(kernel: Kernel, constants: Mapping[str, int]) -> Callable[...
     return call
 
 
-def program(kernel: Kernel, caps: Capabilities, values: tuple[int, ...], features: frozenset[str]) -> Program:
+def code(kernel: Kernel, caps: Capabilities, values: tuple[int, ...], features: frozenset[str]) -> Code:
     """What a device with these capabilities compiles. `values` are those of `kernel.all_constants`."""
     constants = dict(zip(kernel.all_constants, values, strict=True))
-    code: Any
+    body: Any
     if caps.language == "opencl":
-        code = opencl_source(kernel, constants, features)
+        body = opencl_source(kernel, constants, features)
     elif caps.language == "spirv":
-        code = _read(spirv_path(kernel, features))
+        body = _read(spirv_path(kernel, features))
     else:
-        code = _host_function(kernel, constants)
+        body = _host_function(kernel, constants)
     group = constants["GROUP"]
     # Specialization constant 0 is the work-group size.
-    return Program(
+    return Code(
         kernel.name,
-        code,
+        body,
         (group, *values),
         group,
         len(kernel.buffers),

@@ -9,12 +9,13 @@ from __future__ import annotations
 import json
 import os
 import re
-import tempfile
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from linattn.atomic import replacing
 from linattn.backends.base import Capabilities, DeviceInfo
 
 # Every declared parameter, by name.
@@ -26,7 +27,7 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Knob:
-    """A choice that changes speed and never results beyond rounding. Plans fit it to the device's limits.
+    """A choice that changes speed and never results beyond rounding. Ops fit it to the device's limits.
 
     `workloads` names the benchmark workloads whose time it affects; `needs`, the device features
     without which it has no effect.
@@ -85,7 +86,18 @@ def store(info: DeviceInfo, values: Mapping[str, int]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     merged = _user_values(path) | dict(values)
     table = {"format": _FORMAT, "device": info.name, "driver": info.driver, "values": merged}
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".tmp", delete=False) as file:
-        json.dump(table, file, indent=2, sort_keys=True)
-    os.replace(file.name, path)
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(table, indent=2, sort_keys=True))
     return path
+
+
+class WatchedKnobs(dict[str, int]):
+    """A device's tuning values, which note those that are asked for."""
+
+    def __init__(self, values: Mapping[str, int]) -> None:
+        super().__init__(values)
+        self.consulted: set[str] = set()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.consulted.add(name)
+        return super().get(name, default)

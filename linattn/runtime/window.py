@@ -38,5 +38,5 @@ class Window:
         """`nbytes` from `start` on, for the device and for the host, and the next start; if they fit."""
         if not 0 < nbytes <= min(_LARGEST, self._bytes.size - start):
             return None
-        buffer = Buffer(self._memory, start, nbytes, None, False)
+        buffer = Buffer(self._memory, start, nbytes)
         return buffer, self._bytes[start : start + nbytes], start + nbytes - nbytes % -_ALIGNMENT

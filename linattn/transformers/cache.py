@@ -149,7 +149,7 @@ class DeviceCache(DynamicCache):
             raise StateError(f"{cause} needs a DeviceCache with a longer history: {error}") from None
 
     @contextmanager
-    def _extending(self, attends: tuple[bool, ...], real: np.ndarray) -> Iterator[ModelState]:
+    def extending(self, attends: tuple[bool, ...], real: np.ndarray) -> Iterator[ModelState]:
         """The state for one forward pass. `attends` is for each layer, and `real` covers every token."""
         state = self._state
         if state:

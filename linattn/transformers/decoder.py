@@ -123,7 +123,7 @@ class DecoderForward:
         layers = decoder.layers[: decoder.config.num_hidden_layers]
         attends = tuple(hasattr(layer, "self_attn") for layer in layers)
 
-        with contextlib.nullcontext() if cache is None else cache._extending(attends, real) as state:
+        with contextlib.nullcontext() if cache is None else cache.extending(attends, real) as state:
             kwargs[BATCH] = Batch(self._device, state, real[:, past:], starts)
             output = type(decoder).forward(
                 decoder,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from linattn.api import recurrent_file
 from linattn.api.recurrent_state import RecurrentState
-from linattn.operators.history import Ring
+from linattn.memory.slots import slot_format
 
 
 def with_history(state: RecurrentState, history: int) -> RecurrentState:
@@ -13,22 +14,20 @@ def with_history(state: RecurrentState, history: int) -> RecurrentState:
 
     It is built as a state file would describe one that was just rewound as far as it could go.
     """
-    data, tensors = state._data, state.arrays()
-    assert data is not None
-    layout = data.layout
-    ring = Ring(layout, history, gates=int(layout.value_heads > 0))
-    for name, width in ring.widths.items():
-        if width and name != "padding":
-            tensors[f"history_{name}"] = np.zeros((layout.sequences, ring.slots, width), np.float32)
-    tensors["history_conv"][:, ring.slots - layout.conv_width + 1 :] = tensors["conv_state"].swapaxes(1, 2)
-    if layout.value_heads:
+    assert state.home is not None
+    shape, lengths = state.layer.held.ledger.format.shape, list(state.lengths)
+    format = slot_format(shape, history, gates=int(shape.value_heads > 0))
+    shapes = recurrent_file.tensor_shapes(format)
+    tensors = {
+        name: np.zeros((len(lengths), *own), np.float32) for name, own in shapes.items()
+    } | state.arrays()
+    tensors["history_conv"][:, format.ring - shape.conv_width + 1 :] = tensors["conv_state"].swapaxes(1, 2)
+    if shape.value_heads:
         tensors["checkpoint"] = tensors["recurrent_state"]
-    about = {
+    about = recurrent_file.describe(state)[0] | {
         "history": history,
-        "layout": layout._asdict(),
-        "gates": ring.gates,
-        "lengths": list(data.lengths),
-        "checkpoint_lengths": list(data.lengths),
-        "peak_lengths": [length + history for length in data.lengths],
+        "gates": format.gates,
+        "checkpoint_lengths": lengths,
+        "peak_lengths": [length + history for length in lengths],
     }
-    return RecurrentState._import(data.device, about, tensors)
+    return recurrent_file.rebuild(state.home, about, tensors)

@@ -10,13 +10,15 @@ layout(constant_id = 5) const int DV = 1;
 layout(constant_id = 6) const int LANES = 1;
 layout(constant_id = 7) const int partial_type = 1;
 layout(constant_id = 8) const int sinks_type = 1;
-layout(constant_id = 9) const int result_type = 1;
-layout(constant_id = 10) const int sums_length = 1;
-layout(constant_id = 11) const int lane_stats_length = 1;
+layout(constant_id = 9) const int tiles_type = 1;
+layout(constant_id = 10) const int result_type = 1;
+layout(constant_id = 11) const int sums_length = 1;
+layout(constant_id = 12) const int lane_stats_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int partial_at;
     int sinks_at;
+    int tiles_at;
     int result_at;
     int rows;
     int kv_heads;
@@ -25,7 +27,8 @@ layout(push_constant) uniform Scalars {
 } p;
 READS(0, partial)
 READS(1, sinks)
-WRITES(2, result)
+READS(2, tiles)
+WRITES(3, result)
 shared float4 sums[sums_length];
 shared float2 lane_stats[lane_stats_length];
 

@@ -33,12 +33,11 @@ layout(constant_id = 28) const int segment6_type = 1;
 layout(constant_id = 29) const int segment7_type = 1;
 layout(constant_id = 30) const int result_type = 1;
 layout(constant_id = 31) const int partial_type = 1;
-layout(constant_id = 32) const int counter_type = 1;
-layout(constant_id = 33) const int stage_length = 1;
-layout(constant_id = 34) const int sources_length = 1;
-layout(constant_id = 35) const int row_list_length = 1;
-layout(constant_id = 36) const int query_sizes_length = 1;
-layout(constant_id = 37) const int operand_tiles_length = 1;
+layout(constant_id = 32) const int stage_length = 1;
+layout(constant_id = 33) const int sources_length = 1;
+layout(constant_id = 34) const int row_list_length = 1;
+layout(constant_id = 35) const int query_sizes_length = 1;
+layout(constant_id = 36) const int operand_tiles_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int q_at;
@@ -56,10 +55,8 @@ layout(push_constant) uniform Scalars {
     int segment7_at;
     int result_at;
     int partial_at;
-    int counter_at;
     int kv_heads;
     int share;
-    int step;
     int splits;
     int resume;
     int direct;
@@ -85,7 +82,6 @@ READS(11, segment6)
 READS(12, segment7)
 WRITES(13, result)
 WRITES(14, partial)
-WRITES(15, counter)
 shared uint4 stage[stage_length];
 shared uint4 sources[sources_length];
 shared uint4 row_list[row_list_length];

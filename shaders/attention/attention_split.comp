@@ -30,13 +30,12 @@ layout(constant_id = 25) const int segment6_type = 1;
 layout(constant_id = 26) const int segment7_type = 1;
 layout(constant_id = 27) const int result_type = 1;
 layout(constant_id = 28) const int partial_type = 1;
-layout(constant_id = 29) const int counter_type = 1;
-layout(constant_id = 30) const int products_length = 1;
-layout(constant_id = 31) const int sums_length = 1;
-layout(constant_id = 32) const int stream_stats_length = 1;
-layout(constant_id = 33) const int stream_acc_length = 1;
-layout(constant_id = 34) const int row_list_length = 1;
-layout(constant_id = 35) const int query_sizes_length = 1;
+layout(constant_id = 29) const int products_length = 1;
+layout(constant_id = 30) const int sums_length = 1;
+layout(constant_id = 31) const int stream_stats_length = 1;
+layout(constant_id = 32) const int stream_acc_length = 1;
+layout(constant_id = 33) const int row_list_length = 1;
+layout(constant_id = 34) const int query_sizes_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int q_at;
@@ -54,10 +53,8 @@ layout(push_constant) uniform Scalars {
     int segment7_at;
     int result_at;
     int partial_at;
-    int counter_at;
     int kv_heads;
     int share;
-    int step;
     int splits;
     int resume;
     int direct;
@@ -83,7 +80,6 @@ READS(11, segment6)
 READS(12, segment7)
 WRITES(13, result)
 WRITES(14, partial)
-WRITES(15, counter)
 shared float products[products_length];
 shared float sums[sums_length];
 shared float2 stream_stats[stream_stats_length];

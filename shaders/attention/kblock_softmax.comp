@@ -27,10 +27,9 @@ layout(constant_id = 22) const int segment6_type = 1;
 layout(constant_id = 23) const int segment7_type = 1;
 layout(constant_id = 24) const int result_type = 1;
 layout(constant_id = 25) const int partial_type = 1;
-layout(constant_id = 26) const int counter_type = 1;
-layout(constant_id = 27) const int queries_length = 1;
-layout(constant_id = 28) const int scores_length = 1;
-layout(constant_id = 29) const int weights_length = 1;
+layout(constant_id = 26) const int queries_length = 1;
+layout(constant_id = 27) const int scores_length = 1;
+layout(constant_id = 28) const int weights_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int q_at;
@@ -48,10 +47,8 @@ layout(push_constant) uniform Scalars {
     int segment7_at;
     int result_at;
     int partial_at;
-    int counter_at;
     int kv_heads;
     int share;
-    int step;
     int splits;
     int resume;
     int direct;
@@ -77,7 +74,6 @@ READS(11, segment6)
 READS(12, segment7)
 WRITES(13, result)
 WRITES(14, partial)
-WRITES(15, counter)
 shared float4 queries[queries_length];
 shared float4 scores[scores_length];
 shared float4 weights[weights_length];

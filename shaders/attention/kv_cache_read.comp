@@ -22,7 +22,6 @@ layout(constant_id = 17) const int segment6_type = 1;
 layout(constant_id = 18) const int segment7_type = 1;
 layout(constant_id = 19) const int k_type = 1;
 layout(constant_id = 20) const int v_type = 1;
-layout(constant_id = 21) const int counter_type = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int pages_at;
@@ -36,11 +35,9 @@ layout(push_constant) uniform Scalars {
     int segment7_at;
     int k_at;
     int v_at;
-    int counter_at;
     int kv_heads;
     int runs;
     int longest;
-    int step;
 } p;
 READS(0, pages)
 READS(1, segment0)
@@ -53,7 +50,6 @@ READS(7, segment6)
 READS(8, segment7)
 WRITES(9, k)
 WRITES(10, v)
-WRITES(11, counter)
 
 #include "../../kernels/attention/kv_cache_read.cl"
 KERNEL_ENTRY

@@ -14,21 +14,19 @@ layout(constant_id = 9) const int LANES = 1;
 layout(constant_id = 10) const int k_type = 1;
 layout(constant_id = 11) const int v_type = 1;
 layout(constant_id = 12) const int pages_type = 1;
-layout(constant_id = 13) const int counter_type = 1;
-layout(constant_id = 14) const int segment0_type = 1;
-layout(constant_id = 15) const int segment1_type = 1;
-layout(constant_id = 16) const int segment2_type = 1;
-layout(constant_id = 17) const int segment3_type = 1;
-layout(constant_id = 18) const int segment4_type = 1;
-layout(constant_id = 19) const int segment5_type = 1;
-layout(constant_id = 20) const int segment6_type = 1;
-layout(constant_id = 21) const int segment7_type = 1;
+layout(constant_id = 13) const int segment0_type = 1;
+layout(constant_id = 14) const int segment1_type = 1;
+layout(constant_id = 15) const int segment2_type = 1;
+layout(constant_id = 16) const int segment3_type = 1;
+layout(constant_id = 17) const int segment4_type = 1;
+layout(constant_id = 18) const int segment5_type = 1;
+layout(constant_id = 19) const int segment6_type = 1;
+layout(constant_id = 20) const int segment7_type = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int k_at;
     int v_at;
     int pages_at;
-    int counter_at;
     int segment0_at;
     int segment1_at;
     int segment2_at;
@@ -40,20 +38,18 @@ layout(push_constant) uniform Scalars {
     int kv_heads;
     int runs;
     int longest;
-    int step;
 } p;
 READS(0, k)
 READS(1, v)
 READS(2, pages)
-WRITES(3, counter)
-WRITES(4, segment0)
-WRITES(5, segment1)
-WRITES(6, segment2)
-WRITES(7, segment3)
-WRITES(8, segment4)
-WRITES(9, segment5)
-WRITES(10, segment6)
-WRITES(11, segment7)
+WRITES(3, segment0)
+WRITES(4, segment1)
+WRITES(5, segment2)
+WRITES(6, segment3)
+WRITES(7, segment4)
+WRITES(8, segment5)
+WRITES(9, segment6)
+WRITES(10, segment7)
 
 #include "../../kernels/attention/kv_cache_update.cl"
 KERNEL_ENTRY

@@ -13,30 +13,27 @@ layout(constant_id = 8) const int ALIGNED = 1;
 layout(constant_id = 9) const int x_type = 1;
 layout(constant_id = 10) const int conv_state_type = 1;
 layout(constant_id = 11) const int spans_type = 1;
-layout(constant_id = 12) const int cursor_type = 1;
-layout(constant_id = 13) const int next_state_type = 1;
-layout(constant_id = 14) const int journal_type = 1;
+layout(constant_id = 12) const int next_state_type = 1;
+layout(constant_id = 13) const int journal_type = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
     int conv_state_at;
     int spans_at;
-    int cursor_at;
     int next_state_at;
     int journal_at;
     int items;
     int channels;
     int lead;
     int tokens;
-    int slots;
-    int journal_stride;
+    int ring;
+    int entry_size;
 } p;
 READS(0, x)
 READS(1, conv_state)
 READS(2, spans)
-READS(3, cursor)
-WRITES(4, next_state)
-WRITES(5, journal)
+WRITES(3, next_state)
+WRITES(4, journal)
 
 #include "../../kernels/conv/conv_state_update.cl"
 KERNEL_ENTRY

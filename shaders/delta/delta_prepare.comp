@@ -28,8 +28,9 @@ layout(constant_id = 23) const int spans_type = 1;
 layout(constant_id = 24) const int prepared_type = 1;
 layout(constant_id = 25) const int factors_type = 1;
 layout(constant_id = 26) const int next_state_type = 1;
-layout(constant_id = 27) const int partial_length = 1;
-layout(constant_id = 28) const int multipliers_length = 1;
+layout(constant_id = 27) const int journal_type = 1;
+layout(constant_id = 28) const int partial_length = 1;
+layout(constant_id = 29) const int multipliers_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
@@ -42,11 +43,14 @@ layout(push_constant) uniform Scalars {
     int prepared_at;
     int factors_at;
     int next_state_at;
+    int journal_at;
     int channels;
     int lead;
     int tokens;
     int key_heads;
     int heads;
+    int ring;
+    int entry_size;
 } p;
 READS(0, x)
 READS(1, conv_state)
@@ -58,6 +62,7 @@ READS(6, spans)
 WRITES(7, prepared)
 WRITES(8, factors)
 WRITES(9, next_state)
+WRITES(10, journal)
 shared float2 partial[partial_length];
 shared float multipliers[multipliers_length];
 

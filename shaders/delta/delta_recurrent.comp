@@ -23,18 +23,17 @@ layout(constant_id = 18) const int g_type = 1;
 layout(constant_id = 19) const int beta_type = 1;
 layout(constant_id = 20) const int initial_type = 1;
 layout(constant_id = 21) const int spans_type = 1;
-layout(constant_id = 22) const int cursor_type = 1;
-layout(constant_id = 23) const int result_type = 1;
-layout(constant_id = 24) const int journal_type = 1;
-layout(constant_id = 25) const int state_type = 1;
-layout(constant_id = 26) const int queries_length = 1;
-layout(constant_id = 27) const int keys_length = 1;
-layout(constant_id = 28) const int row_decays_length = 1;
-layout(constant_id = 29) const int gates_length = 1;
-layout(constant_id = 30) const int values_length = 1;
-layout(constant_id = 31) const int outputs_length = 1;
-layout(constant_id = 32) const int written_length = 1;
-layout(constant_id = 33) const int exchange_length = 1;
+layout(constant_id = 22) const int result_type = 1;
+layout(constant_id = 23) const int journal_type = 1;
+layout(constant_id = 24) const int state_type = 1;
+layout(constant_id = 25) const int queries_length = 1;
+layout(constant_id = 26) const int keys_length = 1;
+layout(constant_id = 27) const int row_decays_length = 1;
+layout(constant_id = 28) const int gates_length = 1;
+layout(constant_id = 29) const int values_length = 1;
+layout(constant_id = 30) const int outputs_length = 1;
+layout(constant_id = 31) const int written_length = 1;
+layout(constant_id = 32) const int exchange_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int q_at;
@@ -44,7 +43,6 @@ layout(push_constant) uniform Scalars {
     int beta_at;
     int initial_at;
     int spans_at;
-    int cursor_at;
     int result_at;
     int journal_at;
     int state_at;
@@ -52,11 +50,10 @@ layout(push_constant) uniform Scalars {
     int heads;
     int key_stride;
     int value_stride;
-    int gate_stride;
     int padded_chunk;
     int fresh;
-    int slots;
-    int journal_stride;
+    int ring;
+    int entry_size;
     float scale;
 } p;
 READS(0, q)
@@ -66,10 +63,9 @@ READS(3, g)
 READS(4, beta)
 READS(5, initial)
 READS(6, spans)
-READS(7, cursor)
-WRITES(8, result)
-WRITES(9, journal)
-WRITES(10, state)
+WRITES(7, result)
+WRITES(8, journal)
+WRITES(9, state)
 shared float4 queries[queries_length];
 shared float4 keys[keys_length];
 shared float4 row_decays[row_decays_length];

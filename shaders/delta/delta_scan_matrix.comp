@@ -44,7 +44,6 @@ layout(push_constant) uniform Scalars {
     int key_heads;
     int heads;
     int fresh;
-    int span_count;
     int together;
     int last_chunk;
 } p;

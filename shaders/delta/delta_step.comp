@@ -24,15 +24,14 @@ layout(constant_id = 19) const int v_type = 1;
 layout(constant_id = 20) const int g_type = 1;
 layout(constant_id = 21) const int beta_type = 1;
 layout(constant_id = 22) const int initial_type = 1;
-layout(constant_id = 23) const int cursor_type = 1;
+layout(constant_id = 23) const int spans_type = 1;
 layout(constant_id = 24) const int result_type = 1;
 layout(constant_id = 25) const int next_state_type = 1;
 layout(constant_id = 26) const int journal_type = 1;
-layout(constant_id = 27) const int next_cursor_type = 1;
-layout(constant_id = 28) const int state_type = 1;
-layout(constant_id = 29) const int qkv_length = 1;
-layout(constant_id = 30) const int partial_length = 1;
-layout(constant_id = 31) const int totals_length = 1;
+layout(constant_id = 27) const int state_type = 1;
+layout(constant_id = 28) const int qkv_length = 1;
+layout(constant_id = 29) const int partial_length = 1;
+layout(constant_id = 30) const int totals_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
@@ -44,11 +43,10 @@ layout(push_constant) uniform Scalars {
     int g_at;
     int beta_at;
     int initial_at;
-    int cursor_at;
+    int spans_at;
     int result_at;
     int next_state_at;
     int journal_at;
-    int next_cursor_at;
     int state_at;
     int channels;
     int lead;
@@ -56,8 +54,10 @@ layout(push_constant) uniform Scalars {
     int key_heads;
     int heads;
     int fresh;
-    int slots;
-    int journal_stride;
+    int sides;
+    int side;
+    int ring;
+    int entry_size;
     float scale;
 } p;
 READS(0, x)
@@ -69,12 +69,11 @@ READS(5, v)
 READS(6, g)
 READS(7, beta)
 READS(8, initial)
-READS(9, cursor)
+READS(9, spans)
 WRITES(10, result)
 WRITES(11, next_state)
 WRITES(12, journal)
-WRITES(13, next_cursor)
-WRITES(14, state)
+WRITES(13, state)
 shared float qkv[qkv_length];
 shared float4 partial[partial_length];
 shared float4 totals[totals_length];

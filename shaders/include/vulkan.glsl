@@ -33,7 +33,6 @@ layout(local_size_x_id = 0) in;
 // Vulkan does not promise that a subgroup's lanes have consecutive local ids, so ids come from lanes.
 #define LOCAL_ID (int(gl_SubgroupID) * SUBGROUP + int(gl_SubgroupInvocationID) & ID_BITS)
 #define shuffle_xor(x, mask) subgroupShuffleXor(x, uint(mask))
-#define shuffle_from(x, lane) subgroupShuffle(x, uint(lane))
 #define SUBGROUP_BARRIER() subgroupBarrier()
 #else
 #define LOCAL_ID (int(gl_LocalInvocationID.x) & ID_BITS)
@@ -80,6 +79,8 @@ layout(local_size_x_id = 0) in;
 // The index of the word, or run of 2 or 4 words, that holds element i.
 #define WORD(x, i, words) (uint(p.x##_at + (i)) / uint(4 * (words) / TYPE_BYTES(x##_type)))
 
+#define ELEMENT_BITS(x) (0xffffffffu >> (32 - 8 * TYPE_BYTES(x##_type)))
+
 #define BINDING(index, x, access)                                                               \
     layout(binding = index) access buffer x##_block1 { uint x##_words[]; };                     \
     layout(binding = index) access buffer x##_block2 { uvec2 x##_pairs[]; };                    \
@@ -107,24 +108,29 @@ layout(local_size_x_id = 0) in;
 
 #define READS(index, x) BINDING(index, x, readonly)
 
-// A lone 16-bit element shares its word with one that another invocation may be writing. Two
+// A lone 8-bit or 16-bit element shares its word with one that another invocation may be writing. Two
 // atomics replace it and leave the neighbour alone, with the same result in any order.
 #define WRITES(index, x)                                                                        \
     BINDING(index, x, )                                                                         \
-    void x##_store1(int i, float value) {                                                       \
-        if (x##_type == TYPE_F32) {                                                             \
-            x##_words[WORD(x, i, 1)] = as_uint(value);                                          \
+    void x##_store_bits(int i, uint bits) {                                                     \
+        if (TYPE_BYTES(x##_type) == 4) {                                                        \
+            x##_words[WORD(x, i, 1)] = bits;                                                    \
         } else {                                                                                \
-            const int shift = ((p.x##_at + i) & 1) * 16;                                        \
-            atomicAnd(x##_words[WORD(x, i, 1)], ~(0xffffu << shift));                           \
-            atomicOr(x##_words[WORD(x, i, 1)], pack2(x##_type, value, 0.0) << shift);           \
+            const int shift = ((p.x##_at + i) * TYPE_BYTES(x##_type) & 3) * 8;                  \
+            atomicAnd(x##_words[WORD(x, i, 1)], ~(ELEMENT_BITS(x) << shift));                   \
+            atomicOr(x##_words[WORD(x, i, 1)], bits << shift);                                  \
         }                                                                                       \
+    }                                                                                           \
+    void x##_store1(int i, float value) {                                                       \
+        x##_store_bits(i, x##_type == TYPE_F32 ? as_uint(value) : pack2(x##_type, value, 0.0)); \
     }                                                                                           \
     void x##_store4(int i, vec4 value) {                                                        \
         if (x##_type == TYPE_F32) x##_quads[WORD(x, i, 4)] = as_uint4(value);                   \
         else x##_pairs[WORD(x, i, 2)] = pack4(x##_type, value);                                 \
     }
 
+#define LDB(x, i) (x##_bits(i) & ELEMENT_BITS(x))
+#define STB(x, i, v) x##_store_bits(i, v)
 #define LD(x, i) x##_load1(i)
 #define LD4(x, i) x##_load4(i)
 #define LDI(x, i) x##_load_int(i)

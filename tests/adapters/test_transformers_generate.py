@@ -77,7 +77,7 @@ def test_generation_is_unchanged(subject, api, mode, monkeypatch):
         results = mode(subject)
     for ours, theirs in zip(results, expected, strict=True):
         assert_same_generation(ours, theirs)
-        assert {layer._device for layer in ours.cache._state.values()} == {api}
+        assert {layer.home for layer in ours.cache._state.values()} == {api}
     assert any(crops) == (mode is assisted)
 
 

@@ -24,7 +24,7 @@ def _no_gradients():
 
 def device_of(model):
     cache = model(IDS).cache
-    return cache._state[0]._device.backend if isinstance(cache, DeviceCache) else None
+    return cache._state[0].home.backend if isinstance(cache, DeviceCache) else None
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2"])

@@ -7,8 +7,9 @@ from conftest import open_target
 
 import linattn
 from linattn.backends.base import Capabilities
-from linattn.memory.page_format import PageFormat
-from linattn.operators.attention.steps import SEGMENT_SLOTS
+from linattn.memory.page_format import PageFormat, page_count
+from linattn.memory.pages import Usage
+from linattn.operators.attention.segments import SEGMENT_SLOTS
 
 SMALL_BINDING = {"max_binding_bytes": 60_000}
 
@@ -69,14 +70,14 @@ def test_a_launch_reads_several_segments(api, slots):
 
 @pytest.mark.parametrize("chunk", [64, 1000, 32768])
 def test_a_long_cache_has_few_segments_and_little_waste(chunk):
-    store = linattn.KVCache()._open(linattn.device("numpy"), _standard_layout(), 1).store
-    pages = [page for _ in range(0, 32768, chunk) for page in store.take(-(-chunk // 64))] + store.take(1)
-    segments = {page.home for page in pages}
-    assert len(segments) <= 8 and sum(segment.count for segment in segments) < 1.4 * len(pages)
-
-
-def _standard_layout():
-    return PageFormat(8, 128, 128, np.dtype(np.float16), np.dtype(np.float16))
+    standard = PageFormat(8, 128, 128, np.dtype(np.float16), np.dtype(np.float16))
+    usage, pages = Usage.empty(linattn.device("numpy"), standard), []
+    for count in [page_count(chunk) for _ in range(0, 32768, chunk)] + [1]:
+        usage, taken = usage.take(count)
+        pages += taken
+    assert len(usage.segments) <= 8 and sum(segment.pages for segment in usage.segments) < 1.4 * len(
+        set(pages)
+    )
 
 
 def test_long_work_goes_in_bounded_submissions(device):

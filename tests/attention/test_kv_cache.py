@@ -12,6 +12,7 @@ from stateful import run_machine
 
 import linattn
 from linattn.errors import OutOfMemoryError
+from linattn.memory.pages import numbers
 
 
 def holds(cache, inputs):
@@ -55,16 +56,16 @@ def test_a_replayed_decode_sees_every_key(device):
 
 
 def test_a_step_that_ran_and_was_undone_is_not_counted(backend, monkeypatch):
-    inputs, cache, flush = draw(3, 5), linattn.KVCache(), backend.runtime.flush
+    inputs, cache, submit = draw(3, 5), linattn.KVCache(), backend.runtime.submit
 
-    def interrupted():
-        flush()
+    def interrupted(commands, *_):
+        submit(commands)
         raise KeyboardInterrupt
 
     for t in range(5):
         if t == 3:
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                patch.setattr(backend.runtime, "flush", interrupted)
+                patch.setattr(backend.runtime, "submit", interrupted)
                 attend(backend, draw(4, 1), cache)
         check_cached(backend, tokens(inputs, t, t + 1), cache)
     assert holds(cache, inputs)
@@ -75,12 +76,12 @@ def test_a_decode_step_allocates_and_records_nothing_and_no_length_compiles(api,
     step = {name: linattn.asarray(x, api) for name, x in draw(5, 1).items()}
     for _ in range(3):
         attend(api, step, cache)
-    allocations, pipelines, serial = runtime.pool.allocations, len(runtime.pipelines), next(runtime.serials)
+    allocations, pipelines = runtime.pool.allocations, len(runtime.pipelines)
     with monkeypatch.context() as patch:
         patch.setattr(runtime.driver, "prepare", None)
         for _ in range(50):
             attend(api, step, cache)
-    assert (runtime.pool.allocations, next(runtime.serials)) == (allocations, serial + 1)
+    assert runtime.pool.allocations == allocations
     for count in (7, 700, 3000):
         append(api, cache, draw(6, 0, count))
         attend(api, step, cache)
@@ -202,8 +203,8 @@ def test_a_fork_copies_only_the_page_that_it_appends_to(backend):
     fork = cache.fork()
     assert (backend.memory_bytes(), backend.runtime.submitted) == (used, submitted)
     append(backend, fork, draw(14, 1))
-    (ours,), (theirs,) = cache._data.pages, fork._data.pages
-    assert ours[:-1] == theirs[:-1] and ours[-1] is not theirs[-1]
+    ours, theirs = (numbers(*each.layer.held.ledger.pages).tolist() for each in (cache, fork))
+    assert ours[:-1] == theirs[:-1] and ours[-1] != theirs[-1]
 
 
 def test_dropped_caches_free_their_memory_at_once(backend):

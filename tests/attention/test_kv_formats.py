@@ -7,8 +7,14 @@ from attention_support import append, assert_close, attend, check_cached, draw, 
 import linattn
 from linattn import dtypes
 from linattn.accuracy import relative_error
+from linattn.api import cache_file
 
 PAIRS = [("int8", "fp8"), ("fp8", "int8"), ("float16", None)]
+
+
+def exported(cache):
+    about, sources = cache_file.describe(cache)
+    return about, {name: np.concatenate(list(source.pieces())) for name, source in sources.items()}
 
 
 def bound(x, given):
@@ -86,7 +92,7 @@ def test_a_saved_cache_keeps_its_codes_and_continues_elsewhere(
     cache.rewind([0, 200, 71])
     cache.save(tmp_path / "cache")
     loaded = linattn.load(tmp_path / "cache", backend)
-    (about, tensors), (again, copies) = cache._export(), loaded._export()
+    (about, tensors), (again, copies) = exported(cache), exported(loaded)
     assert about == again and tensors["k"].dtype == k_format and tensors["k"].shape[0] == 329
     assert {name: x.tobytes() for name, x in tensors.items()} == {
         name: x.tobytes() for name, x in copies.items()
@@ -104,12 +110,16 @@ def test_a_saved_cache_keeps_its_codes_and_continues_elsewhere(
         ({}, {"k_scales": np.zeros((5, 2, 1), np.float32)}),
         ({}, {"v": np.zeros((5, 3, 32), np.float32)}),
         ({}, {"v": np.zeros((5, 2, 0), np.float32)}),
+        ({}, {"blocks": np.zeros(2, np.int32)}),
+        ({}, {"blocks": np.ones(1, np.int32)}),
+        ({"lengths": [5, 5]}, {"blocks": np.int32([0, -1])}),
+        ({"window": 3, "history": 1, "peak_lengths": [7]}, {}),
         ({}, {"extra": np.zeros(1, dtypes.INT8)}),
     ],
 )
 def test_a_description_that_disagrees_with_its_tensors_is_refused(about, tensors):
     cache = linattn.KVCache("int8")
     append("numpy", cache, draw(7, 5))
-    good_about, good_tensors = cache._export()
+    good_about, good_tensors = exported(cache)
     with pytest.raises(linattn.StateError):
-        linattn.KVCache._import(linattn.device("numpy"), good_about | about, good_tensors | tensors)
+        cache_file.rebuild(linattn.device("numpy"), good_about | about, good_tensors | tensors)

@@ -4,12 +4,13 @@ import dataclasses
 import json
 import math
 
+import machine
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import linattn
-from linattn.bench import catalogue, limits, timing
+from linattn.bench import catalogue, limits, steps, timing
 from linattn.bench.timing import Bench
 from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, ShortConv
 from linattn.cli.bench import main
@@ -143,3 +144,14 @@ def test_tuning_stores_the_fastest_right_candidate(monkeypatch, tmp_path, cheap_
     assert report["results"][0]["device_ms"] == 800
     device = linattn.device("numpy")
     assert tuning.load(device.info, device.caps)["tile"] == 2
+
+
+@pytest.mark.parametrize("name", steps.STEPS)
+def test_a_step_of_a_model_is_timed_only_if_it_is_right(name, monkeypatch):
+    device, scale = machine.open_device("opencl"), steps.Scale(4, 24, 3, 4)
+    result = steps.measure(name, device, scale)
+    assert result["ok"] and result["mean_ms"] > 0 and (result["device_ms"] > 0) == (name != "reorder")
+    monkeypatch.setattr(linattn.ModelState, "rewind", lambda *_: None)
+    monkeypatch.setattr(linattn.ModelState, "select", lambda *_: None)
+    if name in ("verify", "reorder"):
+        assert "wrong result" in steps.measure(name, device, scale)["failure"]

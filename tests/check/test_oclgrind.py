@@ -26,7 +26,11 @@ def test_oclgrind_finds_no_race_and_no_stray_access(oclgrind, family, needs):
     done, findings = oclgrind(family)
     assert not findings, findings
     assert done.returncode == 0, done.stderr
-    runnable = {name for name, kernel in KERNELS.items() if kernel.needs == needs and "probe" not in name}
+    runnable = {
+        name
+        for name, kernel in KERNELS.items()
+        if needs in (kernel.needs, kernel.uses) and "probe" not in name
+    } - {name for name, kernel in KERNELS.items() if kernel.needs - needs}
     assert set(done.stdout.split()) == runnable
 
 

@@ -41,6 +41,7 @@ def check_everything(target, env=None):
     assert {result["op"] for result in found["results"]} == set(OPS)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("target", ["numpy", "opencl"])
 def test_the_check_passes(target):
     check_everything(target)

@@ -12,6 +12,7 @@ from linattn.runtime.kernel import KERNELS
 
 BUILD = runpy.run_path(str(machine.ROOT / "tools/build_shaders.py"))
 SHADER_KERNELS = BUILD["shader_kernels"]()
+pytestmark = pytest.mark.quick
 STALE = "run tools/build_shaders.py"
 
 # The SPIR-V capabilities that the Vulkan backend has checked or enabled, for each feature.

@@ -47,12 +47,12 @@ def programs(pocl):
     """One program of each kernel that the check's cases launch and that has vectors of 16."""
     cases = [case for case in CASES if not case.full]
     launches = {x.kernel: x for case in cases for x in variants.launches(case, case.inputs(), pocl)}
-    found = [sources.program(x.kernel, pocl.caps, x.constants, x.features) for x in launches.values()]
-    return {program.name: program for program in found if "READ16" in program.code}
+    found = [sources.code(x.kernel, pocl.caps, x.constants, x.features) for x in launches.values()]
+    return {program.name: program for program in found if "READ16" in program.body}
 
 
 def compile_guarded(device, program, extra=""):
-    device.runtime.driver.compile(program._replace(code=guarded(program.code + extra)))
+    device.runtime.driver.compile(program._replace(body=guarded(program.body + extra)))
 
 
 def test_no_wide_vector_reaches_a_built_in_function(pocl, programs):

@@ -44,7 +44,6 @@ RULE, (LAYER, SHAPE), CONV = rule_inputs(T=5), layer_inputs(T=5), conv_inputs(T=
             "initial_state has shape .* expected .S=2",
         ),
         ("gated_delta_rule", rule_inputs(B=2) | {"cu_seqlens": [0, 40]}, {}, "need B=1"),
-        ("gated_delta_rule", RULE, {"state": linattn.RecurrentState()}, "initial_state is given together"),
         ("linear_attention", LAYER, {"head_k_dim": 16}, "needs the parameter num_k_heads"),
         ("linear_attention", LAYER, SHAPE | {"head_k_dim": 32}, "qkv has D=64 channels"),
         ("linear_attention", LAYER | {"conv_weight": np.ones((64, 17))}, SHAPE, "W=17; expected 1 to 16"),

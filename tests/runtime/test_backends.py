@@ -2,13 +2,14 @@
 
 import importlib
 
+import hybrid
 import machine
 import numpy as np
 import pytest
 
 import linattn
 from linattn import backends
-from linattn.backends.base import DeviceInfo, Program
+from linattn.backends.base import Code, DeviceInfo
 from linattn.errors import OutOfMemoryError
 from linattn.runtime import selection
 from linattn.runtime.device import Device
@@ -129,7 +130,7 @@ def test_bytes_come_back_as_they_went(backend, nbytes):
 
 def test_a_partial_write_keeps_what_a_kernel_wrote(backend):
     out = linattn.run("l2_norm", {"x": linattn.asarray(ROWS["x"], backend)})["out"]
-    backend.runtime.write(out._buffer, np.float32([7]), offset=8)
+    backend.runtime.write(out.buffer, np.float32([7]), offset=8)
     np.testing.assert_allclose(out.numpy().ravel()[:4], [0.25, 0.25, 7, 0.25], rtol=1e-5)
 
 
@@ -208,9 +209,9 @@ def test_a_failed_vulkan_compile_names_the_kernel_and_leaves_the_device_usable(m
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_failed_opencl_compile_carries_the_compilers_message():
-    program = Program("broken", "__kernel void broken() { no_such_name = 1; }", (), 1, 0, 0, False)
+    code = Code("broken", "__kernel void broken() { no_such_name = 1; }", (), 1, 0, 0, False)
     with pytest.raises(linattn.BackendError, match=r"(?s)compiling broken.*no_such_name"):
-        machine.open_device("opencl").runtime.driver.compile(program)
+        machine.open_device("opencl").runtime.driver.compile(code)
 
 
 def test_a_refused_opencl_launch_carries_the_drivers_message():
@@ -251,3 +252,19 @@ def test_kompute_refuses_an_array_that_one_binding_cannot_hold():
     device = machine.open_device("kompute")
     with pytest.raises(linattn.BackendError, match=f"allows {device.caps.max_binding_bytes}"):
         device.runtime.pool.take(device.caps.max_binding_bytes + 1)
+
+
+def test_launches_straight_through_the_opencl_loader():
+    """NVIDIA's driver gets this launcher, which works on any."""
+    device = reopened(machine.open_device("opencl"))
+    driver = device.runtime.driver
+    driver._launcher = importlib.import_module("linattn.backends.opencl_launch").NativeLauncher(driver.queue)
+    model, (tokens,) = hybrid.started(device, 63)
+    step = hybrid.Decoder(model, device, [7])
+    hybrid.assert_outputs(step([8]), [[*tokens, 7, 8]])
+    device.trim()
+    for pipeline in device.runtime.pipelines.values():
+        pipeline.group = (2 * device.caps.max_group_size, 1)
+    with pytest.raises(linattn.BackendError, match=r"launching delta.*INVALID_WORK"):
+        step([9])
+    hybrid.assert_holds(model, [[*tokens, 7, 8]])

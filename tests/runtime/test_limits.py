@@ -16,7 +16,7 @@ from linattn.operators import matrix
 from linattn.runtime import sources, tuning
 from linattn.runtime.device import Device
 from linattn.runtime.kernel import KERNELS
-from linattn.runtime.program import Plan
+from linattn.runtime.program import Program
 
 DEFAULT_CASES = [case for case in CASES if not case.full]
 GPU = {"max_group_size": 1024, "max_shared_bytes": 49152, "max_binding_bytes": 2**31, "max_buffers": 32}
@@ -98,7 +98,7 @@ def test_the_ptx_kernels_are_valid_opencl_c():
     clang = machine.tool("clang-15")
     device = imagined("PTX matrices")
     for launch in {x.kernel: x for x in scheduled(device, DEFAULT_CASES) if x.features}.values():
-        code = sources.program(launch.kernel, device.caps, launch.constants, launch.features).code
+        code = sources.code(launch.kernel, device.caps, launch.constants, launch.features).body
         command = [
             clang,
             "-x",
@@ -144,7 +144,7 @@ LAYER_CASES = [
 
 @pytest.mark.parametrize(("op", "name"), LAYER_CASES)
 def test_layers_are_right_at_the_minimum_limits_and_below(api, op, name, monkeypatch):
-    """Small cases meet lower limits still, so that they are folded and cut as large ones would be."""
+    """Small cases meet lower limits still, so that they are wrapped and cut as large ones would be."""
     least = minimum_limits(api).variant(features=api.caps.features - {"cpu"})
     device = least.variant(max_groups=31, max_binding_bytes=2**17, max_work=3e5)
     enforce(device, monkeypatch)
@@ -187,14 +187,14 @@ def test_no_launch_of_a_large_call_outlasts_a_display_driver(profile):
 def test_no_grid_axis_of_a_real_layer_exceeds_the_limit(mode, monkeypatch):
     device, gates = imagined("the least that Vulkan allows"), (1, 4096, 32)
     inputs = zeros(qkv=(1, 4096, 8192), g=gates, beta=gates, conv_weight=(8192, 4))
-    grids, dispatches = [], Plan.dispatches
+    grids, submissions = [], Program.submissions
 
     def noted(*arguments):
-        for step in dispatches(*arguments):
-            grids.append(step[1].groups)
-            yield step
+        made = submissions(*arguments)
+        grids.extend(dispatch.groups for each in made for dispatch in each.dispatches)
+        return made
 
-    monkeypatch.setattr(Plan, "dispatches", noted)
+    monkeypatch.setattr(Program, "submissions", noted)
     params = {"num_k_heads": 16, "head_k_dim": 128, "mode": mode}
     launches(Case("linear_attention", "real", None, params), inputs, device)
     assert max(map(max, grids)) <= 65535

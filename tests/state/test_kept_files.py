@@ -49,3 +49,24 @@ def test_version_1_keeps_narrow_types(backend):
             assert (
                 relative_error(narrow[name][row, : len(tokens)], exact[name].astype(ml_dtypes.bfloat16)) == 0
             )
+
+
+def test_the_optional_fields_of_version_1(backend):
+    path = VERSION_1.with_name("state-v1-optional.safetensors")
+    digest = "00888824faaac19f775a67965533ef37a9e34f92777520ac7cbfe5dc020fa3c4"
+    assert hashlib.sha256(path.read_bytes()).hexdigest() == digest
+    kept = linattn.load(path, backend)
+    shared = linattn.ModelState({"kv": kept["kv"]})
+    hybrid.assert_holds(shared, hybrid.extend(shared, backend, [range(70), range(60)], [[1], [2]]))
+    assert kept["waiting"].lengths == kept["waiting-kv"].lengths == (0, 0)
+
+    window = kept["window"]  # window=20 and history=5, which took the tokens 0 to 99 and rewound 2
+    with pytest.raises(linattn.StateError):
+        window.rewind(4)
+    window.rewind(3)
+    np.testing.assert_array_equal(
+        window.arrays()["k"][0, 75:], hybrid.inputs("attention", range(75, 95))["k"]
+    )
+
+    kept["seeded"].rewind(2)
+    assert kept["seeded"].arrays()["conv_state"].ravel().tolist() == list(range(16))

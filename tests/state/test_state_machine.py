@@ -11,9 +11,10 @@ from stateful import run_machine
 
 import linattn
 
+MOST = 5  # sequences
 # Around the convolution's width, the history, and a chunk or page of 64.
 COUNTS = st.sampled_from([1, 0, 2, 3, 7, HISTORY, HISTORY + 1, 30, 63, 65])
-PER_SEQUENCE = st.lists(COUNTS, min_size=4, max_size=4)
+PER_SEQUENCE = st.lists(COUNTS, min_size=MOST, max_size=MOST)
 MODES = st.sampled_from(["auto", "recurrent", "chunked"])
 INDEX = st.integers(0, 11)
 
@@ -26,6 +27,11 @@ class Branch:
 
     def copy(self, model, device=None):
         return Branch(model, device or self.device, self.sequences, self.reach)
+
+    def chosen(self, model, rows):
+        return Branch(
+            model, self.device, [self.sequences[row] for row in rows], [self.reach[row] for row in rows]
+        )
 
 
 class Editing(RuleBasedStateMachine):
@@ -56,11 +62,17 @@ class Editing(RuleBasedStateMachine):
     def append_packed(self, counts, mode):
         self._append(counts[: len(self.now.sequences)], packed=True, mode=mode)
 
-    @rule(steps=st.integers(1, 2 * HISTORY))
-    def decode(self, steps):
+    @rule(steps=st.integers(1, 2 * HISTORY), replays=st.booleans())
+    def decode(self, steps, replays):
+        decoder = None
         for _ in range(steps - 1):
             more = [[next(self.tokens)] for _ in self.now.sequences]
-            hybrid.feed(self.now.model, self.now.device, more)
+            if not replays:
+                hybrid.feed(self.now.model, self.now.device, more)
+            elif decoder is None:
+                decoder = hybrid.Decoder(self.now.model, self.now.device, more)
+            else:
+                decoder(more)
             self.now.sequences = [old + new for old, new in zip(self.now.sequences, more, strict=True)]
             self.now.reach = [min(HISTORY, reach + 1) for reach in self.now.reach]
         self.append(1)
@@ -80,7 +92,7 @@ class Editing(RuleBasedStateMachine):
     def rewind(self, n):
         self._rewind(n, [n] * len(self.now.sequences))
 
-    @rule(wanted=st.lists(st.integers(0, HISTORY), min_size=4, max_size=4))
+    @rule(wanted=st.lists(st.integers(0, HISTORY), min_size=MOST, max_size=MOST))
     def rewind_each(self, wanted):
         counts = [min(pair) for pair in zip(wanted, self.now.reach, strict=False)]
         self._rewind(counts, counts)
@@ -100,6 +112,27 @@ class Editing(RuleBasedStateMachine):
     def fork(self):
         self.others.append(self.now.copy(self.now.model.fork()))
 
+    @rule(picks=st.lists(INDEX, min_size=1, max_size=2))
+    def fork_some(self, picks):
+        rows = [pick % len(self.now.sequences) for pick in picks]
+        self.others.append(self.now.chosen(self.now.model.fork(rows), rows))
+
+    @precondition(lambda self: len(self.now.sequences) < MOST)
+    @rule(count=st.integers(0, 2))
+    def extend_with_empty(self, count):
+        now, count = self.now, min(count, MOST - len(self.now.sequences))
+        now.model.extend(count)
+        now.sequences, now.reach = now.sequences + [[]] * count, now.reach + [0] * count
+
+    @rule(index=INDEX)
+    def extend_with_other(self, index):
+        now = self.now
+        fitting = [x for x in (*self.others, now) if len(x.sequences) + len(now.sequences) <= MOST]
+        if fitting := [x for x in fitting if x.device is now.device]:
+            other = fitting[index % len(fitting)]
+            now.model.extend(other.model)
+            now.sequences, now.reach = now.sequences + other.sequences, now.reach + other.reach
+
     @precondition(lambda self: self.others)
     @rule(index=INDEX)
     def switch(self, index):
@@ -111,7 +144,7 @@ class Editing(RuleBasedStateMachine):
         now = self.now
         rows = [pick % len(now.sequences) for pick in picks]
         now.model.select(rows)
-        now.sequences, now.reach = [now.sequences[row] for row in rows], [now.reach[row] for row in rows]
+        self.now = now.chosen(now.model, rows)
 
     @rule(index=INDEX)
     def save_and_load(self, index):

@@ -10,6 +10,7 @@ from typing import Any
 from linattn.bench import catalogue
 from linattn.bench.catalogue import Sizes
 from linattn.bench.workloads import Workload
+from linattn.integers import ceil_div
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ def _state_rows(w: Mapping[str, Workload], sizes: Sizes, gpu: bool) -> list[Row]
     delta, attention = w["delta-prefill-f32"], w[f"attention-prefill-{kind}"]
     lengths = replace(delta, tokens=long), replace(delta, tokens=round(long / 10))
     scaled = f"T={lengths[0].tokens} over T={lengths[1].tokens}"
-    keys = replace(attention, tokens=sizes.keys), replace(attention, tokens=-(-sizes.keys // 10))
+    keys = replace(attention, tokens=sizes.keys), replace(attention, tokens=ceil_div(sizes.keys, 10))
     kept, plain = w["delta-decode-history"], replace(step, steps=64)  # both are means of 64 steps
     packed = {"delta-f32": delta, f"delta-{kind}": w[f"delta-prefill-{kind}"], f"attention-{kind}": attention}
     return [

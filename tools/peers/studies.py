@@ -80,7 +80,7 @@ def _peak_bytes(device: linattn.Device, workload: Workload, history: int) -> int
 
 
 def history_memory(device: linattn.Device, workload: Workload) -> Finding:
-    _peak_bytes(device, workload, 64)  # so that plans and scratch are there before the count starts
+    _peak_bytes(device, workload, 64)  # so that programs and scratch are there before the count starts
     kept, plain = (_peak_bytes(device, workload, history) for history in (64, 0))
     return kept / plain, f"{kept / _MIB:.2f} MiB against {plain / _MIB:.2f}"
 
@@ -98,15 +98,13 @@ def rewind(device: linattn.Device, workload: Workload) -> Finding:
         again.call()
         return seconds
 
-    firsts, costs = [], []
+    costs = []
     for _ in range(64):
         step.call()
-        firsts.append(rewound())  # like a prefill of a new length, it is planned the first time
         pairs = [(rewound(), prefill.wall_seconds()) for _ in range(15)]
         costs.append([statistics.median(column) for column in zip(*pairs, strict=True)])
     worst, whole = max(costs, key=lambda pair: pair[0] / pair[1])
-    note = f"at worst {1e3 * worst:.3g} ms against {1e3 * whole:.3g}"
-    return worst / whole, f"{note}; {1e3 * statistics.median(firsts):.3g} when first planned"
+    return worst / whole, f"at worst {1e3 * worst:.3g} ms against {1e3 * whole:.3g}"
 
 
 def fork(device: linattn.Device, workload: Workload) -> Finding:

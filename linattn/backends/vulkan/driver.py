@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from linattn.backends.base import DeviceInfo, Dispatch, Driver, Program
+from linattn.backends.base import Code, DeviceInfo, Dispatch, Driver
 from linattn.backends.vulkan import pipelines
 from linattn.backends.vulkan.calls import NULL, check, create, ffi, lib, vk
 from linattn.backends.vulkan.heap import Allocation, Heap
-from linattn.backends.vulkan.queue import Queue, compute_barrier, full_barrier, host_barrier
+from linattn.backends.vulkan.queue import Queue, compute_barrier, full_barrier, host_barrier, submission
 from linattn.errors import BackendError
+from linattn.integers import round_up
+from linattn.interrupts import Action
 
 _STAGING_BYTES = 16 * 2**20
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
@@ -23,6 +25,7 @@ _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 class _Batch(NamedTuple):
     commands: Any
     descriptors: list[tuple[pipelines.Layout, Any]]
+    alone: Any  # its `submission`
 
 
 class VulkanDriver(Driver):
@@ -37,14 +40,16 @@ class VulkanDriver(Driver):
         # A wait on a lost device may report success, so each read also has the device write this word.
         self._receipt = self._staged_bytes[_STAGING_BYTES:].view(np.uint32)
         self._staged = 0  # bytes of the staging buffer that queued copies still use
-        self._copies: Any = None  # the command buffer of copies that go with the next submission
+        # The source, target and region of each copy that goes with the next submission. One leaves the
+        # list only as it is submitted, so that an interrupt loses none.
+        self._copies: list[tuple[Any, Any, Any]] = []
 
     def allocate(self, nbytes: int) -> Allocation:
         self._queue.poll()
         return self._heap.allocate(nbytes)
 
     def free(self, handle: Allocation) -> None:
-        self._send()
+        self.submit(())
         self._queue.poll()
         self._queue.after(functools.partial(self._heap.free, handle))
 
@@ -52,12 +57,8 @@ class VulkanDriver(Driver):
         """Reserves staging bytes for one more copy and returns their offset."""
         if self._staged + nbytes > _STAGING_BYTES:
             self.synchronize()
-        if self._copies is None:
-            self._copies = self._queue.begin()
-        else:
-            full_barrier(self._copies)
         start = self._staged
-        self._staged += -(-nbytes // 64) * 64
+        self._staged += round_up(nbytes, 64)
         return start
 
     def write(self, handle: Allocation, offset: int, data: np.ndarray) -> None:
@@ -66,31 +67,29 @@ class VulkanDriver(Driver):
             start = self._stage(part.size)
             self._staged_bytes[start : start + part.size] = part
             region = ffi.new("VkBufferCopy*", (start, offset + done, part.size))
-            lib.vkCmdCopyBuffer(self._copies, self._staging, handle.buffer, 1, region)
+            self._copies.append((self._staging, handle.buffer, region))
 
     def read(self, handle: Allocation, offset: int, out: np.ndarray) -> None:
         for done in range(0, out.size, _STAGING_BYTES):
             part = out[done : done + _STAGING_BYTES]
             start = self._stage(part.size)
             region = ffi.new("VkBufferCopy*", (offset + done, start, part.size))
-            lib.vkCmdCopyBuffer(self._copies, handle.buffer, self._staging, 1, region)
             self._receipt[0] = 0
-            lib.vkCmdFillBuffer(self._copies, self._staging, _STAGING_BYTES, 4, 1)
-            host_barrier(self._copies)
+            self._copies.append((handle.buffer, self._staging, region))
             self.synchronize()
             if not self._receipt[0]:
                 self._queue.check(vk.VK_ERROR_DEVICE_LOST, "copying from the device")
             part[:] = self._staged_bytes[start : start + part.size]
 
-    def compile(self, program: Program) -> pipelines.Pipeline:
-        shape = (program.buffers, program.push_bytes)
+    def compile(self, code: Code) -> pipelines.Pipeline:
+        shape = (code.buffers, code.push_bytes)
         if shape not in self._layouts:
             self._layouts[shape] = pipelines.Layout(self._device, *shape)
-        return pipelines.build(self._adapter, self._device, self._layouts[shape], program)
+        return pipelines.build(self._adapter, self._device, self._layouts[shape], code)
 
     def _record(self, dispatches: Sequence[Dispatch], clock: Any = None, each: bool = False) -> _Batch:
         commands = self._queue.begin()
-        batch = _Batch(commands, [])
+        batch = _Batch(commands, [], submission(commands))
         stamps = itertools.count()
 
         def stamp() -> None:
@@ -120,18 +119,26 @@ class VulkanDriver(Driver):
     def prepare(self, dispatches: Sequence[Dispatch]) -> _Batch:
         return self._record(dispatches)
 
-    def _send(self, *commands: Any) -> None:
-        """Submits the waiting copies, if any, and then `commands`."""
-        copies, self._copies = self._copies, None
-        if copies is not None:
-            check(lib.vkEndCommandBuffer(copies), "recording copies")
-            self._queue.submit(copies, *commands)
-            self.discard(_Batch(copies, []))
-        elif commands:
-            self._queue.submit(*commands)
+    def _record_copies(self) -> Any:
+        commands = self._queue.begin()
+        for index, (source, target, region) in enumerate(self._copies):
+            if index:
+                full_barrier(commands)
+            lib.vkCmdCopyBuffer(commands, source, target, 1, region)
+            if target is self._staging:
+                lib.vkCmdFillBuffer(commands, self._staging, _STAGING_BYTES, 4, 1)
+                host_barrier(commands)
+        check(lib.vkEndCommandBuffer(commands), "recording copies")
+        return commands
 
-    def submit(self, batch: _Batch) -> None:
-        self._send(batch.commands)
+    def submit(self, batches: Sequence[_Batch], then: Sequence[Action] = ()) -> None:
+        submissions = [batch.alone for batch in batches]
+        if not self._copies:
+            return self._queue.submit(submissions, then)
+        copies = self._record_copies()
+        submissions[:1] = [submission(copies, batches[0].commands) if batches else submission(copies)]
+        self._queue.submit(submissions, (Action(self._copies.clear), *then))
+        self._queue.after(functools.partial(self._queue.spare_commands.append, copies))
 
     def discard(self, batch: _Batch) -> None:
         def recycle() -> None:
@@ -147,7 +154,7 @@ class VulkanDriver(Driver):
         info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=len(dispatches) + 1)
         clock = create("QueryPool", self._device, info)
         batch = self._record(dispatches, clock, each)
-        self.submit(batch)
+        self.submit([batch])
         self.discard(batch)
         self.synchronize()
         count = len(dispatches) + 1 if each else 2
@@ -159,7 +166,7 @@ class VulkanDriver(Driver):
         return [self._adapter.seconds(start, end) for start, end in itertools.pairwise(ticks)]
 
     def synchronize(self) -> None:
-        if self._copies is not None:
-            self._send()
+        if self._copies:
+            self.submit(())
         self._queue.wait()
         self._staged = 0

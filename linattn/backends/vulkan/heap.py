@@ -11,6 +11,7 @@ import numpy as np
 from linattn.backends.vulkan.adapters import Adapter
 from linattn.backends.vulkan.calls import NULL, check, create, ffi, lib, vk
 from linattn.errors import OutOfMemoryError
+from linattn.integers import round_up
 
 _SHARED_BLOCK = 32 * 2**20
 _USAGE = (
@@ -31,7 +32,7 @@ class _Block:
 
     def take(self, size: int, alignment: int) -> int | None:
         for index, (start, end) in enumerate(self.gaps):
-            offset = -(-start // alignment) * alignment
+            offset = round_up(start, alignment)
             if offset + size <= end:
                 parts = [(start, offset), (offset + size, end)]
                 self.gaps[index : index + 1] = [part for part in parts if part[0] < part[1]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from linattn.backends.base import Program
+from linattn.backends.base import Code
 from linattn.backends.vulkan.adapters import Adapter
 from linattn.backends.vulkan.calls import NULL, chain, check, create, ffi, lib, vk
 
@@ -65,12 +65,12 @@ class Pipeline(NamedTuple):
     layout: Layout
 
 
-def build(adapter: Adapter, device: Any, layout: Layout, program: Program) -> Pipeline:
-    doing = f"compiling {program.name}"
-    code = vk.VkShaderModuleCreateInfo(codeSize=len(program.code), pCode=program.code)
-    module = create("ShaderModule", device, code, doing)
-    count = len(program.constants)
-    values = ffi.new("int32_t[]", program.constants)
+def build(adapter: Adapter, device: Any, layout: Layout, code: Code) -> Pipeline:
+    doing = f"compiling {code.name}"
+    source = vk.VkShaderModuleCreateInfo(codeSize=len(code.body), pCode=code.body)
+    module = create("ShaderModule", device, source, doing)
+    count = len(code.constants)
+    values = ffi.new("int32_t[]", code.constants)
     entries = ffi.new("VkSpecializationMapEntry[]", [(index, 4 * index, 4) for index in range(count)])
     constants = ffi.new("VkSpecializationInfo*", (count, entries, 4 * count, values))
     entry_point = ffi.new("char[]", b"main")
@@ -83,7 +83,7 @@ def build(adapter: Adapter, device: Any, layout: Layout, program: Program) -> Pi
     stage.sType = vk.VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO
     stage.stage, stage.module, stage.pName = _COMPUTE, module, entry_point
     stage.pSpecializationInfo = constants
-    if program.full_subgroups:
+    if code.full_subgroups:
         stage.flags = _REQUIRE_FULL_SUBGROUPS
         stage.pNext = chain(width) if adapter.features.max_subgroups else NULL
     handle = ffi.new("VkPipeline*")

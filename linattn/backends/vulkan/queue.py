@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from linattn.backends.vulkan.calls import NULL, check, create, ffi, lib, vk
-from linattn.errors import BackendError
+from linattn.errors import BackendError, HalfDoneError
+from linattn.interrupts import Action, perform
 
 _MAX_IN_FLIGHT = 32
 # Submissions are bounded to a few seconds, so one that takes this long has hung.
@@ -36,6 +37,15 @@ compute_barrier = _barrier(
 host_barrier = _barrier(_DEVICE_STAGES, _WRITES, vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
 
 
+def submission(*commands: Any) -> tuple[Any, Any]:
+    """A `VkSubmitInfo` of recorded command buffers, and the array of them that it points to."""
+    listed = ffi.new("VkCommandBuffer[]", commands)
+    info = ffi.new(
+        "VkSubmitInfo*", (vk.VK_STRUCTURE_TYPE_SUBMIT_INFO, NULL, 0, NULL, NULL, len(listed), listed)
+    )
+    return info, listed
+
+
 class Queue:
     def __init__(self, device: Any, family: int, polls: bool) -> None:
         self._polls = polls
@@ -50,9 +60,6 @@ class Queue:
             commandPool=create("CommandPool", device, pool), commandBufferCount=1
         )
         self._begin = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
-        self._commands = ffi.new("VkCommandBuffer[2]")
-        self._submit = ffi.new("VkSubmitInfo*", {"sType": vk.VK_STRUCTURE_TYPE_SUBMIT_INFO})
-        self._submit.pCommandBuffers = self._commands
         self.spare_commands: list[Any] = []
         self._spare_fences: list[Any] = []
         self._in_flight: deque[tuple[Any, list[Callable[[], None]]]] = deque()
@@ -80,22 +87,27 @@ class Queue:
                 self._failure = f"{error}; the device is unusable until the process restarts"
             raise
 
-    def submit(self, *commands: Any) -> None:
-        """Submits one or two recorded command buffers."""
+    def submit(self, submissions: Sequence[Any], then: Sequence[Action] = ()) -> None:
+        """Submits what `submission` made, each with a fence, and performs `then` in the same loop."""
         if self._failure:
             raise BackendError(self._failure)
-        if len(self._in_flight) >= _MAX_IN_FLIGHT:
+        while len(self._in_flight) >= _MAX_IN_FLIGHT:
             self._retire()
-        if not self._spare_fences:
-            self._spare_fences.append(
-                ffi.new("VkFence[]", [create("Fence", self._device, vk.VkFenceCreateInfo())])
-            )
-        fence = self._spare_fences[-1]
-        self._commands[0], self._commands[1] = commands[0], commands[-1]
-        self._submit.commandBufferCount = len(commands)
-        if result := lib.vkQueueSubmit(self._queue, 1, self._submit, fence[0]):
-            self.check(result, "submitting work")
-        self._in_flight.append((self._spare_fences.pop(), []))
+        actions, before = [], len(self._in_flight)
+        for info, _ in submissions:
+            fence = self._spare_fences.pop() if self._spare_fences else self._new_fence()
+            actions.append(Action(lib.vkQueueSubmit, self._queue, 1, info, fence[0]))
+            actions.append(Action(self._in_flight.append, (fence, [])))
+        if result := perform((*actions, *then)):
+            try:
+                self.check(result, "submitting work")
+            except BackendError as error:
+                if len(self._in_flight) > before:
+                    raise HalfDoneError(error) from error
+                raise
+
+    def _new_fence(self) -> Any:
+        return ffi.new("VkFence[]", [create("Fence", self._device, vk.VkFenceCreateInfo())])
 
     def after(self, action: Callable[[], None]) -> None:
         """Runs `action` once everything submitted so far has ended."""

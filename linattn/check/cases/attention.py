@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from linattn.check.case import Arrays, Case, Maker, StatefulCase
+from linattn.check.case import Arrays, Case, EngineCase, Maker, StatefulCase
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from linattn.operators.attention import reference
 from linattn.runtime.device import Device
@@ -117,6 +117,9 @@ CASES = [
         settings={"k_format": "int8", "v_format": "fp8"},
     ),
     StatefulCase("attention", "rewind", _qkv(67), _CAUSAL, steps=(66, -4, 5)),
+    EngineCase(
+        "attention", "engine", _qkv(132, batch=2), {"window": 20}, steps=(130, 1, 1), settings={"window": 20}
+    ),
     *(
         _generation(f"wide-{name}", _qkv(332, dtype=dtype, **_WIDE), 330, full=True)
         for name, dtype in _TYPES.items()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from linattn.check.case import Arrays, Case, Maker, StatefulCase
+from linattn.check.case import Arrays, Case, EngineCase, Maker, StatefulCase
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from linattn.operators.base import OPS
 from linattn.operators.delta.reference import l2_norm
@@ -73,6 +73,7 @@ def _layer(
     batch: int = 1,
     offsets: tuple[int, ...] = (),
     params: dict[str, Any] | None = None,
+    kind: type[Case] = StatefulCase,
     **more: Any,
 ) -> Case:
     """A case of `linear_attention`. With `steps` it goes through a state; otherwise it is given one."""
@@ -89,7 +90,7 @@ def _layer(
         packed = {"cu_seqlens": np.array(offsets, np.int32)} if offsets else {}
         return inputs | _gates(rng, batch, tokens, heads[1]) | packed
 
-    return (StatefulCase if "steps" in more else Case)("linear_attention", name, make, params, **more)
+    return (kind if "steps" in more else Case)("linear_attention", name, make, params, **more)
 
 
 def _convolution(name: str, parts: int, tokens: int, dtype: np.dtype = FLOAT32, **inputs: bool) -> Maker:
@@ -146,6 +147,7 @@ CASES = [
     _layer("packed", 68, offsets=(0, 1, 1, 3, 68), params=_CHUNKED),
     _layer("generate", 22, FLOAT16, batch=2, steps=(20, 1, 1)),
     _layer("rewind", 12, steps=(9, 1, 1, -4, 5), settings={"history": 8}),
+    _layer("engine", 38, FLOAT16, batch=2, kind=EngineCase, steps=(30, 7, -4, 4, 1), settings={"history": 8}),
     *(
         _layer(f"wide-{name}", 332, dtype, steps=(330, 1, 1), params=_CHUNKED, **_WIDE)
         for name, dtype in _TYPES.items()

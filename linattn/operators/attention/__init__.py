@@ -1,3 +1,3 @@
 """Softmax attention and its stages."""
 
-from linattn.operators.attention import op, stages  # noqa: F401
+from linattn.operators.attention import op, stage_ops  # noqa: F401

@@ -1,39 +1,31 @@
-"""Moves keys and values between a call's arrays and pages."""
+"""Moves keys and values between a call's arrays and pages, and from page to page."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from linattn import dtypes
-from linattn.api.kv_cache import Contents
-from linattn.memory.page_format import PAGE, PageFormat
-from linattn.memory.pages import Page, Segment
-from linattn.operators.attention import host
-from linattn.operators.attention.fold import SEGMENTS
-from linattn.operators.attention.steps import Step, page_refs, segment_slots
-from linattn.operators.base import Spec
-from linattn.runtime.device import Device
-from linattn.runtime.graph import Graph, Var
-from linattn.runtime.kernel import Kernel
-from linattn.runtime.program import Plan
+import numpy as np
 
-_ARGUMENTS: dict[str, Any] = {"ints": "kv_heads runs longest step", "constants": "D DV K_TYPE V_TYPE LANES"}
+from linattn import dtypes
+from linattn.integers import bucket_size, ceil_div, power_of_two
+from linattn.memory.page_format import PAGE, PageFormat
+from linattn.memory.pages import PageLedger, Usage, numbers
+from linattn.operators.attention import host
+from linattn.operators.attention.segments import SEGMENTS, Context, page_arguments, segment_slots
+from linattn.operators.base import Spec
+from linattn.operators.copy import add_row_copies, row_table
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Graph
+from linattn.runtime.kernel import Kernel
+from linattn.runtime.tensor import Tensor
+
+_ARGUMENTS: dict[str, Any] = {"ints": "kv_heads runs longest", "constants": "D DV K_TYPE V_TYPE LANES"}
 KV_CACHE_UPDATE = Kernel(
-    "kv_cache_update",
-    reads="k v pages",
-    updates="counter " + " ".join(SEGMENTS),
-    host=host.kv_cache_update,
-    **_ARGUMENTS,
+    "kv_cache_update", reads="k v pages", updates=" ".join(SEGMENTS), host=host.kv_cache_update, **_ARGUMENTS
 )
 KV_CACHE_READ = Kernel(
-    "kv_cache_read",
-    reads="pages " + " ".join(SEGMENTS),
-    writes="k v",
-    updates="counter",
-    host=host.kv_cache_read,
-    **_ARGUMENTS,
+    "kv_cache_read", reads="pages " + " ".join(SEGMENTS), writes="k v", host=host.kv_cache_read, **_ARGUMENTS
 )
 
 _GROUP = 64
@@ -45,55 +37,64 @@ class Run(NamedTuple):
     """Tokens of a call that are neighbours in one page."""
 
     sequence: int
-    page: int  # of that sequence
+    page: int  # counted from that sequence's token 0
     slot: int
     token: int  # the first, in the call's arrays
     tokens: int
 
 
-class Mover:
-    """Runs `kernel` on the two arrays in `specs`, whose sequences start at `offsets`."""
+def _lanes(device: Device) -> int:
+    return 1 if device.kind == "cpu" else _GPU_LANES
+
+
+class Move(NamedTuple):
+    """One launch between the arrays `names` and pages. Its table lists the runs."""
+
+    kernel: Kernel
+    names: tuple[str, ...]
+    first: int  # the token at which the arrays' bindings start
+    tokens: int  # that those cover
+    segments: tuple[int, ...]
+    runs: int
+    longest: int
+
+    def add(self, graph: Graph, context: Context, table: Tensor) -> None:
+        format, lanes = context.format, _lanes(graph.device)
+        widths = (format.heads * format.d, format.heads * format.dv)
+        k, v = (
+            context.tensors[name].window(self.first * width, self.tokens * width)
+            for name, width in zip(self.names, widths, strict=True)
+        )
+        groups = ceil_div(self.runs * 2 * self.longest * format.heads * lanes, _GROUP)
+        given = page_arguments(graph.device, context, self.segments, table)
+        graph.launch(
+            self.kernel, groups, _GROUP, k=k, v=v, runs=self.runs, longest=self.longest, LANES=lanes, **given
+        )
+
+
+class Transfer:
+    """Plans `kernel` on the two arrays in `specs`, whose sequences start at `offsets`."""
 
     def __init__(
         self,
         device: Device,
         kernel: Kernel,
-        layout: PageFormat,
+        format: PageFormat,
         specs: dict[str, Spec],
         offsets: Sequence[int],
     ) -> None:
-        self.device = device
-        self.counts = tuple(end - start for start, end in itertools.pairwise(offsets))
-        self._offsets = offsets
-        self._heads = layout.heads
-        self._lanes = 1 if device.kind == "cpu" else _GPU_LANES
+        self.counts = tuple(np.diff(offsets).tolist())
+        self._device, self._kernel, self._names, self._offsets = device, kernel, tuple(specs), offsets
         # Arrays larger than a binding go through in windows of this many tokens.
-        widths = [layout.heads * layout.d, layout.heads * layout.dv]
-        limits = (Graph(device).capacity(s.dtype) // w for s, w in zip(specs.values(), widths, strict=True))
+        widths = [format.heads * format.d, format.heads * format.dv]
+        limits = (
+            device.capacity(spec.dtype) // width for spec, width in zip(specs.values(), widths, strict=True)
+        )
         self._window = max(1, min(limits))
-        self._plans = []
-        for first in range(0, offsets[-1], self._window):
-            graph = Graph(device)
-            k, v = (
-                graph.external(name, spec.dtype, spec.size)[first * width : (first + self._window) * width]
-                for (name, spec), width in zip(specs.items(), widths, strict=True)
-            )
-            graph.launch(
-                kernel,
-                Var("groups"),
-                _GROUP,
-                k=k,
-                v=v,
-                **page_refs(graph),
-                **{name: Var(name) for name in ("runs", "longest", "step")},
-                kv_heads=layout.heads,
-                D=layout.d,
-                DV=layout.dv,
-                K_TYPE=dtypes.CODES[layout.k_type],
-                V_TYPE=dtypes.CODES[layout.v_type],
-                LANES=self._lanes,
-            )
-            self._plans.append(Plan(graph))
+        # Launches have room for the most runs that the call can have, wherever in a page it starts.
+        self._longest = min(PAGE, power_of_two(max(self.counts, default=1)))
+        self._most_runs = bucket_size(sum(ceil_div(count - 1, PAGE) + 1 for count in self.counts if count))
+        self._launch_runs = max(1, _MAX_INVOCATIONS // (2 * self._longest * format.heads * _lanes(device)))
 
     def runs(self, positions: Iterable[int]) -> Iterator[Run]:
         """The call's tokens, when each sequence's first has this position in its cache."""
@@ -105,50 +106,60 @@ class Mover:
                 yield Run(sequence, page, slot, token, count)
                 token, position = token + count, position + count
 
-    def steps(self, runs: Iterable[Run], pages: Sequence[Sequence[Page]]) -> list[Step]:
-        """The launches for runs whose pages are on the device: one, if it can bind all that they touch."""
-        slots = segment_slots(self.device)
-        ranks: dict[Segment, int] = {}
-        tables: dict[tuple[int, int], list[tuple[int, ...]]] = {}
-        for run in runs:
-            page = pages[run.sequence][run.page]
-            bunch, slot = divmod(ranks.setdefault(page.home, len(ranks)), slots)
+    def moves(self, runs: Iterable[Run], ledger: PageLedger, usage: Usage) -> list[tuple[Move, bytes]]:
+        """The launches and their tables for runs whose pages are on the device: one, if it binds all."""
+        runs, slots, (homes, rows) = list(runs), segment_slots(self._device), usage.locate()
+        pages = numbers(*[ledger.between(run.sequence, run.page, run.page + 1) for run in runs])
+        touched, words = homes.take(pages).tolist(), (rows.take(pages) * (usage.page_bytes // 4)).tolist()
+        is_whole = len(usage.segments) <= slots
+        segments = list(range(len(usage.segments))) if is_whole else sorted(set(touched))
+        tables: dict[tuple[int, int], list[int]] = {}
+        for run, home, word in zip(runs, touched, words, strict=True):
+            bunch, slot = divmod(segments.index(home), slots)
             window, token = divmod(run.token, self._window)
-            tables.setdefault((window, bunch), []).append((token, run.tokens, page.at + slot, run.slot))
-        steps, segments = [], list(ranks)
-        for (window, bunch), table in tables.items():
-            longest = max(row[1] for row in table)
-            each = 2 * longest * self._heads * self._lanes
-            most = max(1, _MAX_INVOCATIONS // each)
-            for rows in (table[first : first + most] for first in range(0, len(table), most)):
-                values = {
-                    "groups": -(-len(rows) * each // _GROUP),
-                    "runs": len(rows),
-                    "longest": longest,
-                }
-                bound = segments[bunch * slots : (bunch + 1) * slots]
-                steps.append(Step.new(self.device, self._plans[window], rows, bound, **values))
-        return steps
+            tables.setdefault((window, bunch), []).extend((token, run.tokens, word + slot, run.slot))
+        moves = []
+        for (window, bunch), table in sorted(tables.items()):
+            bound = tuple(segments[bunch * slots : (bunch + 1) * slots])
+            for first in range(0, len(table), 4 * self._launch_runs):
+                part = table[first : first + 4 * self._launch_runs]
+                # A few runs of a long call, as with a memory limit, get a small launch.
+                count = len(part) // 4
+                count = (
+                    self._most_runs if count <= self._most_runs <= max(64, 2 * count) else bucket_size(count)
+                )
+                move = Move(
+                    self._kernel,
+                    self._names,
+                    window * self._window,
+                    self._window,
+                    bound,
+                    count,
+                    self._longest,
+                )
+                moves.append((move, np.array(part, np.int32).tobytes().ljust(16 * count, b"\0")))
+        return moves
 
-    def extend(self, data: Contents, pages: list[list[Page]]) -> Iterator[list[Step]]:
-        """Makes `pages`, a copy of the record's, ready for the call's tokens, and yields their launches.
 
-        With a memory limit that is done in parts, and each must be launched before the next is
-        asked for, which may spill it.
-        """
-        store = data.store
-        runs = list(self.runs(data.lengths))
-        size = store.limit or len(runs) or 1
-        for first in range(0, len(runs), size):
-            part = runs[first : first + size]
-            places = dict.fromkeys((run.sequence, run.page) for run in part)
-            held = {place: pages[place[0]][place[1]] for place in places if place[1] < len(pages[place[0]])}
-            own = {
-                place: page for place, page in held.items() if not page.shared and type(page.home) is Segment
-            }
-            lacking = [place for place in places if place not in own]
-            fresh = dict(zip(lacking, store.take(len(lacking), set(own.values())), strict=True))
-            store.copy([(page, held[place]) for place, page in fresh.items() if place in held])
-            for (sequence, index), page in fresh.items():
-                pages[sequence][index : index + 1] = [page]
-            yield self.steps(part, pages)
+class PageCopy(NamedTuple):
+    """One launch that copies pages between two segments. Its table lists their rows."""
+
+    source: int
+    target: int
+
+    def add(self, graph: Graph, context: Context, table: Tensor) -> None:
+        size = graph.device.capacity(dtypes.INT32)
+        source, target = (context.segments[index].window(0, size) for index in self)
+        add_row_copies(graph, target, source, table, context.format.nbytes // 4)
+
+
+def page_copies(
+    pairs: Sequence[tuple[int, int]], sources: Usage, targets: Usage, first_source: int = 0
+) -> list[tuple[PageCopy, bytes]]:
+    """The launches for pairs of pages (source, target). The sources' segments count from `first_source`."""
+    (source_homes, source_rows), (target_homes, target_rows) = sources.locate(), targets.locate()
+    rows: dict[PageCopy, list[tuple[int, int]]] = {}
+    for source, target in pairs:
+        copy = PageCopy(first_source + int(source_homes[source]), int(target_homes[target]))
+        rows.setdefault(copy, []).append((source_rows[source], target_rows[target]))
+    return [(copy, row_table(listed)) for copy, listed in sorted(rows.items())]

@@ -1,221 +1,177 @@
-"""Planned attention calls: append the keys to pages, then run the queries against them."""
+"""Attention calls: append the keys to pages, then run the queries against them."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from linattn.api.kv_cache import Contents, KVCache
 from linattn.errors import StateError
-from linattn.memory.page_format import FORMATS, PAGE, PageFormat
-from linattn.memory.pages import PageStore, ScratchStore, segment_pages
-from linattn.operators.attention.append import KV_CACHE_UPDATE, Mover
-from linattn.operators.attention.attend import Attender, Pass, Query
-from linattn.operators.attention.steps import Step, backed
-from linattn.operators.base import Call, Spec
+from linattn.integers import bucket_size
+from linattn.memory.layer import Holding, Layer
+from linattn.memory.page_format import FORMATS, PageFormat
+from linattn.memory.page_store import PageStore
+from linattn.memory.pages import CacheSettings, PageLedger, Usage, grow, numbers, segment_pages
+from linattn.operators.attention.append import KV_CACHE_UPDATE, Run, Transfer, page_copies
+from linattn.operators.attention.passes import PassPlanner, Query
+from linattn.operators.attention.segments import PageLaunch, paged
+from linattn.operators.base import Request, Spec
+from linattn.operators.call import Batch, Call
 from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
-from linattn.runtime.runtime import Runtime, Template
 
-_MAX_LENGTH = 2**30
-_COUNTED = -1  # the scalar `step` of a repeat that the device counts
+_STAGING_BYTES = 16 * 2**20
 
 
-def page_format(
-    specs: Mapping[str, Spec], formats: tuple[str | None, str | None] = (None, None)
-) -> PageFormat:
+def page_format(specs: Mapping[str, Spec], settings: CacheSettings | None = None) -> PageFormat:
     k, v = specs["k"], specs["v"]
-    k_type, v_type = (FORMATS[name] if name else x.dtype for name, x in zip(formats, (k, v), strict=True))
+    names = (settings.k_format, settings.v_format) if settings else (None, None)
+    k_type, v_type = (FORMATS[name] if name else x.dtype for name, x in zip(names, (k, v), strict=True))
     return PageFormat(k.shape[2], k.shape[3], v.shape[3], k_type, v_type)
 
 
-class _Planned(NamedTuple):
-    """What a call needs for caches of one format."""
-
-    layout: PageFormat
-    mover: Mover
-    attender: Attender | None
-
-
-@dataclass
-class _Schedule:
-    """A call's launches on one cache. They serve `repeats` more such calls while `epoch` is the store's.
-
-    Where both kernels run, the device counts the repeats (`kernels/include/pages.h`). They then
-    have the same scalars, so a recorded submission serves again.
-    """
-
-    planned: _Planned
-    appends: list[Step]
-    passes: list[Pass]
-    repeats: int
-    epoch: int
-    queued: int = 0  # repeats so far; more than a record's `step` if a call failed and was undone
-    counter: Buffer | None = None
-    templates: dict[int, list[Template]] = field(default_factory=dict)  # of a counted repeat, by splits
-
-    def repeat(self, runtime: Runtime, buffers: dict[str, Buffer]) -> int:
-        """Queues the next repeat's appends, and returns the scalar `step` for its passes."""
-        self.queued += 1
-        step = self.queued if self.appends else 0
-        if self.appends and self.passes:
-            self.counter = self.counter or runtime.upload(np.array([self.queued, 0], np.int32))
-            buffers["counter"], step = self.counter, _COUNTED
-        for append in self.appends:
-            append.launch(runtime, buffers, step=step)
-        return step
-
-    def run(self, store: PageStore, buffers: dict[str, Buffer], longest: int) -> None:
-        """Queues the next repeat, when the longest sequence will have `longest` keys."""
-        runtime, attender = self.planned.mover.device.runtime, self.planned.attender
-        if attender is None:
-            self.repeat(runtime, buffers)
-            return
-        splits = attender.splits(longest)
-        if templates := self.templates.get(splits):
-            self.queued += 1
-            runtime.relaunch(templates, buffers)
-            return
-        first, varying = len(runtime.pending), set(buffers)
-        step = self.repeat(runtime, buffers)
-        attender.launch(self.passes, store, buffers, step, longest)
-        if step == _COUNTED and all(each.staging is None for each in self.passes):
-            self.templates[splits] = runtime.templates(first, varying)
-
-
 class CachedCall(Call):
-    """Appends to a `KVCache`, and attends if `query` is given. That is planned for each format met."""
+    """Appends to a `KVCache`, and attends if `query` is given."""
 
     def __init__(
         self,
-        device: Device,
+        request: Request,
         outputs: Mapping[str, Spec],
-        specs: Mapping[str, Spec],
         offsets: tuple[int, ...],
         query: Callable[[PageFormat], Query] | None,
     ) -> None:
-        super().__init__(device, outputs)
-        self._specs = {name: specs[name] for name in "kv"}
-        self._offsets = offsets
-        self._query = query
-        self._planned: dict[Any, _Planned] = {}
-
-    def _plan_for(self, formats: tuple[str | None, str | None]) -> _Planned:
-        layout = page_format(self._specs, formats)
-        segment_pages(self.device, layout)
-        attender = self._query and Attender(self.device, self._query(layout))
-        mover = Mover(self.device, KV_CACHE_UPDATE, layout, self._specs, self._offsets)
-        planned = self._planned[formats] = _Planned(layout, mover, attender)
-        return planned
-
-    def execute(self, buffers: dict[str, Buffer], state: KVCache) -> None:
-        planned = self._planned.get(state._formats) or self._plan_for(state._formats)
-        layout, mover, attender = planned
-        data = state._data
-        schedule = data and data.schedule
-        is_repeat = (
-            schedule is not None
-            and schedule.planned is planned
-            and data.step == schedule.queued < schedule.repeats
-            and schedule.epoch == data.store.epoch
+        super().__init__(request, outputs)
+        device, specs = request.device, request.specs
+        self._format = format = page_format(specs, request.settings)
+        self._segment_pages = segment_pages(device, format)
+        self._keys = specs["k"].shape[1]
+        self._append = Transfer(
+            device, KV_CACHE_UPDATE, format, {name: specs[name] for name in "kv"}, offsets
         )
-        if not is_repeat:
-            data = state._open(self.device, layout, len(mover.counts))
-        lengths = tuple(map(operator.add, data.lengths, mover.counts))
-        longest = max(lengths) if lengths else 0
-        if attender and attender.query.mask:
-            attender.query.mask.check(longest, self._specs["k"].shape[1])
-        if is_repeat:
-            schedule.run(data.store, buffers, longest)
-            data = Contents(data.device, data.store, lengths, data.pages, schedule, data.step + 1)
-        else:
-            data = self._append(planned, data, lengths, buffers)
-            if attender:
-                attender.launch(data.schedule.passes, data.store, buffers, 0, longest)
-        state._data = data
+        self._attend = query and PassPlanner(device, query(format))
 
-    def _append(
-        self, planned: _Planned, data: Contents, lengths: tuple[int, ...], buffers: dict[str, Buffer]
-    ) -> Contents:
-        layout, mover, attender = planned
-        store = data.store
-        if max(lengths, default=0) > _MAX_LENGTH:
-            raise StateError(
-                f"state would hold {max(lengths)} tokens of a sequence; the limit is {_MAX_LENGTH}"
-            )
-        if store.segment_pages > segment_pages(self.device, layout):
+    def open(self, layer: Layer) -> Holding:
+        count = len(layer.held.ledger.lengths) or len(self._append.counts)
+        store = PageStore(self.device, self._format, layer.settings)
+        held = Holding(store, PageLedger.empty(self._format, layer.settings, count))
+        store.unsettled.clear()  # there is nothing to count yet
+        return held
+
+    def _check(self, ledger: PageLedger, usage: Usage) -> None:
+        counts = self._append.counts
+        ledger.check(self._format, len(counts))
+        if usage.segment_pages > self._segment_pages:
             raise StateError("state was made with a larger binding limit than this call's device has")
-        pages = [list(own) for own in data.pages]
-        parts = []
-        for part in mover.extend(data, pages):
-            parts.append(part)
-            for step in part:
-                step.launch(self.device.runtime, buffers, step=0)
-        passes = attender.passes(store, lengths, pages) if attender else []
-        # A repeat must find room in the one page that each sequence has just written.
-        growing = [
-            (start % PAGE, count) for start, count in zip(data.lengths, mover.counts, strict=True) if count
-        ]
-        repeats = min(((PAGE - slot) // count - 1 for slot, count in growing), default=PAGE)
-        if len(parts) > 1 or sum(step.values["runs"] for part in parts for step in part) > len(growing):
-            repeats = 0
-        schedule = _Schedule(planned, parts[0] if parts else [], passes, repeats, store.epoch)
-        return Contents(data.device, store, lengths, tuple(map(tuple, pages)), schedule)
+        if self._attend is None:
+            return
+        problem, _, scoring, _ = self._attend.query
+        if scoring.mask:
+            scoring.mask.check(max(map(sum, zip(ledger.lengths, counts, strict=True)), default=0), self._keys)
+        if not ledger.window:
+            return
+        if not problem.window or problem.window > ledger.window:
+            raise StateError(
+                f"window is {problem.window}; state was made with window={ledger.window} and keeps no more"
+            )
+        for sequence, (length, added, queries) in enumerate(
+            zip(ledger.lengths, counts, problem.queries, strict=True)
+        ):
+            oldest = max(0, length + added - queries + 1 - problem.window)
+            if queries and oldest < ledger.first_token(sequence):
+                raise StateError(
+                    f"q has {queries} queries for {added} new keys, and the first would see token {oldest}; "
+                    f"with window={ledger.window} state keeps those from {ledger.first_token(sequence)} on"
+                )
+
+    def plan(self, ledger: PageLedger, usage: Usage, grows_ahead: bool = True) -> Batch | None:
+        self._check(ledger, usage)
+        if usage.limit is not None and numbers(*ledger.pages).min(initial=0) < 0:
+            return None
+        growth = grow(ledger, usage, self._append.counts, grows_ahead)
+        if growth is None:
+            return None
+        grown, taken, copies = growth
+        launches: list[tuple[PageLaunch, bytes]] = [*page_copies(copies, taken, taken)] if copies else []
+        launches += self._append.moves(self._append.runs(ledger.lengths), grown, taken)
+        if self._attend:
+            launches += [planned[:2] for planned in self._attend.passes(grown, taken)]
+        after, dropped = grown.trimmed()
+        if taken is usage and not dropped:
+            return Batch(*paged(self._format, launches), after)
+        kept = taken.counted(np.array([*numbers(dropped), *(source for source, _ in copies)], np.int32), -1)
+        is_tight = not (dropped or copies) or kept.occupied() == kept.segments
+        return Batch(*paged(self._format, launches), after, taken, kept if is_tight else None)
+
+    def _run(self, launches: Sequence[tuple[PageLaunch, bytes]], buffers: list[Buffer]) -> None:
+        batch = Batch(*paged(self._format, launches))
+        self.device.runtime.run(self.program(batch, len(buffers)), buffers, batch.table)
+
+    def stream(self, buffers: Sequence[Buffer], draft: Holding) -> None:
+        store, runtime = draft.store, self.device.runtime
+        runs, limit = list(self._append.runs(draft.ledger.lengths)), store.usage.limit
+        for first in range(0, len(runs), limit):
+            self._stream_keys(buffers, draft, runs[first : first + limit])
+        if self._attend:
+            pages = max(1, min(limit, _STAGING_BYTES // self._format.nbytes, self._segment_pages))
+            staging, partial = runtime.pool.take(pages * self._format.nbytes), runtime.absent
+            for launch, table, spilled in self._attend.passes(draft.ledger, store.usage, pages):
+                if not launch.resume:
+                    partial = runtime.pool.take(4 * launch.partial_floats)
+                if spilled:
+                    runtime.write(staging, np.stack([store.read(page) for page in spilled]))
+                self._run([(launch, table)], [*buffers, *store.buffers, staging, partial])
+        draft.ledger, _ = draft.ledger.trimmed()
+
+    def _stream_keys(self, buffers: Sequence[Buffer], draft: Holding, runs: list[Run]) -> None:
+        """Appends runs whose pages fit on the device together."""
+        store, counts = draft.store, [0] * len(draft.ledger.lengths)
+        for run in runs:
+            counts[run.sequence] += run.tokens
+        needed = draft.ledger.needs(counts, store.usage)
+        in_place = {(run.sequence, run.page) for run in runs} - set(needed)
+        keep = numbers(*(draft.ledger.between(sequence, page, page + 1) for sequence, page in in_place))
+        store.make_room(len(needed), keep.tolist())
+        growth = grow(draft.ledger, store.usage, counts)
+        assert growth is not None
+        PageStore.reserve([store], growth.usage)
+        for source, target in growth.copies:
+            store.write(target, store.read(source))
+        draft.ledger = growth.ledger
+        self._run(self._append.moves(runs, draft.ledger, store.usage), [*buffers, *store.buffers])
 
 
 class ScratchPages:
-    """Pages that live for one call, and the launches that fill them."""
+    """Pages that live for one call, so that kernels know only one layout of keys."""
 
-    def __init__(self, device: Device, layout: PageFormat, sequences: int) -> None:
-        self.store = ScratchStore(device, layout)
-        self.data = Contents.empty(self.store, sequences)
-        self.steps: list[Step] = []
+    def __init__(self, device: Device, format: PageFormat, lengths: Sequence[int]) -> None:
+        """Sequences will reach these lengths."""
+        self._device, self._format = device, format
+        empty = PageLedger.empty(format, CacheSettings(), len(lengths))
+        growth = grow(empty, Usage.empty(device, format), lengths, grows_ahead=False)
+        assert growth is not None
+        self.ledger, self.usage, _ = growth
+        self.launches: list[tuple[PageLaunch, bytes]] = []
 
-    def append(self, specs: dict[str, Spec], offsets: tuple[int, ...]) -> None:
-        mover = Mover(self.store.device, KV_CACHE_UPDATE, self.store.layout, specs, offsets)
-        pages = [list(own) for own in self.data.pages]
-        self.steps += [step for part in mover.extend(self.data, pages) for step in part]
-        lengths = tuple(map(operator.add, self.data.lengths, mover.counts))
-        self.data = self.data._replace(lengths=lengths, pages=tuple(map(tuple, pages)))
+    def transfer(self, transfer: Transfer, position: int = 0) -> None:
+        """Moves tokens, which start at this position of each sequence."""
+        runs = transfer.runs(itertools.repeat(position, len(transfer.counts)))
+        self.launches += transfer.moves(runs, self.ledger, self.usage)
 
-    def run(self, buffers: dict[str, Buffer], then: Callable[[], None] | None = None) -> None:
-        """Queues `steps`, and what `then` queues, while the pages have memory."""
-        runtime = self.store.device.runtime
-        with backed(runtime, self.store.segments(), self.store.page_bytes):
-            for step in self.steps:
-                step.launch(runtime, buffers, step=0)
-            if then:
-                then()
+    def batch(self) -> Batch:
+        bucket, table = paged(self._format, self.launches)
+        sizes = (min(bucket_size(segment.pages), self.usage.segment_pages) for segment in self.usage.segments)
+        return Batch(bucket._replace(scratch=tuple(sizes)), table)
 
 
-class UncachedCall(Call):
-    """Attends to the call's own keys. They go through pages too, so that kernels know one layout."""
-
-    def __init__(
-        self,
-        device: Device,
-        outputs: Mapping[str, Spec],
-        specs: Mapping[str, Spec],
-        offsets: tuple[int, ...],
-        query: Callable[[PageFormat], Query],
-    ) -> None:
-        super().__init__(device, outputs)
-        layout = page_format(specs)
-        self._attender = Attender(device, query(layout))
-        if mask := self._attender.query.mask:
-            mask.check(specs["k"].shape[1], specs["k"].shape[1])
-        self._pages = ScratchPages(device, layout, len(offsets) - 1)
-        self._pages.append({name: specs[name] for name in "kv"}, offsets)
-        data = self._pages.data
-        self._passes = self._attender.passes(data.store, data.lengths, data.pages)
-        self._longest = max(data.lengths, default=0)
-
-    def execute(self, buffers: dict[str, Buffer], state: None) -> None:
-        store = self._pages.store
-        self._pages.run(
-            buffers, lambda: self._attender.launch(self._passes, store, buffers, 0, self._longest)
-        )
+def uncached(request: Request, offsets: tuple[int, ...], query: Callable[[PageFormat], Query]) -> Batch:
+    """Attends to the call's own keys."""
+    device, specs, format = request.device, request.specs, page_format(request.specs)
+    attend = PassPlanner(device, query(format))
+    if mask := attend.query.scoring.mask:
+        mask.check(specs["k"].shape[1], specs["k"].shape[1])
+    append = Transfer(device, KV_CACHE_UPDATE, format, {name: specs[name] for name in "kv"}, offsets)
+    pages = ScratchPages(device, format, append.counts)
+    pages.transfer(append)
+    pages.launches += [planned[:2] for planned in attend.passes(pages.ledger, pages.usage)]
+    return pages.batch()

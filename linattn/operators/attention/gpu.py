@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterator
 
 from linattn import dtypes
+from linattn.integers import ceil_div, power_of_two
 from linattn.memory.page_format import PAGE
 from linattn.operators import matrix
-from linattn.operators.attention.fold import Fold, Problem, fold_kernel, shape_constants
-from linattn.runtime.graph import Graph
+from linattn.operators.attention.tiling import Problem, Tiling, attention_kernel, shape_constants
+from linattn.runtime.device import Device
 from linattn.runtime.kernel import Kernel
 from linattn.runtime.tuning import Knob
 
@@ -57,7 +58,7 @@ _K_STRIDE, _V_STRIDE = "((D + 15) // 16 * 2 + 1)", "((DV + 15) // 16 * 2 + 1)"
 def _matrix_kernel(name: str, needs: str = "") -> Kernel:
     stage = f"max(BUFFERS * KEYS * ({_K_STRIDE} + {_V_STRIDE}), STAGED * {_K_STRIDE}, STAGED * {_V_STRIDE})"
     shared = {"stage": ("uint4", stage), "sources": ("uint4", "64"), **_ROW_LIST, **matrix.OPERAND_TILES}
-    return fold_kernel(
+    return attention_kernel(
         name, "SOFTCAP KEYS ROW_TILES BUFFERS STAGED LAYOUT", shared=shared, **matrix.features(needs)
     )
 
@@ -67,13 +68,13 @@ _MATRIX = {
     dtypes.BFLOAT16: _matrix_kernel("attention_matrix_bfloat", "bfloat"),
 }
 
-_TILED = fold_kernel(
+_TILED = attention_kernel(
     "attention_tiled",
     "SOFTCAP LANES DEPTH VALUE_KEYS",
     shared={
         "stage": (
             "float4",
-            "max((ROWS + 64) * (DEPTH // 4 + 1), VALUE_KEYS * -(-DV // (4 * LANES)) * LANES)",
+            "max((ROWS + 64) * (DEPTH // 4 + 1), VALUE_KEYS * ceil_div(DV, 4 * LANES) * LANES)",
         ),
         "weights": ("float4", "ROWS * 17"),
         "by_lane": ("float4", "ROWS * LANES // 4"),
@@ -81,7 +82,7 @@ _TILED = fold_kernel(
     },
 )
 
-_SPLIT = fold_kernel(
+_SPLIT = attention_kernel(
     "attention_split",
     "SOFTCAP KEYS LANES",
     shared={
@@ -95,28 +96,24 @@ _SPLIT = fold_kernel(
 )
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
 def _halvings(most: int, least: int) -> list[int]:
     return [most >> step for step in range(most.bit_length()) if most >> step >= least]
 
 
 def _width(problem: Problem) -> int:
     """A power of two that holds a padded key or value."""
-    return _power_of_two(max(problem.d, problem.dv, 16))
+    return power_of_two(max(problem.d, problem.dv, 16))
 
 
 def _most_rows(problem: Problem) -> int:
     return max(problem.queries, default=0) * problem.share
 
 
-def _fold(
-    graph: Graph, problem: Problem, kernel: Kernel, group: int, rows: int, page_loops: int, **constants: int
-) -> Fold:
+def _tiling(
+    device: Device, problem: Problem, kernel: Kernel, group: int, rows: int, page_loops: int, **constants: int
+) -> Tiling:
     tiles, live = problem.tiles(rows), min(rows, _most_rows(problem))
-    groups = graph.device.knob(GROUPS if "matrix" in kernel.needs and live <= _FEW_ROWS else SPLIT_GROUPS)
+    groups = device.knob(GROUPS if "matrix" in kernel.needs and live <= _FEW_ROWS else SPLIT_GROUPS)
     splits = max(1, groups // tiles)
     # A split should read several times the bytes of the partial sums that it writes.
     split_keys = max(PAGE, 4 * live)
@@ -125,25 +122,25 @@ def _fold(
         splits = max(splits, min(_BATCH_SPLITS, 2 * _BATCH_SPLITS * groups // tiles))
         split_keys = min(16 * PAGE, max(split_keys, 4 * tiles))
     constants["SOFTCAP"] = problem.softcap
-    return Fold(kernel, group, rows, page_loops, constants, splits, split_keys)
+    return Tiling(kernel, group, rows, page_loops, tuple(constants.items()), splits, split_keys)
 
 
 def _search_loops(problem: Problem, rows: int, group: int) -> int:
     """The iterations that `must_drop` may spend on a page of values that are not finite."""
-    return 0 if problem.mask_type is None else rows * -(-PAGE * _width(problem) // (8 * group))
+    return 0 if problem.mask_type is None else rows * ceil_div(PAGE * _width(problem), 8 * group)
 
 
-def _matrix_folds(graph: Graph, problem: Problem) -> Iterator[Fold]:
-    device, tile, width = graph.device, graph.caps.matrix_tile, _width(problem)
+def _matrix_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
+    tile, width = device.caps.matrix_tile, _width(problem)
     kernel = _MATRIX.get(problem.q_type)
     # Rounding keys or values to a float type other than their own would cost range or precision.
     stored = {problem.k_type, problem.v_type}
     exact = all(kind == problem.q_type or kind.itemsize == 1 for kind in stored - {dtypes.FLOAT16})
-    if kernel is None or not kernel.needs <= graph.caps.features or not exact or width > 256:
+    if kernel is None or not kernel.needs <= device.caps.features or not exact or width > 256:
         return
     if not (layout := matrix.layout(device)):
         return
-    lanes, few = graph.caps.subgroup_size, _most_rows(problem) <= _FEW_ROWS
+    lanes, few = device.caps.subgroup_size, _most_rows(problem) <= _FEW_ROWS
     subgroups = max(device.knob(FEW_SUBGROUPS if few else MATRIX_SUBGROUPS), width // 8 // lanes)
     # Masks and conversions need the registers that a second tile of rows would take.
     plain = problem.mask_type is None and stored == {problem.q_type}
@@ -156,53 +153,57 @@ def _matrix_folds(graph: Graph, problem: Problem) -> Iterator[Fold]:
         if group >= width // 8:
             products = PAGE // tile * row_tiles * (width // tile * (tile + 4) + 16 * tile)
             loops = products + _search_loops(problem, rows, group)
-            tiling = {"KEYS": keys, "ROW_TILES": row_tiles, "BUFFERS": device.knob(MATRIX_BUFFERS)}
-            tiling["STAGED"] = min(rows, max(row_tiles * tile, _STAGED_ELEMENTS // width))
-            yield _fold(graph, problem, kernel, group, rows, loops, LAYOUT=layout, **tiling)
+            sizes = {"KEYS": keys, "ROW_TILES": row_tiles, "BUFFERS": device.knob(MATRIX_BUFFERS)}
+            sizes["STAGED"] = min(rows, max(row_tiles * tile, _STAGED_ELEMENTS // width))
+            yield _tiling(device, problem, kernel, group, rows, loops, LAYOUT=layout, **sizes)
 
 
-def _tiled_folds(graph: Graph, problem: Problem) -> Iterator[Fold]:
-    device, width = graph.device, _width(problem)
-    group = graph.group_size(device.knob(TILED_GROUP))
-    lanes = min(device.knob(TILED_LANES), max(8, _power_of_two(problem.dv) // 4))
+def _tiled_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
+    width = _width(problem)
+    group = device.group_size(device.knob(TILED_GROUP))
+    lanes = min(device.knob(TILED_LANES), max(8, power_of_two(problem.dv) // 4))
     # An invocation keeps at most 64 sums.
     most = min(
         _FEW_ROWS if _most_rows(problem) <= _FEW_ROWS else device.knob(TILED_ROWS), 64 * group // width
     )
-    depths = (32, 16) if -(-problem.d // 16) % 2 == 0 else (16,)
+    depths = (32, 16) if ceil_div(problem.d, 16) % 2 == 0 else (16,)
     if group < width // 8:
         return
     for rows, depth in itertools.product(_halvings(max(most, group // lanes), group // lanes), depths):
         value_keys = min(PAGE, 128 * depth // width)
         loops = rows * PAGE * width * 3 // (2 * group) + 8 * width + _search_loops(problem, rows, group)
-        yield _fold(
-            graph, problem, _TILED, group, rows, loops, LANES=lanes, DEPTH=depth, VALUE_KEYS=value_keys
+        yield _tiling(
+            device, problem, _TILED, group, rows, loops, LANES=lanes, DEPTH=depth, VALUE_KEYS=value_keys
         )
 
 
-def _split_folds(graph: Graph, problem: Problem) -> Iterator[Fold]:
-    group, lanes, rows = graph.group_size(128), _width(problem) // 8, problem.share
+def _split_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
+    group, lanes, rows = device.group_size(128), _width(problem) // 8, problem.share
     if group < lanes:
         return
     streams = group // lanes
-    for keys in _halvings(min(PAGE, streams * graph.device.knob(SPLIT_KEYS)), streams):
+    for keys in _halvings(min(PAGE, streams * device.knob(SPLIT_KEYS)), streams):
         loops = PAGE // streams * (24 * rows + 16) + PAGE // keys * lanes
-        yield _fold(graph, problem, _SPLIT, group, rows, loops, KEYS=keys, LANES=lanes)
+        yield _tiling(device, problem, _SPLIT, group, rows, loops, KEYS=keys, LANES=lanes)
 
 
-def choose(graph: Graph, problem: Problem) -> Fold | None:
+def choose(device: Device, problem: Problem) -> Tiling | None:
     """The fastest kernel that the device can run on this problem, or None for the portable one."""
-    rows, knob = _most_rows(problem), graph.device.knob
+    rows, knob = _most_rows(problem), device.knob
     if not rows:
         return None
     is_decode = max(problem.queries) == 1 and problem.share <= _SPLIT_ROWS
-    families = [_matrix_folds] if knob(MATRIX_DECODE if is_decode else MATRIX_PREFILL) else []
+    families = [_matrix_tilings] if knob(MATRIX_DECODE if is_decode else MATRIX_PREFILL) else []
     if rows >= knob(TUNED_FROM):
-        families.append(_split_folds if is_decode else _tiled_folds)
+        families.append(_split_tilings if is_decode else _tiled_tilings)
     for family in families:
-        for fold in family(graph, problem):
-            if graph.fits(
-                fold.kernel, fold.group, ROWS=fold.rows, **shape_constants(problem), **fold.constants
+        for tiling in family(device, problem):
+            if device.fits(
+                tiling.kernel,
+                tiling.group,
+                ROWS=tiling.rows,
+                **shape_constants(problem),
+                **dict(tiling.constants),
             ):
-                return fold
+                return tiling
     return None

@@ -15,8 +15,8 @@ _BLOCK_PAGES = 16
 
 
 def _page(a: Any, page: int, padding: bool = False) -> dict[str, np.ndarray]:
-    layout = PageFormat(a.kv_heads, a.D, a.DV, _TYPES[a.K_TYPE], _TYPES[a.V_TYPE])
-    return layout.views(getattr(a, f"segment{page & 7}")[page & ~7 :].view(np.uint8), padding)
+    format = PageFormat(a.kv_heads, a.D, a.DV, _TYPES[a.K_TYPE], _TYPES[a.V_TYPE])
+    return format.views(getattr(a, f"segment{page & 7}")[page & ~7 :].view(np.uint8), padding)
 
 
 def _rows(flat: np.ndarray, first: int, count: int, *shape: int) -> np.ndarray:
@@ -24,21 +24,23 @@ def _rows(flat: np.ndarray, first: int, count: int, *shape: int) -> np.ndarray:
     return flat[first * size : (first + count) * size].reshape(count, *shape)
 
 
+def _runs(a: Any) -> list[list[int]]:
+    return [run for run in _rows(a.pages, 0, a.runs, 4).tolist() if run[1]]
+
+
 def kv_cache_update(a: Any) -> None:
-    if a.step < 0:
-        a.step = a.counter[1] = int(a.counter[0])
-    for token, count, page, slot in _rows(a.pages, 0, a.runs, 4).tolist():
-        views, first = _page(a, page, padding=True), slot + a.step * count
+    for token, count, page, slot in _runs(a):
+        views = _page(a, page, padding=True)
         for name, flat, width in (("k", a.k, a.D), ("v", a.v, a.DV)):
             for part, rows in encode(
                 name, _rows(flat, token, count, a.kv_heads, width), views[name].dtype
             ).items():
-                views[part][first : first + count] = 0
-                views[part][first : first + count, :, : rows.shape[-1]] = rows
+                views[part][slot : slot + count] = 0
+                views[part][slot : slot + count, :, : rows.shape[-1]] = rows
 
 
 def kv_cache_read(a: Any) -> None:
-    for token, count, page, slot in _rows(a.pages, 0, a.runs, 4).tolist():
+    for token, count, page, slot in _runs(a):
         views = _page(a, page)
         _rows(a.k, token, count, a.kv_heads, a.D)[:] = views["k"][slot : slot + count]
         _rows(a.v, token, count, a.kv_heads, a.DV)[:] = views["v"][slot : slot + count]
@@ -60,10 +62,9 @@ def _keys_and_values(a: Any, page_list: int, first: int, end: int) -> list[np.nd
     return [x.astype(np.float64).swapaxes(0, 1) for x in joined]
 
 
-def _fold_tile(a: Any, tile: list[int]) -> None:
+def _attend_tile(a: Any, tile: list[int]) -> None:
     sequence, first_row, count, queries, added, token, mask_start, _ = tile
     past, first_key, end_key, page_list = a.pages[4 * sequence : 4 * sequence + 4].tolist()
-    past += a.step * added
     query, member = np.divmod(np.arange(first_row, first_row + count), a.share)
     heads = np.arange(a.kv_heads)[:, None] * a.share + member
     rows = (token + query) * a.kv_heads * a.share + heads
@@ -118,19 +119,17 @@ def _fold_tile(a: Any, tile: list[int]) -> None:
 def kblock_softmax(a: Any) -> None:
     if a.splits > 1:
         raise NotImplementedError("how keys are dealt to splits is each kernel's own choice")
-    if a.step < 0:
-        a.step = int(a.counter[1])
-        a.counter[0] = a.step + 1
     for tile in _rows(a.tiles, 0, a.groups // a.kv_heads, 8).tolist():
-        _fold_tile(a, tile)
+        if tile[2]:
+            _attend_tile(a, tile)
 
 
 def attention_combine(a: Any) -> None:
-    stats = padded(a.DV)
-    partial = _rows(a.partial, 0, a.rows, a.splits, stats + 4).astype(np.float64)
+    stats, rows = padded(a.DV), int(a.tiles[7]) * a.kv_heads * a.share
+    partial = _rows(a.partial, 0, rows, a.splits, stats + 4).astype(np.float64)
     top = partial[..., stats].max(axis=1)
     merged = np.einsum("rs,rsi->ri", np.exp(partial[..., stats] - top[:, None]), partial)
-    _store_result(a, np.arange(a.rows), top, merged[:, stats + 1], merged[:, : a.DV])
+    _store_result(a, np.arange(rows), top, merged[:, stats + 1], merged[:, : a.DV])
 
 
 def softmax_rows(a: Any) -> None:

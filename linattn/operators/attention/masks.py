@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 from linattn import dtypes
 from linattn.errors import InputError
+from linattn.integers import round_up
 from linattn.operators.base import Spec
 from linattn.operators.copy import add_copy
-from linattn.runtime.graph import Graph, Ref
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Graph
+from linattn.runtime.tensor import Tensor
 
 
 class Mask(NamedTuple):
@@ -40,7 +43,14 @@ class Mask(NamedTuple):
             starts = tuple(token * (query_stride + 1) for token in offsets[:-1])
         else:
             starts = tuple(row * heads * queries * columns * (batch > 1) for row in range(leading[0]))
-        return cls(spec, heads, queries * columns * (heads > 1), query_stride, starts, columns == keys)
+        return cls(
+            spec._replace(view=None),
+            heads,
+            queries * columns * (heads > 1),
+            query_stride,
+            starts,
+            columns == keys,
+        )
 
     def check(self, total: int, added: int) -> None:
         """Holds the columns to the `total` keys that the longest sequence will have."""
@@ -48,22 +58,30 @@ class Mask(NamedTuple):
             expected = f"Tk={added}" if total == added else f"N={total}, for every key, or Tk={added}"
             raise InputError(f"mask has {self.spec.shape[-1]} columns; expected {expected}")
 
-    def most_queries(self, graph: Graph) -> int | None:
+    def most_queries(self, device: Device) -> int | None:
         """None if the mask fits one binding, else how many queries of one sequence do."""
-        capacity = graph.capacity(self.spec.dtype)
+        capacity = device.capacity(self.spec.dtype)
         if self.spec.size <= capacity:
             return None
         return max(1, (capacity // self.heads - 16) // self.spec.shape[-1] - 1)
 
-    def bind(self, graph: Graph, sequence: int, first: int, end: int) -> tuple[Ref, int, int]:
-        """A binding with these queries' rows, the mask's element that it starts at, and its head stride."""
-        whole = graph.external("mask", self.spec.dtype, self.spec.size)
-        if self.most_queries(graph) is None:
-            return whole, 0, self.head_stride
+    def first_element(self, queries: tuple[int, ...] | None) -> int:
+        """The element at which the result of `bind` starts."""
+        if queries is None:
+            return 0
+        start = self.starts[queries[0]] + queries[1] * self.query_stride
+        return start if self.heads == 1 else start - start % (4 // self.spec.dtype.itemsize)
+
+    def bind(self, graph: Graph, mask: Tensor, queries: tuple[int, ...] | None) -> tuple[Tensor, int]:
+        """A binding with all rows, or those of (sequence, first query, end query), and its head stride."""
+        whole = mask.reshape(-1)
+        if queries is None:
+            return whole, self.head_stride
+        sequence, first, end = queries
         start = self.starts[sequence] + first * self.query_stride
         span = (end - first - 1) * self.query_stride + self.spec.shape[-1]
         if self.heads == 1:
-            return whole[start : start + span], start, 0
+            return whole[start : start + span], 0
         # The heads' rows are gathered by whole words, so each keeps its place within a word.
         run = dtypes.INT32.itemsize // whole.dtype.itemsize
         stride = span + 2 * run + (self.head_stride - span) % run
@@ -71,9 +89,7 @@ class Mask(NamedTuple):
         for head in range(self.heads):
             source = start + head * self.head_stride
             skipped = source % run
-            size = -(-min(skipped + span, whole.size - source + skipped) // run) * run
+            size = round_up(min(skipped + span, whole.size - source + skipped), run)
             target = start % run + head * stride - skipped
-            add_copy(
-                graph, gathered[target : target + size], Ref("mask", whole.dtype, size, source - skipped)
-            )
-        return gathered, start - start % run, stride
+            add_copy(graph, gathered[target : target + size], whole.window(source - skipped, size))
+        return gathered, stride

@@ -6,15 +6,16 @@ import itertools
 from collections.abc import Callable
 
 from linattn import dtypes
-from linattn.api.kv_cache import KVCache
 from linattn.errors import InputError
 from linattn.memory.page_format import MAX_WIDTH, PageFormat
 from linattn.operators.attention import reference
-from linattn.operators.attention.attend import Query
-from linattn.operators.attention.calls import CachedCall, UncachedCall
-from linattn.operators.attention.fold import Problem
+from linattn.operators.attention.calls import CachedCall, uncached
+from linattn.operators.attention.launches import Scoring
 from linattn.operators.attention.masks import Mask
-from linattn.operators.base import CU_SEQLENS, Call, Input, Op, Param, Request, Spec
+from linattn.operators.attention.passes import Query
+from linattn.operators.attention.tiling import Problem
+from linattn.operators.base import CU_SEQLENS, Input, Op, Param, Request, Spec
+from linattn.operators.call import Call
 
 KEYS = {"k": Input("B,Tk,Hkv,D", "keys"), "v": Input("B,Tk,Hkv,Dv", "values")}
 INPUTS = {
@@ -66,21 +67,21 @@ def check_queries(
     offsets = request.offsets(batch, queries)
     mask = Mask.of(specs["mask"], (batch, heads, queries), keys, offsets) if "mask" in specs else None
 
-    def query(layout: PageFormat) -> Query:
+    def query(format: PageFormat) -> Query:
         q_int8 = params.get("q_format") == "int8"
-        if q_int8 and layout.k_type != dtypes.INT8:
+        if q_int8 and format.k_type != dtypes.INT8:
             raise InputError(
-                f"q_format is 'int8' and the keys are {layout.k_type}; expected a KVCache(k_format='int8')"
+                f"q_format is 'int8' and the keys are {format.k_type}; expected a KVCache(k_format='int8')"
             )
         problem = Problem(
             queries=tuple(end - start for start, end in itertools.pairwise(offsets)),
-            kv_heads=layout.heads,
-            share=heads // layout.heads,
-            d=layout.d,
-            dv=layout.dv,
+            kv_heads=format.heads,
+            share=heads // format.heads,
+            d=format.d,
+            dv=format.dv,
             q_type=specs["q"].dtype,
-            k_type=layout.k_type,
-            v_type=layout.v_type,
+            k_type=format.k_type,
+            v_type=format.v_type,
             mask_type=mask.spec.dtype if mask else None,
             causal=params["causal"] or params["window"] is not None,
             window=params["window"],
@@ -88,17 +89,18 @@ def check_queries(
             q_int8=q_int8,
         )
         added = tuple(end - start for start, end in itertools.pairwise(key_offsets))
-        scale = layout.d**-0.5 if params["scale"] is None else params["scale"]
-        return Query(problem, added, mask, specs.get("sinks"), scale, params["softcap"] or 0.0, mode, resume)
+        scale = format.d**-0.5 if params["scale"] is None else params["scale"]
+        return Query(problem, added, Scoring(mask, scale, params["softcap"] or 0.0, mode), resume)
 
     return key_offsets, query
 
 
-def _plan(request: Request) -> Call:
+def _attention(request: Request) -> Call:
     offsets, query = check_queries(request, request.params["mode"])
     outputs = {"out": Spec(request.shape("B,Tq,Hq,Dv"), request.specs["q"].dtype)}
-    kind = CachedCall if request.stateful else UncachedCall
-    return kind(request.device, outputs, request.specs, offsets, query)
+    if request.settings is not None:
+        return CachedCall(request, outputs, offsets, query)
+    return Call(request, outputs, uncached(request, offsets, query))
 
 
 Op(
@@ -117,7 +119,7 @@ Op(
             ("auto", "staged"), "auto", "'staged' runs kv_cache_update, then kblock_softmax by blocks"
         ),
     },
-    plan=_plan,
+    check=_attention,
     reference=reference.attention,
-    state=KVCache,
+    state="KVCache",
 )

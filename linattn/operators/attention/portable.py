@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from linattn.memory.page_format import PAGE, padded
 from linattn.operators.attention import host
-from linattn.operators.attention.fold import Fold, Problem, fold_kernel
-from linattn.runtime.graph import Graph
+from linattn.operators.attention.tiling import Problem, Tiling, attention_kernel
+from linattn.runtime.device import Device
 from linattn.runtime.kernel import Kernel
 
-KBLOCK_SOFTMAX = fold_kernel(
+KBLOCK_SOFTMAX = attention_kernel(
     "kblock_softmax",
     shared={
         "queries": ("float4", "(D + 15) // 16 * 16"),
@@ -19,7 +19,7 @@ KBLOCK_SOFTMAX = fold_kernel(
 )
 ATTENTION_COMBINE = Kernel(
     "attention_combine",
-    reads="partial sinks",
+    reads="partial sinks tiles",
     writes="result",
     ints="rows kv_heads share splits",
     constants="DV LANES",
@@ -32,10 +32,10 @@ _GPU_GROUPS = 1024  # that keep a large GPU busy
 _MAX_SPLITS = 64
 
 
-def choose(graph: Graph, problem: Problem, split: bool) -> Fold:
-    rows = _HOST_ROWS if graph.caps.language == "host" else 4
+def choose(device: Device, problem: Problem, split: bool) -> Tiling:
+    rows = _HOST_ROWS if device.caps.language == "host" else 4
     scoring = padded(problem.d) // (1 if problem.q_int8 else 4)
     splits = 1
-    if split and graph.device.kind == "gpu":
+    if split and device.kind == "gpu":
         splits = max(1, min(_MAX_SPLITS, _GPU_GROUPS // max(1, problem.tiles(rows))))
-    return Fold(KBLOCK_SOFTMAX, PAGE, rows, scoring + 3 * PAGE + 16, splits=splits)
+    return Tiling(KBLOCK_SOFTMAX, PAGE, rows, scoring + 3 * PAGE + 16, splits=splits)

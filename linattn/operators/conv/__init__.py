@@ -1,1 +1,1 @@
-"""Causal depthwise convolutions: `short_conv`, and the stages that `linear_attention` begins with."""
+"""Causal depthwise convolutions: their kernels, and the stages that `linear_attention` begins with."""

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from linattn.operators.conv import reference
-from linattn.operators.journal import host_slots
+from linattn.operators.host import host_journal, host_row, host_tokens, read_spans
 from linattn.operators.reference import exact
-from linattn.operators.slabs import Span, host_row, host_tokens, read_spans
+from linattn.operators.slabs import Span
 
 
 def _inputs(a: Any, span: Span) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -18,16 +18,14 @@ def _inputs(a: Any, span: Span) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     first, length = a.lead + span.first - back, back + span.length
     if a.CHANNELS_FIRST and length:
         batch, start = divmod(first, a.tokens)
-        x = host_row(a.x, span._replace(row=batch), width, a.tokens)[:, :, start : start + length].swapaxes(
-            1, 2
-        )
+        x = host_row(a.x, batch, width, a.tokens)[:, :, start : start + length].swapaxes(1, 2)
     else:
         x = host_tokens(a.x, span._replace(first=first, length=length), width)
     x = gate = exact(x)
     if a.GATED:
         b, gate, x = np.split(x, 3, axis=2)
         x = b * x
-    state = host_row(a.conv_state, span, a.channels, a.W - 1)
+    state = host_row(a.conv_state, span.past_row, a.channels, a.W - 1)
     past = reference.conv_state_update(x[:, :back], state, a.W)["conv_state"]
     return x[:, back:], past, gate[:, back:]
 
@@ -53,16 +51,7 @@ def conv_state_update(a: Any) -> None:
         x, past, _ = _inputs(a, span)
         if not span.after:
             state = reference.conv_state_update(x, past, a.W)["conv_state"]
-            host_row(a.next_state, span, a.channels, a.W - 1)[:] = state
+            host_row(a.next_state, span.next_row, a.channels, a.W - 1)[:] = state
         if a.journal is not None:
-            ring, slots = host_slots(a, span)
-            ring[slots[-a.slots :], -a.channels :] = x[0, -a.slots :]
-
-
-def conv_state_recall(a: Any) -> None:
-    for row in range(a.items // a.channels // a.past):
-        span = Span(0, a.past, row, -a.past, 0, 0)
-        ring, slots = host_slots(a, span)
-        a.next_cursor[row] = a.cursor[row]
-        known = np.arange(a.past, 0, -1) <= a.known[row]
-        host_row(a.next_state, span, a.channels, a.past)[:] = np.where(known, ring[slots, -a.channels :].T, 0)
+            journal, entries = host_journal(a, span)
+            journal[entries, -a.channels :] = x[0]

@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from linattn.operators import journal as journals
+from linattn import dtypes
+from linattn.integers import ceil_div, round_up
 from linattn.operators.conv import host
-from linattn.operators.journal import Journal
-from linattn.operators.slabs import Cost, Sequences, Slab, span_table
-from linattn.runtime.graph import Graph, Ref
+from linattn.operators.journal import JOURNAL_INTS, Journal, journal_arguments
+from linattn.operators.slabs import Cost, Method, Part, Slab, chunks
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
+from linattn.runtime.tensor import Tensor
 
-# What include/conv_input.h needs of a kernel.
+# What conv_input.h needs of a kernel.
 INPUT_BUFFERS = "x conv_state"
 INPUT_INTS = "channels lead tokens"
 INPUT_CONSTANTS = "W GATED CHANNELS_FIRST ALIGNED"
@@ -30,53 +33,55 @@ CONV_SILU, SHORT_CONV = (
 )
 CONV_STATE_UPDATE = Kernel(
     "conv_state_update",
-    reads=f"{INPUT_BUFFERS} spans cursor",
+    reads=f"{INPUT_BUFFERS} spans",
     writes="next_state journal",
-    ints=f"items {INPUT_INTS} slots journal_stride",
+    ints=f"items {INPUT_INTS} {JOURNAL_INTS}",
     constants=INPUT_CONSTANTS,
     host=host.conv_state_update,
-)
-CONV_STATE_RECALL = Kernel(
-    "conv_state_recall",
-    reads="journal cursor known",
-    writes="next_state next_cursor",
-    ints="items channels past slots journal_stride",
-    host=host.conv_state_recall,
 )
 
 
 @dataclass(frozen=True)
 class Conv:
-    """A convolution's operands. The default, with no weight, passes `x` through."""
+    """A convolution's sizes and, once there is a graph, its operands. With no weight it passes `x` on."""
 
-    x: Ref | None
     channels: int
     width: int = 1
-    weight: Ref | None = None
-    bias: Ref | None = None
-    state: Ref | None = None
-    next_state: Ref | None = None
     gated: bool = False
     row_tokens: int = 0  # T, where x is [B, channels, T]
+    sides: int = 1  # rows of the state for each slot
+    x: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    state: Tensor | None = None
+    next_state: Tensor | None = None
+    result: Tensor | None = None
+    journal: Journal | None = None
 
     @property
     def stride(self) -> int:
         return self.channels * (3 if self.gated else 1)
 
-    def cost(self, journal: Journal | None = None) -> Cost:
-        row = max(self.channels * self.width, self.stride * self.row_tokens, journals.row_elements(journal))
-        return Cost(self.stride, row, self.channels * (2 * self.width + 20), max_tokens=2**16)
+    @property
+    def state_elements(self) -> int:
+        return self.sides * self.channels * (self.width - 1)
+
+    def cost(self, device: Device) -> Cost:
+        cost = Cost(self.stride, self.channels * (2 * self.width + 20), max_tokens=2**16)
+        if not self.row_tokens:
+            return cost
+        # With the channels first, a binding has to hold the whole of each row of the batch.
+        rows = max(1, device.capacity(dtypes.FLOAT32) // (self.stride * self.row_tokens))
+        return cost._replace(max_spans=rows, exact=True)
 
     def input_arguments(self, slab: Slab, aligned: bool = True) -> dict[str, Any]:
-        """What include/conv_input.h needs of a launch."""
+        """What conv_input.h needs of a launch."""
         start, end = max(0, slab.start - self.width + 1), slab.start + slab.size
         if self.row_tokens:
-            start, end = slab.start - slab.start % self.row_tokens, end - end % -self.row_tokens
-            if slab.spans[0].before:  # an empty last span of a row starts where the next row does
-                start = min(start, (slab.start - 1) // self.row_tokens * self.row_tokens)
+            start, end = slab.start - slab.start % self.row_tokens, round_up(end, self.row_tokens)
         return {
-            "x": self.x and self.x[start * self.stride : end * self.stride],
-            "conv_state": slab.rows(self.state, self.channels * (self.width - 1)),
+            "x": self.x and self.x.window(start * self.stride, (end - start) * self.stride),
+            "conv_state": slab.rows(self.state, self.state_elements),
             "channels": self.channels,
             "lead": slab.start - start,
             "tokens": self.row_tokens or 1,
@@ -89,62 +94,55 @@ class Conv:
     def arguments(self, slab: Slab, aligned: bool = True) -> dict[str, Any]:
         return self.input_arguments(slab, aligned) | {"conv_weight": self.weight, "conv_bias": self.bias}
 
-    def next_rows(self, slab: Slab) -> Ref | None:
-        return slab.rows(self.next_state, self.channels * (self.width - 1))
+    def next_rows(self, slab: Slab) -> Tensor | None:
+        return slab.rows(self.next_state, self.state_elements)
 
 
-def add_slab_conv(graph: Graph, conv: Conv, slab: Slab, result: Ref) -> None:
-    """Convolves one slab: `short_conv` if it is gated, else `conv_silu`."""
-    run = 2**16 if graph.caps.language == "host" else 8
-    runs = slab.chunks(run)
+def run_tokens(device: Device) -> int:
+    """The tokens that one invocation convolves."""
+    return 2**16 if device.caps.language == "host" else 8
+
+
+def add_slab_conv(graph: Graph, conv: Conv, slab: Slab, runs: int, result: Tensor) -> None:
+    """Convolves the slab's list number `runs`: `short_conv` if it is gated, else `conv_silu`."""
     graph.launch_items(
         SHORT_CONV if conv.gated else CONV_SILU,
-        len(runs) * -(-conv.channels // 4),
-        slab.size * conv.cost().work,
-        spans=span_table(graph, runs),
+        slab.sizes[runs] * ceil_div(conv.channels, 4),
+        slab.work / slab.method.cost.work * conv.cost(graph.device).work,
+        spans=slab.spans(runs),
         result=result,
-        RUN=run,
+        RUN=run_tokens(graph.device),
         **conv.arguments(slab),
     )
 
 
-def add_conv(graph: Graph, conv: Conv, sequences: Sequences, result: Ref) -> None:
-    for slab in sequences.slabs(graph, conv.cost()):
-        add_slab_conv(graph, conv, slab, slab.tokens(result, conv.channels))
+def convolving(device: Device, conv: Conv) -> Method:
+    def add(graph: Graph, conv: Conv, slab: Slab) -> None:
+        add_slab_conv(graph, conv, slab, 0, slab.tokens(conv.result, conv.channels))
+
+    run = run_tokens(device)
+    return Method(conv.cost(device), add, lambda spans: [chunks(spans, run)])
 
 
-def add_conv_state_update(
-    graph: Graph, conv: Conv, sequences: Sequences, journal: Journal | None = None
-) -> None:
-    if conv.width == 1:
-        return
-    # Only a sequence's last tokens matter.
-    kept = journal.slots if journal else 0
-    tails = Sequences(
-        sequences.offsets, tuple((max(start, end - kept), end) for start, end in sequences.parts)
+def _add_state_update(graph: Graph, conv: Conv, slab: Slab) -> None:
+    graph.launch_items(
+        CONV_STATE_UPDATE,
+        slab.sizes[0] * conv.channels,
+        spans=slab.spans(),
+        next_state=conv.next_rows(slab),
+        **conv.input_arguments(slab, aligned=False),
+        **journal_arguments(conv.journal, slab),
     )
-    for slab in tails.slabs(graph, conv.cost(journal)._replace(loops=1)):
-        graph.launch_items(
-            CONV_STATE_UPDATE,
-            len(slab.spans) * conv.channels,
-            spans=span_table(graph, slab.spans),
-            next_state=conv.next_rows(slab),
-            **conv.input_arguments(slab, aligned=False),
-            **journals.arguments(journal, slab),
-        )
 
 
-def add_conv_state_recall(graph: Graph, conv: Conv, journal: Journal, lengths: tuple[int, ...]) -> None:
-    """Rebuilds the convolution state of sequences that have `lengths` tokens, and copies the cursor."""
-    known = graph.table([min(length, conv.width) for length in lengths])
-    for slab in Sequences(tuple(range(len(lengths) + 1))).slabs(graph, conv.cost(journal)):
-        graph.launch_items(
-            CONV_STATE_RECALL,
-            len(slab.spans) * conv.channels * (conv.width - 1),
-            known=slab.rows(known, 1),
-            next_cursor=slab.rows(journal.next_cursor, 1),
-            next_state=conv.next_rows(slab),
-            channels=conv.channels,
-            past=conv.width - 1,
-            **journals.arguments(journal, slab),
-        )
+def state_updating(device: Device, conv: Conv) -> Method:
+    """Writes the next convolution state, and the inputs to the journal if there is one. It takes `tails`."""
+    return Method(conv.cost(device)._replace(loops=1, work=1), _add_state_update)
+
+
+def tails(parts: list[Part], ring: int = 0) -> list[Part]:
+    """The last tokens of whole sequences: as many as a journal keeps, or one."""
+    starts = [max(part.start, part.end - max(1, ring)) for part in parts]
+    return [
+        Part(part.sequence, at, part.end, at - part.start) for part, at in zip(parts, starts, strict=True)
+    ]

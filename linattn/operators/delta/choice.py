@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from linattn.operators.delta import chunked, cpu, recurrent, staged
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from linattn.operators.delta import chunked, cpu, staged, tokens
 from linattn.operators.delta.rule import Rule
-from linattn.operators.slabs import Sequences
-from linattn.runtime.graph import Graph
+from linattn.operators.slabs import Method, Part
+from linattn.runtime.device import Device
 from linattn.runtime.tuning import Knob
 
 MODES = ("auto", "recurrent", "chunked", "staged")
@@ -24,36 +27,53 @@ CHUNKS_FROM = _crossover("chunks_from", _NEVER, "f32")
 MATRIX_FROM = _crossover("matrix_from", 32, "f16", needs="matrix")
 
 
-def fuses_step(graph: Graph, sequences: Sequences, mode: str) -> bool:
-    """Whether one launch does all of a call, down to the convolution state and the journal's cursor."""
-    return sequences.is_step and mode in ("auto", "recurrent") and graph.caps.language != "host"
+class Methods:
+    """The ways to compute one rule on one device. Each is made once, so that buckets can name it."""
+
+    def __init__(self, device: Device, rule: Rule, mode: str) -> None:
+        self._device, self._rule, self._mode = device, rule, mode
+        self._made: dict[Hashable, Method | None] = {}
+
+    def _get(self, make: Callable[..., Method | None], *options: Hashable) -> Any:
+        if (make, options) not in self._made:
+            self._made[make, options] = make(self._device, self._rule, *options)
+        return self._made[make, options]
+
+    def for_steps(self, side: int = -1) -> Method | None:
+        """For sequences of one token, if the mode and the device have a kernel for them."""
+        if self._mode not in ("auto", "recurrent") or self._device.caps.language == "host":
+            return None
+        if "cpu" in self._device.caps.features:
+            return self._get(cpu.on_cpu, cpu.TOKENS)
+        return self._get(tokens.stepping, side)
+
+    def for_parts(self, parts: Sequence[Part], journals: bool) -> Method:
+        device, mode = self._device, self._mode
+        counts = [part.end - part.start for part in parts]
+        longest, on_host = max(counts), device.caps.language == "host"
+        # Chunks need one gate for a whole head, and do not keep a journal.
+        may_chunk = mode != "recurrent" and self._rule.gates == 1 and not journals
+
+        def chunks_pay(crossover: Knob) -> bool:
+            return may_chunk and (mode == "chunked" or longest >= device.knob(crossover))
+
+        if not journals and (mode == "staged" or (on_host and mode == "chunked")):
+            return self._get(staged.staging)
+        if "cpu" in device.caps.features:
+            return self._get(cpu.on_cpu, cpu.CHUNKS if chunks_pay(CPU_FROM) else cpu.TOKENS)
+        if "matrix" in device.caps.features and chunks_pay(MATRIX_FROM):
+            spread = chunked.spreads(device, self._rule, sum(counts) / max(1, longest))
+            if method := self._get(_matrix_chunks, spread):
+                return method
+        if chunks_pay(CHUNKS_FROM) and not on_host:
+            return self._get(_portable_chunks)
+        return self._get(tokens.recurring, journals)
 
 
-def moves_conv_state(graph: Graph, sequences: Sequences, mode: str) -> bool:
-    """Whether `add_rule` also writes the next convolution state."""
-    if mode == "staged" or graph.caps.language == "host":
-        return False
-    # On a GPU it comes from a sequence's last chunk, so an empty sequence needs a launch of its own.
-    return "cpu" in graph.caps.features or all(start < end for start, end in sequences.parts)
+def _matrix_chunks(device: Device, rule: Rule, spread: bool) -> Method | None:
+    variant = chunked.on_matrix_units(device, rule, spread)
+    return variant and chunked.chunking(device, rule, variant)
 
 
-def add_rule(graph: Graph, rule: Rule, sequences: Sequences, mode: str) -> None:
-    # Chunks need one gate for a whole head, and do not keep a journal.
-    may_chunk = mode != "recurrent" and rule.gates == 1 and rule.journal is None
-
-    def chunks_pay(crossover: Knob) -> bool:
-        return may_chunk and (mode == "chunked" or sequences.longest >= graph.device.knob(crossover))
-
-    on_host = graph.caps.language == "host"
-    if rule.journal is None and (mode == "staged" or (on_host and mode == "chunked")):
-        staged.add_staged(graph, rule, sequences)
-    elif "cpu" in graph.caps.features:
-        cpu.add_cpu(graph, rule, sequences, cpu.CHUNKS if chunks_pay(CPU_FROM) else cpu.TOKENS)
-    elif fuses_step(graph, sequences, mode):
-        recurrent.add_step(graph, rule, sequences)
-    elif chunks_pay(MATRIX_FROM) and (variant := chunked.on_matrix_units(graph, rule, sequences)):
-        chunked.add_chunked(graph, rule, sequences, variant)
-    elif chunks_pay(CHUNKS_FROM) and rule.result is not None and not on_host:
-        chunked.add_chunked(graph, rule, sequences, chunked.portable(graph, rule))
-    else:
-        recurrent.add_recurrent(graph, rule, sequences)
+def _portable_chunks(device: Device, rule: Rule) -> Method:
+    return chunked.chunking(device, rule, chunked.portable(device, rule))

@@ -10,10 +10,12 @@ import itertools
 from typing import Any, NamedTuple
 
 from linattn import dtypes
+from linattn.integers import ceil_div, power_of_two, round_up
 from linattn.operators import matrix
 from linattn.operators.delta import prepare
-from linattn.operators.delta.rule import Rule, power_of_two
-from linattn.operators.slabs import Sequences, span_table
+from linattn.operators.delta.rule import Rule
+from linattn.operators.slabs import Method, Slab, chunks
+from linattn.runtime.device import Device
 from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
 from linattn.runtime.tuning import Knob
@@ -63,7 +65,7 @@ SOLVE_MATRIX = _solver("delta_solve_matrix", "KP VP LAYOUT", **matrix.features()
 SCAN_MATRIX = _scanner(
     "delta_scan_matrix",
     "KP VP LAYOUT PARTS",
-    "span_count together last_chunk",
+    "together last_chunk",
     switches="PARTS",
     shared={
         "queries": ("uint4", "CHUNK * (KP // 8 + 1)"),
@@ -71,7 +73,7 @@ SCAN_MATRIX = _scanner(
         "matrices": ("uint4", "4 * CHUNK * (CHUNK // 8 + 1)"),
         "values": ("uint4", "CHUNK * (COLUMNS // 8 + 1)"),
         "token_weights": ("float4", "CHUNK + 1"),
-        "exchange": ("float4", "-(-CHUNK * TILE // (4 * SUBGROUP)) * GROUP // 2 * (PARTS - 1)"),
+        "exchange": ("float4", "ceil_div(CHUNK * TILE, 4 * SUBGROUP) * GROUP // 2 * (PARTS - 1)"),
         "staged": ("float4", "PARTS * CHUNK * (COLUMNS // 4 + 1)"),
         **matrix.OPERAND_TILES,
     },
@@ -102,95 +104,84 @@ class Variant(NamedTuple):
     constants: dict[str, int]
     multiple: int = 1  # to which heads are padded
 
-    def fits(self, graph: Graph, rule: Rule) -> bool:
+    def fits(self, device: Device, rule: Rule) -> bool:
         constants = rule.shape() | self.constants
         return (
-            graph.fits(self.solve, self.solve_group, **constants)
-            and graph.fits(self.scan, self.scan_group, **constants)
-            and prepare.fits(graph, rule, self.constants["CHUNK"], self.multiple)
+            device.fits(self.solve, self.solve_group, **constants)
+            and device.fits(self.scan, self.scan_group, **constants)
+            and prepare.fits(device, rule, self.constants["CHUNK"], self.multiple)
         )
 
 
-def portable(graph: Graph, rule: Rule) -> Variant:
+def portable(device: Device, rule: Rule) -> Variant:
     """The float32 kernels, with the largest tiles up to the tuned ones that fit."""
-    chunk, columns = graph.device.knob(CHUNK), min(graph.device.knob(COLUMNS), max(4, power_of_two(rule.V)))
+    chunk, columns = device.knob(CHUNK), min(device.knob(COLUMNS), max(4, power_of_two(rule.V)))
     while True:
-        group = graph.group_size(graph.device.knob(SOLVE_GROUP))
+        group = device.group_size(device.knob(SOLVE_GROUP))
         variant = Variant(SOLVE, group, SCAN, chunk * columns // 4, {"CHUNK": chunk, "COLUMNS": columns})
-        if variant.fits(graph, rule) or chunk == columns == 4:
+        if variant.fits(device, rule) or chunk == columns == 4:
             return variant
         chunk, columns = (chunk, columns // 2) if columns > chunk else (chunk // 2, columns)
 
 
-def on_matrix_units(graph: Graph, rule: Rule, sequences: Sequences) -> Variant | None:
+def spreads(device: Device, rule: Rule, busy: float) -> bool:
+    """Whether `busy` sequences leave so much of the device idle that subgroups should share columns."""
+    return busy * rule.heads * ceil_div(rule.V, 2 * device.caps.matrix_tile) <= device.knob(MATRIX_SPREAD)
+
+
+def on_matrix_units(device: Device, rule: Rule, spread: bool) -> Variant | None:
     """The matrix-unit kernels, if the device has such units and the activations have 16 bits."""
-    if (
-        rule.result is None
-        or rule.result.dtype == dtypes.FLOAT32
-        or not (layout := matrix.layout(graph.device))
-    ):
+    if rule.dtype == dtypes.FLOAT32 or not (layout := matrix.layout(device)):
         return None
-    knob, tile, lanes = graph.device.knob, graph.caps.matrix_tile, graph.caps.subgroup_size
+    knob, tile, lanes = device.knob, device.caps.matrix_tile, device.caps.subgroup_size
     multiple = 2 * tile  # two subgroups share the rows of S
-    if rule.K % multiple and (graph.caps.vendor, graph.caps.language) == ("nvidia", "spirv"):
+    if rule.K % multiple and (device.caps.vendor, device.caps.language) == ("nvidia", "spirv"):
         return None  # its driver 580 can take very long to compile a scan with padded keys
-    padded = {"KP": rule.K - rule.K % -multiple, "VP": rule.V - rule.V % -multiple, "LAYOUT": layout}
+    padded = {"KP": round_up(rule.K, multiple), "VP": round_up(rule.V, multiple), "LAYOUT": layout}
     solve_group = max(knob(MATRIX_SOLVE_GROUP), 2 * lanes)
-    busy = sum(end - start for start, end in sequences.parts) / max(1, sequences.longest)  # at one time
-    spreads = busy * rule.heads * -(-rule.V // (2 * tile)) <= knob(MATRIX_SPREAD)
     widest = max(2 * tile, min(4 * tile, power_of_two(rule.V)))
-    tilings = [(2, 2 * tile)] * spreads + [(1, widest), (1, widest // 2)]
+    tilings = [(2, 2 * tile)] * spread + [(1, widest), (1, widest // 2)]
     for chunk, (parts, columns) in itertools.product((min(knob(MATRIX_CHUNK), 2 * tile), 16), tilings):
         constants = padded | {"CHUNK": chunk, "COLUMNS": columns, "PARTS": parts}
         group = parts**2 * columns // tile * lanes
         variant = Variant(SOLVE_MATRIX, solve_group, SCAN_MATRIX, group, constants, multiple)
-        if variant.fits(graph, rule):
+        if variant.fits(device, rule):
             return variant
     return None
 
 
-def add_chunked(graph: Graph, rule: Rule, sequences: Sequences, variant: Variant) -> None:
+def chunking(device: Device, rule: Rule, variant: Variant) -> Method:
     chunk, columns = variant.constants["CHUNK"], variant.constants["COLUMNS"]
     halves = variant.multiple > 1
-    scratch = max(prepare.stride(rule, variant.multiple), 4 * chunk * rule.heads)
-    loops = 4 * (rule.K + 8 * chunk) // min(chunk, 4) if not halves else rule.K
 
     def declared(kernel: Kernel, given: dict[str, Any]) -> dict[str, Any]:
         return given | {name: value for name, value in variant.constants.items() if name in kernel.constants}
 
-    for slab in sequences.slabs(graph, rule.cost(scratch, loops), chunk):
-        prepared = prepare.add_prepare(graph, rule, slab, chunk, variant.multiple)
-        units = max(1, prepared.chunk_count) * rule.heads
+    def add(graph: Graph, rule: Rule, slab: Slab) -> None:
+        rows, factors = prepare.add_prepare(graph, rule, slab, chunk, variant.multiple)
+        span_count, chunk_count = slab.sizes
+        units = max(1, chunk_count) * rule.heads
         shared = rule.shape() | {
-            "prepared": prepared.rows,
-            "solved": graph.scratch(prepared.rows.dtype, units * (4 if halves else 2) * chunk * chunk),
+            "prepared": rows,
+            "solved": graph.scratch(rows.dtype, units * (4 if halves else 2) * chunk * chunk),
             "weights": graph.scratch(dtypes.FLOAT32, units * 4 * (chunk + 1)),
             "output_factors": graph.scratch(dtypes.FLOAT32, units * chunk),
         }
-        given = (
-            shared
-            | rule.gating(slab)
-            | {"factors": prepared.factors, "spans": prepared.chunks, "scale": rule.scale}
-        )
+        given = shared | rule.gating(slab) | {"factors": factors, "spans": slab.spans(1), "scale": rule.scale}
         work = 4.0 * units * chunk * chunk * (rule.K + chunk)
-        graph.launch(
-            variant.solve,
-            prepared.chunk_count * rule.key_heads,
-            variant.solve_group,
-            work,
-            **declared(variant.solve, given),
-        )
-        given = shared | rule.outputs(slab) | {"spans": span_table(graph, slab.spans)}
-        spans, span_groups, together = len(slab.spans), rule.heads * -(-rule.V // columns), 1
+        groups = chunk_count * rule.key_heads
+        graph.launch(variant.solve, groups, variant.solve_group, work, **declared(variant.solve, given))
+
+        given = shared | rule.outputs(slab) | {"spans": slab.spans()}
+        span_groups, together = rule.heads * ceil_div(rule.V, columns), 1
         if halves:
-            most = _CHUNKS_TOGETHER * spans // max(1, prepared.chunk_count)
-            together = max(1, min(most, spans * span_groups // _FEWEST_GROUPS))
-            given |= {
-                "span_count": spans,
-                "together": together,
-                "last_chunk": max(0, prepared.chunk_count - 1),
-            }
-        groups = -(-spans // together) * span_groups
-        graph.launch(
-            variant.scan, groups, variant.scan_group, rule.work(slab), **declared(variant.scan, given)
-        )
+            most = _CHUNKS_TOGETHER * span_count // max(1, chunk_count)
+            together = max(1, min(most, span_count * span_groups // _FEWEST_GROUPS))
+            given |= {"together": together, "last_chunk": max(0, chunk_count - 1)}
+        groups = ceil_div(span_count, together) * span_groups
+        graph.launch(variant.scan, groups, variant.scan_group, slab.work, **declared(variant.scan, given))
+
+    scratch = max(prepare.stride(rule, variant.multiple), 4 * chunk * rule.heads)
+    loops = rule.K if halves else 4 * (rule.K + 8 * chunk) // min(chunk, 4)
+    cost = rule.cost(device, scratch, loops=loops, chunk=chunk)
+    return Method(cost, add, lambda spans: [spans, chunks(spans, chunk)], moves_conv_state=True)

@@ -9,18 +9,18 @@ import numpy as np
 
 from linattn.operators.delta import reference as delta
 from linattn.operators.delta import stage_reference as chunks
-from linattn.operators.journal import host_slots
+from linattn.operators.host import host_journal, host_row, host_tokens, read_spans
 from linattn.operators.reference import exact
-from linattn.operators.slabs import Span, host_row, host_tokens, read_spans
+from linattn.operators.slabs import Span
 
 
 def _state(a: Any, span: Span, *shape: int) -> np.ndarray:
     source = a.initial if a.fresh and not span.before else a.state
-    return np.zeros((1, *shape)) if source is None else host_row(source, span, *shape)
+    return np.zeros((1, *shape)) if source is None else host_row(source, span.row, *shape)
 
 
 def l2_norm(a: Any) -> None:
-    span = Span(0, a.items // a.heads, 0, 0, 0, 0)
+    span = Span(0, a.items // a.heads, 0, 0)
     x = host_tokens(a.x, span, a.heads, a.width, stride=a.x_stride)
     host_tokens(a.result, span, a.heads, a.width)[:] = delta.l2_norm(x)["out"]
 
@@ -30,19 +30,35 @@ def delta_recurrent(a: Any) -> None:
         source = span._replace(first=span.chunk * a.padded_chunk) if a.padded_chunk else span
         q, k = (host_tokens(x, source, a.key_heads, a.K, stride=a.key_stride) for x in (a.q, a.k))
         v = host_tokens(a.v, source, a.heads, a.V, stride=a.value_stride)
-        g = host_tokens(a.g, span, a.heads, a.GATES, stride=a.gate_stride)
+        g = host_tokens(a.g, span, a.heads, a.GATES)
         start = _state(a, span, a.heads, a.K, a.V)
-        out, written, state = delta.recurrence(
-            k if q is None else q, k, v, g, host_tokens(a.beta, span, a.heads), start
-        )
-        host_row(a.state, span, a.heads, a.K, a.V)[:] = state
-        if a.result is not None:
-            host_tokens(a.result, span, a.heads, a.V)[:] = a.scale * out
+        out, written, state = delta.recurrence(q, k, v, g, host_tokens(a.beta, span, a.heads), start)
+        host_row(a.state, span.row, a.heads, a.K, a.V)[:] = state
+        host_tokens(a.result, span, a.heads, a.V)[:] = a.scale * out
         if a.journal is not None and span.length:
             parts = (k, written, np.zeros(v.shape[:3]) if g is None else g)
             rows = np.concatenate([exact(part).reshape(span.length, -1) for part in parts], axis=1)
-            ring, slots = host_slots(a, span)
-            ring[slots, : rows.shape[1]] = rows
+            journal, entries = host_journal(a, span)
+            journal[entries, : rows.shape[1]] = rows
+
+
+def delta_replay(a: Any) -> None:
+    ends = np.cumsum([a.key_heads * a.K, a.heads * a.V, a.heads * a.GATES])
+    for span in read_spans(a):
+        journal, entries = host_journal(a, span)
+        if a.heads:
+            parts = np.split(journal[entries], ends, axis=1)
+            shapes = (a.key_heads, a.K), (a.heads, a.V), (a.heads, a.GATES)
+            k, written, g = (
+                x.reshape(1, span.length, *shape) for x, shape in zip(parts, shapes, strict=False)
+            )
+            *_, state = delta.recurrence(k, k, written, g, None, _state(a, span, a.heads, a.K, a.V))
+            host_row(a.state, span.row, a.heads, a.K, a.V)[:] = state
+        if a.conv_state is not None and not span.after:
+            last = host_journal(a, span._replace(before=span.before + span.length - a.W + 1, length=a.W - 1))[
+                1
+            ]
+            host_row(a.conv_state, span.past_row, a.channels, a.W - 1)[:] = journal[last, -a.channels :].T
 
 
 class _Chunk:
@@ -114,4 +130,4 @@ def chunk_state_update(a: Any) -> None:
     for span in read_spans(a):
         c = _Chunk(a, span)
         state = chunks.chunk_state_update(c["k"], c.G, c.S, c["Vn"])["S"]
-        host_row(a.state, span, *state.shape[1:])[:] = state
+        host_row(a.state, span.row, *state.shape[1:])[:] = state

@@ -8,14 +8,20 @@ from typing import Any
 
 from linattn import dtypes
 from linattn.errors import InputError
-from linattn.operators.base import OUTPUT, Call, Input, Op, Param, Request, Spec, refs
-from linattn.operators.delta import reference as delta
-from linattn.operators.delta import stage_reference as chunks
-from linattn.operators.delta import staged
-from linattn.operators.delta.ops import MAX_HEAD, SCALE, TOKEN_INPUTS
-from linattn.operators.slabs import Cost
+from linattn.operators.base import Input, Op, Param, Request, Spec
+from linattn.operators.call import OUTPUT, Batch, Call, Exact, Tensors
+from linattn.operators.delta import reference, stage_reference, staged
+from linattn.operators.slabs import Cost, Method, Slab, add_slabs, chunks, whole_sequences
 from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
+
+MAX_HEAD = 256
+TOKEN_INPUTS = {
+    "q": Input("B,T,Hk,K", "queries"),
+    "k": Input("B,T,Hk,K", "keys"),
+    "v": Input("B,T,Hv,V", "values"),
+}
+SCALE = Param(float, None, "multiplies the output; K^-0.5 if None")
 
 _MAX_CHUNK = 128
 _ARRAYS = TOKEN_INPUTS | {
@@ -36,13 +42,15 @@ _PARAMS = {"chunk_size": Param(int, staged.CHUNK, f"C, up to {_MAX_CHUNK}"), "sc
 def _l2_norm(request: Request) -> Call:
     request.match("x")
     heads, width = request.within("H", "x", 1), request.within("K", "x", 1, MAX_HEAD)
-    graph, outputs, stride = Graph(request.device), {"out": request.specs["x"]}, heads * width
-    x, result = refs(request.specs)["x"], refs(outputs, OUTPUT)["out"]
-    for slab in request.sequences("x").slabs(graph, Cost(stride, 0, 4.0 * stride, max_tokens=2**16)):
-        staged.add_l2_norm(
-            graph, slab.tokens(x, stride), stride, slab.size, heads, width, slab.tokens(result, stride)
-        )
-    return Call(request.device, outputs, graph)
+    parts, stride = whole_sequences(request.sequences("x")), heads * width
+
+    def add(graph: Graph, tensors: Tensors, slab: Slab) -> None:
+        x, result = (slab.tokens(tensors[name], stride) for name in ("x", OUTPUT + "out"))
+        staged.add_l2_norm(graph, x, stride, slab.size, heads, width, result)
+
+    method = Method(Cost(stride, 4.0 * stride, max_tokens=2**16, exact=True), add, lambda spans: [])
+    launch = Exact(lambda graph, tensors: add_slabs(graph, method, parts, tensors))
+    return Call(request, {"out": request.specs["x"]._replace(view=None)}, Batch(launch))
 
 
 def _match(request: Request) -> None:
@@ -95,21 +103,23 @@ def _stage(kernel: Kernel, request: Request) -> Call:
         "scale": dims["K"] ** -0.5 if scale is None else scale,
     }
     widest, state = dims["Hv"] * max(dims["K"], dims["V"], dims["C"]), dims["Hv"] * dims["K"] * dims["V"]
-    graph = Graph(request.device)
-    for slab in request.sequences(first).slabs(
-        graph, Cost(widest, state, 4.0 * widest * MAX_HEAD), dims["C"]
-    ):
+    parts, chunk = whole_sequences(request.sequences(first)), dims["C"]
+    renamed = {"S": "initial", OUTPUT + "S": "state", OUTPUT + "out": "result"}
+
+    def add(graph: Graph, tensors: Tensors, slab: Slab) -> None:
         given = dict(scalars)
-        for arrays, prefix, state_name in ((specs, "", "initial"), (outputs, OUTPUT, "state")):
-            for name, ref in refs(arrays, prefix).items():
-                if name == "S":
-                    given[state_name] = slab.rows(ref, state)
-                else:
-                    given["result" if name == "out" else name] = slab.tokens(
-                        ref, math.prod(arrays[name].shape[2:])
-                    )
-        staged.add_stage(graph, kernel, slab.chunks(dims["C"], empty=True), given)
-    return Call(request.device, outputs, graph)
+        for name, tensor in tensors.items():
+            plain = name.removeprefix(OUTPUT)
+            part = (
+                slab.rows(tensor, state) if plain == "S" else slab.tokens(tensor, math.prod(tensor.shape[2:]))
+            )
+            given[renamed.get(name, plain)] = part
+        staged.add_stage(graph, kernel, slab, 0, given)
+
+    cost = Cost(widest, 4.0 * widest * MAX_HEAD, chunk=chunk, exact=True)
+    method = Method(cost, add, lambda spans: [chunks(spans, chunk, empty=True)])
+    launch = Exact(lambda graph, tensors: add_slabs(graph, method, parts, tensors, state))
+    return Call(request, outputs, Batch(launch))
 
 
 Op(
@@ -119,7 +129,7 @@ Op(
     {"out": "B,T,H,K"},
     {},
     _l2_norm,
-    delta.l2_norm,
+    reference.l2_norm,
 )
 
 for _kernel, _inputs, _outputs, _params, _about in (
@@ -150,5 +160,5 @@ for _kernel, _inputs, _outputs, _params, _about in (
         {name: _ARRAYS[name].shape for name in _outputs.split()},
         {name: _PARAMS[name] for name in _params.split()},
         functools.partial(_stage, _kernel),
-        getattr(chunks, _kernel.name),
+        getattr(stage_reference, _kernel.name),
     )

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from linattn import dtypes
-from linattn.operators.conv.launches import add_slab_conv
+from linattn.operators.conv.launches import add_slab_conv, run_tokens
 from linattn.operators.delta import host
 from linattn.operators.delta.rule import Rule
-from linattn.operators.slabs import Sequences, Slab, Span, span_table
-from linattn.runtime.graph import Graph, Ref
+from linattn.operators.slabs import Method, Slab, Span, chunks
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
+from linattn.runtime.tensor import Tensor
 
 CHUNK = 64
 _SLAB_TOKENS = 512  # the stages keep about 100 KB for each token of a large layer
@@ -42,15 +44,17 @@ OUTPUT = _stage(host.chunk_output, "q G P Vn initial state", "result")
 STATE_UPDATE = _stage(host.chunk_state_update, "k G G_low Vn initial", updates="state")
 
 
-def add_l2_norm(graph: Graph, x: Ref, stride: int, tokens: int, heads: int, width: int, result: Ref) -> None:
+def add_l2_norm(
+    graph: Graph, x: Tensor, stride: int, tokens: int, heads: int, width: int, result: Tensor
+) -> None:
     work = 4.0 * tokens * heads * width
     graph.launch_items(
         L2_NORM, tokens * heads, work, x=x, result=result, heads=heads, width=width, x_stride=stride
     )
 
 
-def add_stage(graph: Graph, kernel: Kernel, spans: Sequence[Span], given: Mapping[str, Any]) -> None:
-    """Launches a chunk stage on some chunks, with those of `given` that it declares."""
+def add_stage(graph: Graph, kernel: Kernel, slab: Slab, listed: int, given: Mapping[str, Any]) -> None:
+    """Launches a chunk stage on one of the slab's lists of chunks, with those of `given` that it declares."""
     chunk, K, V = given["chunk"], given["key_width"], given["value_width"]
     # For each head of each chunk: the invocations, and the terms that each one sums.
     items, terms = {
@@ -62,9 +66,9 @@ def add_stage(graph: Graph, kernel: Kernel, spans: Sequence[Span], given: Mappin
         OUTPUT: (chunk * V, K + chunk),
         STATE_UPDATE: (K * V, chunk),
     }[kernel]
-    units = len(spans) * given["heads"]
+    units = slab.sizes[listed] * given["heads"]
     arguments = {name: value for name, value in given.items() if name in kernel.arguments}
-    arguments["spans"] = span_table(graph, spans)
+    arguments["spans"] = slab.spans(listed)
     if kernel is NEUMANN:
         arguments |= {"q": given["k"], "items": units * items}
         graph.launch(kernel, units, items, 2.0 * units * items * terms, **arguments)
@@ -72,14 +76,14 @@ def add_stage(graph: Graph, kernel: Kernel, spans: Sequence[Span], given: Mappin
         graph.launch_items(kernel, units * items, 2.0 * units * items * terms, **arguments)
 
 
-def add_front(graph: Graph, rule: Rule, slab: Slab) -> dict[str, Any]:
-    """Convolves and normalises a slab stage by stage. Returns q, k and v with their strides."""
+def add_front(graph: Graph, rule: Rule, slab: Slab, runs: int) -> dict[str, Any]:
+    """Convolves the slab's list number `runs` and normalises it. Returns q, k and v with their strides."""
     keys = rule.key_heads * rule.K
     parts: dict[str, Any] = {"q": slab.tokens(rule.front.x, keys)} | rule.keys_and_values(slab) | rule.strides
     if rule.convolves:
         channels = rule.front.channels
         mixed = graph.scratch(dtypes.FLOAT32, slab.size * channels)
-        add_slab_conv(graph, rule.front, slab, mixed)
+        add_slab_conv(graph, rule.front, slab, runs, mixed)
         parts |= {"q": mixed, "k": mixed[keys:], "v": mixed[2 * keys :]}
         parts |= {"key_stride": channels, "value_stride": channels}
     if rule.norm:
@@ -91,7 +95,7 @@ def add_front(graph: Graph, rule: Rule, slab: Slab) -> dict[str, Any]:
     return parts
 
 
-def add_staged(graph: Graph, rule: Rule, sequences: Sequences) -> None:
+def staging(device: Device, rule: Rule) -> Method:
     widths = {
         "G": rule.gates,
         "G_low": rule.gates,
@@ -101,23 +105,26 @@ def add_staged(graph: Graph, rule: Rule, sequences: Sequences) -> None:
         "Wk": rule.K,
         "Vn": rule.V,
     }
-    cost = rule.cost(rule.heads * max(widths.values()), max_tokens=_SLAB_TOKENS)
-    for slab in sequences.slabs(graph, cost, CHUNK):
-        given = add_front(graph, rule, slab) | rule.gating(slab) | rule.outputs(slab) | rule.shape()
+    run = run_tokens(device)
+
+    def lists(spans: list[Span]) -> list[list[Span]]:
+        """The convolution's runs, all chunks, then every sequence's first chunk, its second, and so on."""
+        every = chunks(spans, CHUNK, empty=True)
+        by_sequence = [list(group) for _, group in itertools.groupby(every, lambda span: span.sequence)]
+        rounds = [[span for span in together if span] for together in itertools.zip_longest(*by_sequence)]
+        return [chunks(spans, run), every, *rounds]
+
+    def add(graph: Graph, rule: Rule, slab: Slab) -> None:
+        given = add_front(graph, rule, slab, 0) | rule.gating(slab) | rule.outputs(slab) | rule.shape()
         given |= {
             name: graph.scratch(dtypes.FLOAT32, slab.size * rule.heads * n) for name, n in widths.items()
         }
-        given |= {
-            "chunk": CHUNK,
-            "key_width": rule.K,
-            "value_width": rule.V,
-            "gates": rule.gates,
-            "scale": rule.scale,
-        }
-        chunks = slab.chunks(CHUNK, empty=True)
+        given |= {"chunk": CHUNK, "key_width": rule.K, "value_width": rule.V}
+        given |= {"gates": rule.gates, "scale": rule.scale}
         for kernel in (G_CUMSUM, NEUMANN, CORRECT_V, QK):
-            add_stage(graph, kernel, chunks, given)
-        by_sequence = [list(group) for _, group in itertools.groupby(chunks, lambda span: span.row)]
-        for together in itertools.zip_longest(*by_sequence):
-            for kernel in (VNEW, OUTPUT, STATE_UPDATE):
-                add_stage(graph, kernel, [span for span in together if span], given)
+            add_stage(graph, kernel, slab, 1, given)
+        for listed, kernel in itertools.product(range(2, len(slab.sizes)), (VNEW, OUTPUT, STATE_UPDATE)):
+            add_stage(graph, kernel, slab, listed, given)
+
+    scratch = rule.heads * max(widths.values())
+    return Method(rule.cost(device, scratch, max_tokens=_SLAB_TOKENS, chunk=CHUNK, exact=True), add, lists)

@@ -1,4 +1,4 @@
-"""Plans, barriers, scratch memory, the pool and submissions, shown with the copy kernel."""
+"""Programs, barriers, scratch memory, the pool and submissions, shown with the copy kernel."""
 
 import dataclasses
 from contextlib import closing
@@ -11,12 +11,11 @@ from linattn.backends.numpy import NumpyDriver
 from linattn.check.guards import GuardedRuntime
 from linattn.dtypes import INT32
 from linattn.errors import OutOfMemoryError
-from linattn.operators.copy import COPY_WORDS, add_copy
-from linattn.runtime import runtime as runtime_module
+from linattn.operators.copy import COPY_WORDS, add_copy, add_row_copies, row_table
 from linattn.runtime.buffers import Pool
 from linattn.runtime.device import Device
-from linattn.runtime.graph import Graph, Var
-from linattn.runtime.program import Plan
+from linattn.runtime.graph import Graph
+from linattn.runtime.program import Program
 from linattn.runtime.runtime import Runtime
 
 WORDS = 64
@@ -44,9 +43,9 @@ class WatchedDriver(NumpyDriver):
         self.prepared += 1
         return dispatches
 
-    def submit(self, batch):
-        self.batches.append(batch)
-        super().submit(batch)
+    def submit(self, batches, then=()):
+        self.batches += batches
+        super().submit(batches, then)
 
     def discard(self, batch):
         self.discarded += 1
@@ -59,24 +58,24 @@ def watched():
 
 
 def copies(device, moves, work=0):
-    """A plan of moves such as "ab", which copies a to b. Digits name scratch buffers."""
+    """A program of moves such as "ab", which copies a to b, and its buffers' names. Digits are scratch."""
     graph = Graph(device)
     refs = {
-        name: graph.scratch(INT32, WORDS) if name.isdigit() else graph.external(name, INT32, WORDS)
+        name: graph.scratch(INT32, WORDS) if name.isdigit() else graph.external(INT32, WORDS)
         for name in sorted(set(moves) - {" "})
     }
     for source, target in moves.split():
         graph.launch_items(
             COPY_WORDS, WORDS // 4, work, source=refs[source], target=refs[target], words=WORDS, RUN=4
         )
-    return Plan(graph)
+    return Program(graph), [name for name in refs if not name.isdigit()]
 
 
-def launch(device, plan):
-    """Runs a plan on buffers that are each filled with their own letter. Returns the letters after."""
-    runtime = device.runtime
-    buffers = {name: runtime.upload(np.full(WORDS, ord(name), INT32)) for name in plan.externals}
-    runtime.launch(plan, buffers)
+def launch(device, moves):
+    """Runs moves on buffers that are each filled with their own letter. Returns the letters after."""
+    runtime, (program, names) = device.runtime, moves
+    buffers = {name: runtime.upload(np.full(WORDS, ord(name), INT32)) for name in names}
+    runtime.run(program, list(buffers.values()))
     contents = {name: runtime.read(buffer, (WORDS,), INT32) for name, buffer in buffers.items()}
     return {name: "".join(map(chr, np.unique(words))) for name, words in contents.items()}
 
@@ -99,12 +98,10 @@ def test_barriers_follow_from_the_declarations(watched, moves, barriers):
     assert [dispatch.barrier for dispatch in batch] == barriers
 
 
-def test_plans_in_one_submission_are_ordered_by_their_memory(watched):
-    runtime, plan = watched.runtime, copies(watched, "ab")
+def test_buffers_that_share_memory_are_ordered(watched):
+    runtime, (program, _) = watched.runtime, copies(watched, "ab cd")
     x, y, z = (runtime.pool.take(4 * WORDS) for _ in range(3))
-    runtime.launch(plan, {"a": x, "b": y})
-    runtime.launch(plan, {"a": y, "b": z})
-    runtime.flush()
+    runtime.run(program, [x, y, y, z])
     assert [dispatch.barrier for dispatch in runtime.driver.batches[0]] == [False, True]
 
 
@@ -118,9 +115,9 @@ def test_plans_in_one_submission_are_ordered_by_their_memory(watched):
     ],
 )
 def test_scratch_is_shared_only_when_lifetimes_do_not_overlap(backend, moves, slots, after):
-    plan = copies(backend, moves)
-    assert len(plan.scratch_sizes) == slots
-    assert launch(backend, plan) == after
+    made = copies(backend, moves)
+    assert len(made[0].scratch_sizes) == slots
+    assert launch(backend, made) == after
 
 
 def test_long_work_is_split_into_bounded_submissions(watched):
@@ -137,7 +134,7 @@ def test_split_submissions_stay_in_order(backend):
 
 
 @pytest.mark.parametrize("groups", [7, 8, 23, 49])
-def test_a_grid_past_the_limit_is_folded(backend, groups, monkeypatch):
+def test_a_grid_past_the_limit_gets_a_second_axis(backend, groups, monkeypatch):
     grids, prepare = [], backend.runtime.driver.prepare
     monkeypatch.setattr(
         backend.runtime.driver,
@@ -147,9 +144,9 @@ def test_a_grid_past_the_limit_is_folded(backend, groups, monkeypatch):
     words = np.arange(groups * 128 * 4 - 3, dtype=INT32)
     with closing(GuardedRuntime(backend.variant(max_groups=7, features=frozenset()))) as runtime:
         graph = Graph(runtime.device)
-        add_copy(graph, graph.external("b", INT32, words.size), graph.external("a", INT32, words.size))
+        add_copy(graph, graph.external(INT32, words.size), graph.external(INT32, words.size))
         buffers = {"a": runtime.upload(words), "b": runtime.pool.take(words.nbytes)}
-        runtime.launch(Plan(graph), buffers)
+        runtime.run(Program(graph), [buffers["b"], buffers["a"]])
         np.testing.assert_array_equal(runtime.read(buffers["b"], words.shape, INT32), words)
         assert runtime.damage() is None
     assert max(grids[0]) <= 7
@@ -162,11 +159,11 @@ def test_slices_start_anywhere_and_outgrow_no_binding(backend, start):
     graph = Graph(device)
     add_copy(
         graph,
-        graph.external("b", INT32, 3000)[5:1505],
-        graph.external("a", INT32, 3000)[start : start + 1500],
+        graph.external(INT32, 3000)[5:1505],
+        graph.external(INT32, 3000)[start : start + 1500],
     )
     buffers = {"a": runtime.upload(words), "b": runtime.upload(-words)}
-    runtime.launch(Plan(graph), buffers)
+    runtime.run(Program(graph), [buffers["b"], buffers["a"]])
     expected = np.concatenate([-words[:5], words[start : start + 1500], -words[1505:]])
     np.testing.assert_array_equal(runtime.read(buffers["b"], (3000,), INT32), expected)
     assert len(graph.launches) > 1
@@ -177,7 +174,7 @@ def test_slices_start_anywhere_and_outgrow_no_binding(backend, start):
     [
         ({"max_group_size": 64}, "128 invocations in a group, where the device allows 64"),
         ({"max_push_bytes": 8}, "bytes of push constants, where the device allows 8"),
-        ({"max_buffers": 1}, "2 buffers, where the device allows 1"),
+        ({"max_buffers": 1}, "3 buffers, where the device allows 1"),
     ],
 )
 def test_a_launch_past_a_limit_is_refused_by_name(watched, limit, complaint):
@@ -186,20 +183,18 @@ def test_a_launch_past_a_limit_is_refused_by_name(watched, limit, complaint):
         graph.launch(COPY_WORDS, 1, 128, items=1, words=1, RUN=4)
 
 
-def test_a_repeated_launch_is_recorded_once_and_a_new_value_again(watched):
+def test_a_program_is_recorded_once_whatever_its_table(watched):
     runtime, graph = watched.runtime, Graph(watched)
-    graph.launch_items(COPY_WORDS, 16, target=graph.external("a", INT32, WORDS), words=Var("n"), RUN=4)
-    plan, buffer = Plan(graph), runtime.upload(np.ones(WORDS, INT32))
-    for count, prepared in [(3, 1), (3, 1), (9, 2), (3, 2)]:
-        runtime.launch(plan, {"a": buffer}, {"n": count})
-        runtime.flush()
-        assert runtime.driver.prepared == prepared
-    assert runtime.read(buffer, (WORDS,), INT32).sum() == WORDS - 9
-    assert len(runtime.pipelines) == 1
+    add_row_copies(graph, graph.external(INT32, WORDS), None, graph.table(4), words=8)
+    program, buffer = Program(graph), runtime.upload(np.ones(WORDS, INT32))
+    for row in (3, 3, 5, 0):
+        runtime.run(program, [buffer], row_table([(0, row)]))
+    assert runtime.read(buffer, (8, 8), INT32).max(axis=1).tolist() == [0, 1, 1, 0, 1, 0, 1, 1]
+    assert runtime.driver.prepared == len(runtime.pipelines) == 1
 
 
-def test_recorded_batches_are_bounded(watched, monkeypatch):
-    monkeypatch.setattr(runtime_module, "_RECORDED_BATCHES", 4)
+def test_recorded_batches_are_bounded(watched):
+    watched.runtime.recorded.limit = 4
     for _ in range(10):
         launch(watched, copies(watched, "ab"))
     driver = watched.runtime.driver

@@ -1,27 +1,21 @@
-"""The ops `gated_delta_rule` and `linear_attention`."""
+"""The ops `short_conv`, `gated_delta_rule` and `linear_attention`: their arguments and checks."""
 
 from __future__ import annotations
 
 import math
 
-from linattn.api.recurrent_state import RecurrentState
 from linattn.errors import InputError
-from linattn.operators.base import CU_SEQLENS, REQUIRED, Call, Input, Op, Param, Request, Spec, refs
+from linattn.operators.base import CU_SEQLENS, REQUIRED, Input, Op, Param, Request, Spec
+from linattn.operators.call import Call
+from linattn.operators.conv import reference as conv_reference
 from linattn.operators.conv.launches import Conv
-from linattn.operators.conv.ops import CHANNELS_FIRST, conv_inputs, match_conv, match_tokens
+from linattn.operators.conv.stage_ops import CHANNELS_FIRST, conv_inputs, match_conv, match_tokens
 from linattn.operators.delta import reference
 from linattn.operators.delta.choice import MODES
 from linattn.operators.delta.rule import Rule
-from linattn.operators.recurrent import RecurrentCall
-from linattn.operators.slabs import Sequences
+from linattn.operators.delta.stage_ops import MAX_HEAD, SCALE, TOKEN_INPUTS
+from linattn.operators.recurrent.call import RecurrentCall
 
-MAX_HEAD = 256
-
-TOKEN_INPUTS = {
-    "q": Input("B,T,Hk,K", "queries"),
-    "k": Input("B,T,Hk,K", "keys"),
-    "v": Input("B,T,Hv,V", "values"),
-}
 _GATES = {
     "g": Input("B,T,Hv or B,T,Hv,K", "log decay, of a head or of each row of S", optional=True),
     "beta": Input("B,T,Hv", "write strength, already activated; needed unless delta=False", optional=True),
@@ -30,7 +24,6 @@ _STATES = {
     "initial_state": Input("S,Hv,K,V", "S before the first token", optional=True),
     "cu_seqlens": CU_SEQLENS,
 }
-SCALE = Param(float, None, "multiplies the output; K^-0.5 if None")
 _PARAMS = {
     "scale": SCALE,
     "delta": Param(bool, True, "if False, each token adds k (x) v and there is no beta"),
@@ -48,26 +41,31 @@ def _match_beta(request: Request) -> None:
     request.match("g")
 
 
-def _call(request: Request, first: str, sequences: Sequences, front: Conv) -> Call:
+def _call(request: Request, first: str, offsets: tuple[int, ...], front: Conv) -> Call:
     request.match("initial_state")
-    dims, given, scale = request.dims, refs(request.specs), request.params["scale"]
+    dims, specs, scale = request.dims, request.specs, request.params["scale"]
     rule = Rule(
         dims["Hk"],
         dims["Hv"],
         dims["K"],
         dims["V"],
+        specs[first].dtype,
         front,
-        k=given.get("k"),
-        v=given.get("v"),
-        g=given.get("g"),
-        beta=given.get("beta"),
-        gates=math.prod(request.specs["g"].shape[3:]) if "g" in given else 1,
+        convolves="conv_weight" in specs,
+        gates=math.prod(specs["g"].shape[3:]) if "g" in specs else 1,
         norm=request.params["use_qk_l2norm"],
         scale=dims["K"] ** -0.5 if scale is None else scale,
-        initial=given.get("initial_state"),
     )
-    out = Spec(request.shape("B,T,Hv,V"), request.specs[first].dtype)
-    return RecurrentCall(request, out, sequences, front if rule.convolves else None, rule)
+    return RecurrentCall(request, first, Spec(request.shape("B,T,Hv,V"), rule.dtype), offsets, front, rule)
+
+
+def _short_conv(request: Request) -> Call:
+    offsets = match_tokens(request, "bcx", "3H")
+    if request.dims["3H"] % 3:
+        raise InputError(f"bcx has {request.dims['3H']} channels; expected 3H, for b, c and x")
+    request.dims["H"] = request.dims["3H"] // 3
+    out = Spec(request.shape("B,T,H"), request.specs["bcx"].dtype)
+    return RecurrentCall(request, "bcx", out, offsets, match_conv(request, "H", gated=True), None)
 
 
 def _gated_delta_rule(request: Request) -> Call:
@@ -78,11 +76,11 @@ def _gated_delta_rule(request: Request) -> Call:
     request.within("V", "v", 1, MAX_HEAD)
     request.multiple("Hv", "v", "Hk")
     _match_beta(request)
-    return _call(request, "q", request.sequences("q"), Conv(refs(request.specs)["q"], keys))
+    return _call(request, "q", request.sequences("q"), Conv(keys))
 
 
 def _linear_attention(request: Request) -> Call:
-    sequences = match_tokens(request, "qkv", "D")
+    offsets = match_tokens(request, "qkv", "D")
     dims, params = request.dims, request.params
     dims |= {"Hk": params["num_k_heads"], "K": params["head_k_dim"]}
     keys = dims["Hk"] * request.within("K", "head_k_dim", 1, MAX_HEAD)
@@ -100,9 +98,19 @@ def _linear_attention(request: Request) -> Call:
             f"qkv has D={dims['D']} channels; expected 2*Hk*K + Hv*V = {2 * keys} + {heads}*V "
             f"with V from 1 to {MAX_HEAD}"
         )
-    return _call(request, "qkv", sequences, match_conv(request, "qkv", "D"))
+    return _call(request, "qkv", offsets, match_conv(request, "D"))
 
 
+Op(
+    "short_conv",
+    "LFM2's gated convolution: out = c * conv(b * x).",
+    {"bcx": Input("B,T,3H", "b, c and x side by side"), **conv_inputs("H"), "cu_seqlens": CU_SEQLENS},
+    {"out": "B,T,H", "conv_state": "S,H,W-1"},
+    {"channels_first": CHANNELS_FIRST},
+    _short_conv,
+    conv_reference.short_conv,
+    "RecurrentState",
+)
 Op(
     "gated_delta_rule",
     "For each head and token: S = exp(g) S; S += k (x) beta (v - S^T k); out = scale S^T q.",
@@ -111,7 +119,7 @@ Op(
     {"use_qk_l2norm": Param(bool, False, _NORM), **_PARAMS},
     _gated_delta_rule,
     reference.gated_delta_rule,
-    RecurrentState,
+    "RecurrentState",
 )
 Op(
     "linear_attention",
@@ -133,5 +141,5 @@ Op(
     },
     _linear_attention,
     reference.linear_attention,
-    RecurrentState,
+    "RecurrentState",
 )

@@ -1,24 +1,22 @@
-"""The interface of the kernels that fold keys into running softmaxes.
+"""The interface of the kernels that take keys into running softmaxes.
 
-`kernels/include/attention.h` is its other side, and says what such a kernel must do.
+`kernels/attention/attention.h` is its other side, and says what such a kernel must do.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from linattn import dtypes
+from linattn.integers import ceil_div
+from linattn.memory.page_format import padded
+from linattn.operators.attention.segments import SEGMENTS
 from linattn.runtime.kernel import Kernel
 
-SEGMENTS = tuple(f"segment{slot}" for slot in range(8))
 
-
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """What a choice of kernel may depend on. The number of keys is left out: it compiles nothing."""
 
     queries: tuple[int, ...]  # of each sequence
@@ -37,33 +35,38 @@ class Problem:
 
     def tiles(self, rows: int) -> int:
         """The work-groups of one split, with this many rows in a tile."""
-        return self.kv_heads * sum(-(-count * self.share // rows) for count in self.queries)
+        return self.kv_heads * sum(ceil_div(count * self.share, rows) for count in self.queries)
+
+    def partial_floats(self, splits: int) -> int:
+        """Of one query's running softmaxes."""
+        return self.kv_heads * self.share * splits * (padded(self.dv) + 4)
 
 
-@dataclass(frozen=True)
-class Fold:
-    """A kernel from `fold_kernel`, and how to launch it: one work-group a tile, KV head and split.
+class Tiling(NamedTuple):
+    """A kernel from `attention_kernel`, and how to launch it: one work-group a tile, KV head and split.
 
-    With n keys in sight, a launch has min(splits, ceil(n / split_keys)) splits.
+    With n keys in sight, a launch has min(splits, ceil(n / split_keys)) splits, for n rounded up to a
+    power of two.
     """
 
     kernel: Kernel
     group: int
     rows: int  # in a tile: the constant ROWS
     page_loops: int  # the most loop iterations that one invocation spends on a page of keys
-    constants: Mapping[str, int] = field(default_factory=dict)  # the kernel's own
+    constants: tuple[tuple[str, int], ...] = ()  # the kernel's own
     splits: int = 1
     split_keys: int = 256
+    combine_lanes: int = 1  # invocations that share the merging of a row's splits
 
 
-def fold_kernel(name: str, constants: str = "", **declared: Any) -> Kernel:
+def attention_kernel(name: str, constants: str = "", **declared: Any) -> Kernel:
     """Declares a kernel with the arguments that `attention.h` reads, and constants of its own."""
     return Kernel(
         name,
         reads="q mask sinks tiles pages " + " ".join(SEGMENTS),
         writes="result",
-        updates="partial counter",
-        ints="kv_heads share step splits resume direct window mask_head mask_query mask_new",
+        updates="partial",
+        ints="kv_heads share splits resume direct window mask_head mask_query mask_new",
         floats="scale softcap",
         constants="D DV K_TYPE V_TYPE Q_INT8 ROWS " + constants,
         **declared,

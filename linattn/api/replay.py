@@ -1,0 +1,258 @@
+"""The calls of a recording as one program, which goes plan, reserve, submit as in `step.py`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.api import edits
+from linattn.api.step import check_device, take_on_drafts
+from linattn.errors import Error, HalfDoneError, OutOfMemoryError
+from linattn.interrupts import Action, assign_each
+from linattn.memory.layer import Holding, Layer
+from linattn.memory.page_store import PageStore
+from linattn.memory.pages import Usage
+from linattn.operators.call import Batch, Call, Copy
+from linattn.recent import Recent
+from linattn.runtime.buffers import Buffer
+from linattn.runtime.graph import Graph
+from linattn.runtime.program import Program
+from linattn.runtime.runtime import Commands
+from linattn.runtime.tensor import Tensor
+
+_PROGRAMS = 32  # that a recording keeps
+_HELD, _STORE, _LEDGER, _USAGE, _IDENTITY, _UNSETTLED = map(
+    operator.attrgetter, ("held", "store", "ledger", "usage", "identity", "unsettled")
+)
+
+
+@dataclass(eq=False)
+class Output:
+    """An output of a recorded call. If the caller has dropped it, a replay keeps it in scratch memory."""
+
+    buffer: weakref.ref[Buffer]
+    nbytes: int
+
+
+class Place(NamedTuple):
+    output: Output
+    offset: int
+
+
+class Recorded(NamedTuple):
+    call: Call
+    operands: tuple[Buffer | Place, ...]
+    layer: Layer | None
+
+
+class _Lane(NamedTuple):
+    """Layers that get the same calls and have equal ledgers. They are planned once, and share a table."""
+
+    calls: tuple[Call, ...]
+    members: tuple[int, ...]
+    is_alone: bool  # whether nothing else in the step uses a member's store
+
+    def of(self, items: Sequence[Any]) -> list[Any]:
+        return list(map(items.__getitem__, self.members))
+
+
+class _Outcome(NamedTuple):
+    """As in a `Batch`, for all the calls of a lane."""
+
+    ledger: Any
+    taken: Usage | None
+    kept: Usage | None
+
+
+class _Plan(NamedTuple):
+    key: tuple[Any, ...]  # of its program
+    batches: list[list[Batch]]  # by lane and call
+    table: bytes
+    outcomes: list[_Outcome]
+    program: Program | None  # if it was built before
+
+
+class Replay:
+    """Recorded calls. Python code runs for each lane, and only loops written in C for each layer."""
+
+    def __init__(self, calls: Sequence[Recorded]) -> None:
+        self.calls = [each._replace(operands=tuple(map(_resolved, each.operands))) for each in calls]
+        self._device = calls[0].call.device
+        self._runtime = self._device.runtime
+        operands = (operand for each in self.calls for operand in each.operands)
+        self._buffers = list(dict.fromkeys(x for x in operands if isinstance(x, Buffer)))
+        # Only the buffers of a caller's own queue have no key.
+        self._lent = [buffer for buffer in self._buffers if buffer.key is None]
+        targets = (each.operands[-1] for each in self.calls if isinstance(each.call, Copy))
+        self._lent_targets = [x for x in targets if isinstance(x, Buffer) and x.key is None]
+        self._calls_of: dict[Layer, list[Call]] = {}
+        for call, _, layer in self.calls:
+            if layer is not None:
+                self._calls_of.setdefault(layer, []).append(call)
+        self._layers = list(self._calls_of)
+        self._lanes: tuple[_Lane, ...] = ()
+        self._grouped: list[object] = []  # the identities of the stores for which the lanes were made
+        self._ahead: tuple[Any, _Plan | None] = (None, None)
+        self._programs: Recent[Program] = Recent(_PROGRAMS)
+        self._token = object()
+        weakref.finalize(self, self._runtime.obsolete.append, self._token).atexit = False
+
+    def take(self, then: Sequence[Action] = ()) -> None:
+        """Hold the runtime's lock."""
+        try:
+            prepared = self._prepare(grows_ahead=True)
+        except OutOfMemoryError:
+            prepared = self._prepare(grows_ahead=False)
+        if prepared is None:
+            take_on_drafts(self._in_memory(), then)
+        else:
+            try:
+                self._runtime.submit(prepared[0], [*prepared[1], *then], self._lent)
+            except HalfDoneError:
+                edits.lose(self._layers)
+                raise
+        for buffer in self._lent_targets:
+            self._runtime.note_written(buffer)
+        if prepared is not None:
+            with contextlib.suppress(Error):  # the next step will meet it again
+                self._plan(*self._holdings(), grows_ahead=True)  # while the device works
+
+    def _holdings(self) -> tuple[list[Holding], list[Any]]:
+        """Each layer's holding and its settled store."""
+        holdings = list(map(_HELD, self._layers))
+        stores = list(map(_STORE, holdings))
+        if None in stores:
+            for index, (layer, calls) in enumerate(self._calls_of.items()):
+                holdings[index] = layer.held if layer.held.store else calls[0].open(layer)
+            stores = list(map(_STORE, holdings))
+        if list(map(_IDENTITY, stores)) != self._grouped:
+            for store in stores:
+                check_device(store.device, self._device)
+        for store in list(filter(_UNSETTLED, stores)):
+            store.settle()
+        return holdings, stores
+
+    def _prepare(self, grows_ahead: bool) -> tuple[Commands, list[Action]] | None:
+        """The commands, and the actions that go with their submit. None if a spill file is needed."""
+        runtime, (holdings, stores) = self._runtime, self._holdings()
+        plan = self._plan(holdings, stores, grows_ahead)
+        if plan is None:
+            return None
+        commits = [Action(any, map(setattr, self._layers, itertools.repeat("held"), holdings))]
+        for lane, (ledger, taken, kept) in zip(self._lanes, plan.outcomes, strict=True):
+            commits.append(assign_each(lane.of(holdings), "ledger", ledger))
+            if taken is not None:
+                PageStore.reserve(lane.of(stores), taken)
+            if kept is not None:
+                commits += PageStore.commit(lane.of(stores), kept)
+        program = plan.program or self._programs.fetch(plan.key, lambda: self._program(plan, stores))
+        key = (self._token, program.serial, *map(_IDENTITY, stores))
+        commands = runtime.recall(key)
+        if commands is None:
+            stored = [buffer for store in stores for buffer in store.buffers]
+            commands = runtime.record(program, self._buffers + stored, key)
+        runtime.write_table(program, plan.table)
+        return commands, commits
+
+    def _group(self, ledgers: list[Any], stores: list[Any]) -> tuple[_Lane, ...]:
+        users, members = Counter(stores), dict[Any, list[int]]()
+        for index, (calls, ledger, store) in enumerate(
+            zip(self._calls_of.values(), ledgers, stores, strict=True)
+        ):
+            apart = index if users[store] > 1 else None
+            members.setdefault((tuple(calls), apart, ledger, store.usage), []).append(index)
+        return tuple(
+            _Lane(calls, tuple(indices), len(calls) == 1 and apart is None)
+            for (calls, apart, _, _), indices in members.items()
+        )
+
+    def _plan(self, holdings: list[Holding], stores: list[Any], grows_ahead: bool) -> _Plan | None:
+        ledgers, usages = list(map(_LEDGER, holdings)), list(map(_USAGE, stores))
+        identities = list(map(_IDENTITY, stores))
+        start = (ledgers, usages, identities, grows_ahead)
+        if start == self._ahead[0]:
+            return self._ahead[1]
+        if identities != self._grouped or not all(
+            _are_equal(lane.of(ledgers)) and _are_equal(lane.of(usages)) for lane in self._lanes
+        ):
+            self._ahead = (None, None)
+            self._lanes = self._group(ledgers, stores)
+            self._grouped = identities
+        batches: list[list[Batch]] = []
+        outcomes, sizes, grown = [], [], dict[Any, Usage]()
+        for lane in self._lanes:
+            ledger, store = ledgers[lane.members[0]], stores[lane.members[0]]
+            batches.append([])
+            for call in lane.calls:
+                usage = grown.get(store, store.usage)
+                batch = call.advance(ledger, usage) if grows_ahead else call.plan(ledger, usage, False)
+                if batch is None:
+                    return None
+                if batch.taken is not None:
+                    grown[store] = batch.taken
+                ledger = batch.ledger
+                batches[-1].append(batch)
+            outcomes.append(
+                _Outcome(ledger, grown.get(store), batches[-1][0].kept if lane.is_alone else None)
+            )
+            sizes.append(len(grown[store].segments if store in grown else store.buffers))
+        flat = list(itertools.chain.from_iterable(batches))
+        key = (self._lanes, *sizes, *[batch.bucket for batch in flat])
+        plan = _Plan(
+            key, batches, b"".join([batch.table for batch in flat]), outcomes, self._programs.get(key)
+        )
+        self._ahead = (start, plan)
+        return plan
+
+    def _program(self, plan: _Plan, stores: list[Any]) -> Program:
+        graph = Graph(self._device)
+        places: dict[Any, Tensor] = {buffer: graph.external(dtypes.UINT8) for buffer in self._buffers}
+        stored = [[graph.external(dtypes.INT32) for _ in store.buffers] for store in stores]
+        turns: dict[Layer, Any] = {}
+        for lane, batches in zip(self._lanes, plan.batches, strict=True):
+            tables = [(batch.bucket, graph.table(len(batch.table) // 4)) for batch in batches]
+            turns |= {self._layers[index]: (iter(tables), stored[index]) for index in lane.members}
+        stateless = dict.fromkeys(each.call for each in self.calls if each.layer is None)
+        constants = {call: graph.constant(np.frombuffer(call.batch.table, np.int32)) for call in stateless}
+        places |= {output: graph.scratch(dtypes.UINT8, output.nbytes) for output in self._dropped()}
+        for call, operands, layer in self.calls:
+            own = [
+                places[x.output].window(x.offset, 0) if isinstance(x, Place) else places[x] for x in operands
+            ]
+            if layer is None:
+                call.add(graph, call.batch.bucket, constants[call], own, ())
+            else:
+                remaining, buffers = turns[layer]
+                bucket, table = next(remaining)
+                call.add(graph, bucket, table, own, buffers)
+        return Program(graph)
+
+    def _dropped(self) -> Iterable[Output]:
+        return dict.fromkeys(x.output for each in self.calls for x in each.operands if isinstance(x, Place))
+
+    def _in_memory(self) -> list[tuple[Call, list[Buffer], Layer | None]]:
+        """The calls, with a new buffer for each dropped output."""
+        new = {output: self._runtime.pool.take(output.nbytes) for output in self._dropped()}
+        return [
+            (call, [new[x.output].after(x.offset) if isinstance(x, Place) else x for x in operands], layer)
+            for call, operands, layer in self.calls
+        ]
+
+
+def _resolved(operand: Buffer | Place) -> Buffer | Place:
+    if isinstance(operand, Place) and (buffer := operand.output.buffer()) is not None:
+        return buffer.after(operand.offset)
+    return operand
+
+
+def _are_equal(items: list[Any]) -> bool:
+    return items.count(items[0]) == len(items)

@@ -1,0 +1,63 @@
+"""Runs the end of a step so that Ctrl-C, or any signal handler that raises, cannot cut it in two.
+
+Python runs signal handlers only on the main thread, and only between the instructions of Python code.
+So a loop that is written in C and calls only C is never interrupted, and neither is another thread.
+"""
+
+from __future__ import annotations
+
+import _thread
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+# A call of a function that is written in C, and that returns nothing or 0 unless it fails.
+Action = functools.partial
+
+
+def perform(actions: Iterable[Action]) -> Any:
+    """Calls the actions in one uninterrupted loop, up to the first that fails. Returns its result."""
+    return next(filter(None, map(Action.__call__, actions)), None)
+
+
+def assign(target: object, name: str, value: object) -> Action:
+    return Action(setattr, target, name, value)
+
+
+def assign_each(targets: Iterable[object], name: str, value: object) -> Action:
+    """One action for any number of targets. It can be performed once."""
+    return Action(any, map(setattr, targets, itertools.repeat(name), itertools.repeat(value)))
+
+
+def uninterrupted(work: Callable[[], object]) -> None:
+    """Runs Python code on a thread of its own, wholly or not at all. An interrupt is raised afterwards."""
+    claim, running = _thread.allocate_lock(), _thread.allocate_lock()
+    outcome: list[BaseException | None] = []
+
+    def run() -> None:
+        if claim.acquire(blocking=False):
+            try:
+                work()
+                outcome.append(None)
+            except BaseException as error:
+                outcome.append(error)
+            running.release()
+
+    running.acquire()
+    try:
+        _thread.start_new_thread(run, ())
+        running.acquire()
+    except BaseException:
+        has_begun = not claim.acquire(blocking=False)
+        while has_begun and not outcome:
+            try:  # noqa: SIM105 - a context manager is Python code, which could itself be interrupted
+                running.acquire()
+            except BaseException:  # a further interrupt joins the first
+                pass
+        raise
+    if (error := outcome.pop()) is not None:
+        try:
+            raise error
+        finally:
+            del error  # or its traceback would keep this frame, and this frame the error

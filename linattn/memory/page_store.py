@@ -1,0 +1,141 @@
+"""The device buffers and the spill file that hold a KV cache's pages. Its forks and snapshots share them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from linattn.interrupts import Action, assign, assign_each, perform
+from linattn.memory.layer import Holding, Store
+from linattn.memory.page_format import PageFormat
+from linattn.memory.pages import CacheSettings, PageLedger, Pages, Segment, Usage, listed, numbers
+from linattn.memory.spill import SpillFile
+from linattn.runtime.buffers import Buffer
+from linattn.runtime.device import Device
+
+_UNSETTLED = operator.attrgetter("unsettled")
+
+
+@functools.lru_cache(8)  # the layers of a model ask the same in turn
+def _recounted(usage: Usage, lists: tuple[tuple[Pages, ...], ...]) -> Usage:
+    usage = usage._replace(counts=b"").counted(numbers(*itertools.chain.from_iterable(lists)))
+    return usage._replace(segments=usage.occupied()).counted(numbers())
+
+
+class PageStore(Store):
+    """`buffers` are the segments of `usage`.
+
+    A step keeps the counts up as it goes. After anything else, such as a fork, a rewind, a dropped
+    snapshot or a step that failed, they are taken afresh from the ledgers, so no page is ever lost.
+    """
+
+    usage: Usage
+
+    def __init__(self, device: Device, format: PageFormat, settings: CacheSettings) -> None:
+        super().__init__(device, [])
+        self.usage = Usage.empty(device, format, settings.memory_limit)
+        self.file = SpillFile(settings.spill_dir, format.nbytes)
+        self._holders: list[weakref.ref[Holding]] = []
+        device.runtime.stores.add(self)
+
+    def admit(self, holding: Holding) -> None:
+        self.recount()
+        self._holders.append(weakref.ref(holding, self.unsettled.append))
+
+    def recount(self) -> None:
+        self.unsettled.append(None)
+
+    def _holdings(self) -> list[Holding]:
+        return [holding for holder in self._holders if (holding := holder()) is not None]
+
+    def settle(self) -> None:
+        if causes := len(self.unsettled):
+            self._holders = [holder for holder in self._holders if holder() is not None]
+            usage = _recounted(self.usage, tuple([holding.ledger.pages for holding in self._holdings()]))
+            perform((*self.resizing(usage.segments), assign(self, "usage", usage)))
+            del self.unsettled[:causes]
+
+    def resizing(self, segments: tuple[Segment, ...]) -> list[Action]:
+        """Allocates the new segments. The actions put them in place, and drop those that are gone."""
+        if segments == self.usage.segments:
+            return []
+        present, take = (
+            dict(zip(self.usage.segments, self.buffers, strict=True)),
+            self.device.runtime.pool.take,
+        )
+        buffers = [present.get(x) or take(x.pages * self.usage.page_bytes, exact=True) for x in segments]
+        return [assign(self, "buffers", buffers), assign(self, "identity", object())]
+
+    @staticmethod
+    def reserve(stores: Sequence[PageStore], usage: Usage) -> None:
+        """Gives stores that are alike a usage with more pages taken. Those count until the next `settle`."""
+        actions = [Action(any, map(list.append, map(_UNSETTLED, stores), itertools.repeat(None)))]
+        if usage.segments != stores[0].usage.segments:
+            actions += [action for store in stores for action in store.resizing(usage.segments)]
+        perform((*actions, assign_each(stores, "usage", usage)))
+
+    @staticmethod
+    def commit(stores: Sequence[PageStore], usage: Usage) -> list[Action]:
+        """Actions that follow `reserve` with the exact counts, so that nothing has to be counted again."""
+        settled = Action(any, map(list.remove, map(_UNSETTLED, stores), itertools.repeat(None)))
+        return [assign_each(stores, "usage", usage), settled]
+
+    def _place(self, page: int) -> tuple[Buffer, int]:
+        homes, rows = self.usage.locate()
+        return self.buffers[homes[page]], int(rows[page]) * self.usage.page_bytes
+
+    def read(self, page: int, out: np.ndarray | None = None) -> np.ndarray:
+        """A page's bytes, wherever it is."""
+        out = np.empty(self.usage.page_bytes, np.uint8) if out is None else out
+        if page < 0:
+            self.file.get(-1 - page, out)
+        else:
+            buffer, offset = self._place(page)
+            self.device.runtime.read_into(buffer, out, offset)
+        return out
+
+    def write(self, page: int, data: np.ndarray) -> None:
+        buffer, offset = self._place(page)
+        self.device.runtime.write(buffer, data, offset)
+
+    def fill(self, format: PageFormat, count: int, source: Callable[[int], np.ndarray]) -> list[int]:
+        """New pages with the bytes that `source` gives. Put them in a ledger before the next `settle`."""
+        # Until then this ledger has them, so that those which are spilled get their new numbers.
+        draft = Holding(self, PageLedger.empty(format, CacheSettings(), 1))
+        step = self.usage.limit or max(1, count)
+        for first in range(0, count, step):
+            self.make_room(min(step, count - first))
+            usage, pages = self.usage.take(min(step, count - first))
+            self.reserve([self], usage)
+            for index, page in enumerate(pages, first):
+                self.write(page, source(index))
+            draft.ledger = draft.ledger._replace(pages=(draft.ledger.pages[0] + listed(pages),))
+        return numbers(*draft.ledger.pages).tolist()
+
+    def make_room(self, count: int, keep: Collection[int] = ()) -> None:
+        """Spills the pages furthest from their sequences' ends, but for `keep`, until `count` can be taken.
+
+        Every ledger that has such a page is replaced by one that names its row in the file.
+        """
+        lacking = count - self.usage.room()
+        if lacking <= 0:
+            return
+        holdings = self._holdings()
+        lists = [own for holding in holdings for own in holding.ledger.pages]
+        pages = numbers(*lists)
+        ages = np.concatenate([np.arange(len(own) // 4, 0, -1) for own in lists])
+        oldest = dict.fromkeys(pages[pages >= 0][np.argsort(-ages[pages >= 0], kind="stable")].tolist())
+        rows = itertools.filterfalse(set((-1 - pages[pages < 0]).tolist()).__contains__, itertools.count())
+        moves = dict(zip([page for page in oldest if page not in keep][:lacking], rows, strict=False))
+        for page, row in moves.items():
+            self.file.put(row, self.read(page))
+        counts = numbers(self.usage.counts).copy()
+        counts[list(moves)] = 0
+        changes = {page: -1 - row for page, row in moves.items()}
+        actions = [assign(holding, "ledger", holding.ledger.renumbered(changes)) for holding in holdings]
+        perform((*actions, assign(self, "usage", self.usage._replace(counts=counts.tobytes()))))

@@ -1,0 +1,158 @@
+"""A checked call, and how it becomes launches.
+
+A call's launches are described in two parts. Its `Bucket` is what a program is built from, and is the
+same for many lengths. Its table has the rest, such as offsets, slots and pages, and is data on the device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from linattn import dtypes
+from linattn.errors import InputError
+from linattn.integers import bucket_size, power_of_two
+from linattn.memory.layer import Holding, Layer
+from linattn.memory.pages import Usage
+from linattn.operators.base import Spec
+from linattn.operators.copy import add_view_copy, densified
+from linattn.runtime.buffers import Buffer
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Graph
+from linattn.runtime.program import Program
+from linattn.runtime.tensor import Tensor
+
+# An output goes by its name behind this prefix, since an input can have the same name.
+OUTPUT = "output:"
+
+Tensors = Mapping[str, Tensor]
+
+
+class Bucket(Protocol):
+    """Equal buckets add the same launches, and have tables of the same size."""
+
+    def add(self, graph: Graph, tensors: Tensors, table: Tensor, stored: Sequence[Tensor]) -> None:
+        """`tensors` are the inputs and outputs, and `stored` the buffers of the state's store."""
+
+
+@dataclass(frozen=True, eq=False)
+class Exact:
+    """The bucket of a call whose launches serve only its own sizes."""
+
+    launch: Callable[[Graph, Tensors], None]
+
+    def add(self, graph: Graph, tensors: Tensors, table: Tensor, stored: Sequence[Tensor]) -> None:
+        self.launch(graph, tensors)
+
+
+class Batch(NamedTuple):
+    """One step of a call. With a state, it also says what the state will be."""
+
+    bucket: Bucket
+    table: bytes = b""
+    ledger: Any = None
+    taken: Usage | None = None  # if the step takes or frees pages: the store's usage during it
+    kept: Usage | None = None  # and after it, unless that leaves a segment empty
+
+
+def bucket_work(work: float, max_work: float) -> float:
+    """An estimate of work, rounded up to one of a few values. Small amounts hardly fill a submission."""
+    units = math.ceil(work / max_work * 1024)
+    rounded = max_work / 1024 * (power_of_two(units) if units < 64 else bucket_size(units))
+    return rounded if work > max_work else min(rounded, max_work)
+
+
+class Signature(Protocol):
+    """As much of a `Request` as every call needs."""
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def specs(self) -> Mapping[str, Spec]: ...
+
+
+class Call:
+    """It is kept by signature. Its buffers are those of `inputs`, then of `outputs`, then of the store."""
+
+    def __init__(self, request: Signature, outputs: Mapping[str, Spec], batch: Batch | None = None) -> None:
+        for name, spec in outputs.items():
+            if spec.size > dtypes.MAX_ELEMENTS:
+                raise InputError(
+                    f"{name} would have {spec.size} elements; the limit is {dtypes.MAX_ELEMENTS}"
+                )
+        self.device = request.device
+        self.inputs = {name: spec for name, spec in request.specs.items() if name != "cu_seqlens"}
+        self.outputs = [(name, spec.shape, spec.dtype, spec.nbytes) for name, spec in outputs.items()]
+        self.batch: Any = batch  # if it takes no state
+        self.operands = self.inputs | {OUTPUT + name: spec for name, spec in outputs.items()}
+        self._layout = repr([(name, spec.dtype.num, spec.view) for name, spec in self.operands.items()])
+        self._last: tuple[Any, Any, Batch | None] = (None, None, None)
+
+    def open(self, layer: Layer) -> Holding:
+        """What an unused layer starts from in this call."""
+        raise NotImplementedError
+
+    def plan(self, ledger: Any, usage: Any, grows_ahead: bool = True) -> Batch | None:
+        """The step from a ledger, which is left as it is. None if the step needs `stream`."""
+        raise NotImplementedError
+
+    def stream(self, buffers: Sequence[Buffer], draft: Holding) -> None:
+        """Takes a step that reads or writes a spill file, in many submissions. `draft` is advanced."""
+        raise NotImplementedError
+
+    def advance(self, ledger: Any, usage: Any) -> Batch | None:
+        """As `plan`, but worked out only once for layers that are alike."""
+        last = self._last
+        if (last[0] is ledger or last[0] == ledger) and (last[1] is usage or last[1] == usage):
+            return last[2]
+        batch = self.plan(ledger, usage)
+        self._last = (ledger, usage, batch)
+        return batch
+
+    def add(
+        self, graph: Graph, bucket: Bucket, table: Tensor, places: Sequence[Tensor], stored: Sequence[Tensor]
+    ) -> None:
+        """Adds the call to a graph. `places` are where its inputs and outputs start."""
+        tensors = {}
+        for (name, spec), place in zip(self.operands.items(), places, strict=True):
+            tensors[name] = spec.at(place) if spec.view is None else densified(graph, spec.at(place))
+        bucket.add(graph, tensors, table, stored)
+
+    def program(self, batch: Batch, buffers: int) -> Program:
+        """The call as a program of its own, which calls of other lengths share."""
+        key: Any = (self._layout, batch.bucket, buffers)
+        if program := self.device.programs.get(key):
+            return program
+        graph, count = Graph(self.device), len(self.operands)
+        externals = [graph.external(dtypes.INT32) for _ in range(buffers)]
+        self.add(
+            graph, batch.bucket, graph.table(len(batch.table) // 4), externals[:count], externals[count:]
+        )
+        return self.device.programs.put(key, Program(graph))
+
+
+class CopyRequest(NamedTuple):
+    device: Device
+    specs: Mapping[str, Spec]  # of the source, and then the target
+
+
+class Copy(Call):
+    """Copies from one array to another of the same shape and type. Either may be a view."""
+
+    def __init__(self, device: Device, source: Spec, target: Spec, may_overlap: bool) -> None:
+        def launch(graph: Graph, tensors: Tensors) -> None:
+            origin = densified(graph, tensors["source"]) if may_overlap else tensors["source"]
+            add_view_copy(graph, tensors["target"], origin)
+
+        super().__init__(CopyRequest(device, {"source": source, "target": target}), {}, Batch(Exact(launch)))
+
+    def add(
+        self, graph: Graph, bucket: Bucket, table: Tensor, places: Sequence[Tensor], stored: Sequence[Tensor]
+    ) -> None:
+        views = {
+            name: spec.at(place) for (name, spec), place in zip(self.operands.items(), places, strict=True)
+        }
+        bucket.add(graph, views, table, stored)

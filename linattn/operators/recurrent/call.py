@@ -1,0 +1,99 @@
+"""A call of one of the three recurrent layers, with or without a `RecurrentState`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+from linattn import dtypes
+from linattn.errors import InputError, StateError
+from linattn.memory.layer import Holding, Layer
+from linattn.memory.slots import LayerShape, SlotLedger, SlotStore, slot_format
+from linattn.operators.base import Request, Spec
+from linattn.operators.call import Batch, Call
+from linattn.operators.conv.launches import Conv
+from linattn.operators.delta.rule import Rule
+from linattn.operators.recurrent.launches import Recurrence, RecurrentBucket
+from linattn.operators.recurrent.slots import places, replay_table
+from linattn.operators.slabs import Schedule
+from linattn.recent import Recent
+
+
+class RecurrentCall(Call):
+    """`conv` alone is `short_conv`. With a rule it is the front of that, and `x` names its input."""
+
+    def __init__(
+        self, request: Request, x: str, out: Spec, offsets: tuple[int, ...], conv: Conv, rule: Rule | None
+    ) -> None:
+        device, settings, count = request.device, request.settings, len(offsets) - 1
+        convolves = rule is None or rule.convolves
+        shape = LayerShape(
+            *((conv.channels, conv.width) if convolves else (0, 1)),
+            *((rule.key_heads, rule.heads, rule.K, rule.V) if rule else (0, 0, 0, 0)),
+        )
+        self._format = slot_format(shape, settings.history if settings else 0, rule.gates if rule else 0)
+        form = (x, conv, rule, request.params.get("mode", "auto"), self._format, settings is not None)
+        self._layer: Recurrence = device.choices.fetch(form, lambda: Recurrence(device, *form))
+        self._offsets = offsets
+        self._counts = tuple(map(operator.sub, offsets[1:], offsets))
+        self._flips = tuple(int(count > 0) for count in self._counts)
+        self._seeds = sorted({"conv_state", "initial_state"} & request.specs.keys())
+        self._schedules: Recent[Schedule] = Recent(8)
+        self._batches: Recent[tuple[RecurrentBucket, bytes, tuple[int, ...]]] = Recent(4)
+        if settings is not None:
+            super().__init__(request, {"out": out})
+            return
+        outputs = {"out": out}
+        if convolves:
+            outputs["conv_state"] = Spec((count, *shape.conv), dtypes.FLOAT32)
+        if rule:
+            outputs["final_state"] = Spec((count, *shape.matrices), dtypes.FLOAT32)
+        schedule, rows = self._schedule(tuple(range(0, 2 * count, 2))), self._layer.bank_rows
+        table = schedule.table([(row % rows, 0, row % rows, row % rows) for row in range(count)])
+        super().__init__(request, outputs, Batch(RecurrentBucket(self._layer, tuple(schedule.slabs)), table))
+
+    def _schedule(self, own: tuple[int, ...]) -> Schedule:
+        """The slabs for sequences in these places."""
+        rows, first = self._layer.bank_rows, own[0]
+        banks = tuple([(place >> 1) // rows for place in own]) if max(own) >> 1 >= rows else ()
+        side = first if first < 2 and own == tuple(range(first, 2 * len(own), 2)) else -1
+        return self._schedules.fetch((banks, side), lambda: self._layer.schedule(self._offsets, banks, side))
+
+    def open(self, layer: Layer) -> Holding:
+        count, waiting = len(self._counts), len(layer.held.ledger.lengths)
+        if waiting and waiting != count:
+            raise StateError(f"state has sequences={waiting}; the call has sequences={count}")
+        return Holding(SlotStore(self.device, self._format, count), self._fresh)
+
+    @functools.cached_property
+    def _fresh(self) -> SlotLedger:
+        return SlotLedger.empty(self._format, len(self._counts))._replace(is_fresh=True)
+
+    def plan(self, ledger: SlotLedger, usage: Any, grows_ahead: bool = True) -> Batch:
+        format, before, own, bases, peaks, is_fresh = ledger
+        if self._seeds and not is_fresh:
+            raise InputError(f"{self._seeds[0]} is given together with a state in use, which holds its own")
+        if format is not self._format or len(before) != len(self._counts):
+            ledger.check(self._format, len(self._counts))
+        lengths = tuple(map(operator.add, before, self._counts))
+        # Without a history the table does not depend on the lengths, so a decode finds it here.
+        known = None if format.history else self._batches.get(own)
+        if known is None:
+            schedule = self._schedule(own)
+            bucket = RecurrentBucket(self._layer, tuple(schedule.slabs))
+            table = schedule.table(places(ledger, self._layer.bank_rows, before))
+            known = bucket, table, tuple(map(operator.xor, own, self._flips))
+            if not format.history:
+                self._batches.put(own, known)
+        bucket, table, after = known
+        if format.history:
+            bases, replays = ledger.checkpoints(lengths)
+            if replays and format.shape.value_heads:
+                slabs, words = replay_table(self.device, ledger, replays)
+                bucket, table = bucket._replace(replays=slabs, replays_at=len(table) // 4), table + words
+        if is_fresh:
+            # Without a history or a seed, kernels that see every sequence can start from zeros themselves.
+            from_zeros = all(self._counts) and not format.history and "initial_state" not in self._seeds
+            bucket = bucket._replace(cleared=len(lengths), from_zeros=from_zeros)
+        return Batch(bucket, table, SlotLedger(format, lengths, after, bases, peaks))
