@@ -61,7 +61,6 @@ KERNEL {
     const int part = SUBGROUP_ID & (PARTS - 1), own = (SUBGROUP_ID >> (PARTS - 1)) * TILE, first_row = part * OWN_TILES * TILE;
 
     Span span = load_span(PASS first_span);
-    if (span.left == 0) return;
     const int end_span = first_span + min(p.together, span.left);
     Feed feed = {head, head / (p.heads / p.key_heads), first_column, span.chunk, 0, 0};
     uint4 held[HELD];

@@ -37,6 +37,7 @@ class Device:
         self.calls: Recent[Any] = Recent(_KEPT)  # checked calls, by signature
         self.programs: Recent[Program] = Recent(_KEPT)  # by bucket
         self.choices: Recent[Any] = Recent(_KEPT)  # the kernels chosen for a layer's sizes
+        self.tables: Recent[Any] = Recent(_KEPT)  # those of rewinds, which recur
 
     def __repr__(self) -> str:
         return f"Device({self.spec!r}, {self.name!r})"

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from linattn.errors import StateError
 from linattn.integers import bucket_size
 from linattn.memory.layer import Holding, Layer
-from linattn.memory.page_format import FORMATS, PageFormat
+from linattn.memory.page_format import FORMATS, PAGE, PageFormat
 from linattn.memory.page_store import PageStore
 from linattn.memory.pages import CacheSettings, PageLedger, Usage, grow, numbers, segment_pages
 from linattn.operators.attention.append import KV_CACHE_UPDATE, Run, Transfer, page_copies
@@ -29,6 +31,15 @@ def page_format(specs: Mapping[str, Spec], settings: CacheSettings | None = None
     names = (settings.k_format, settings.v_format) if settings else (None, None)
     k_type, v_type = (FORMATS[name] if name else x.dtype for name, x in zip(names, (k, v), strict=True))
     return PageFormat(k.shape[2], k.shape[3], v.shape[3], k_type, v_type)
+
+
+class _Stride(NamedTuple):
+    """While no sequence leaves its page, each step changes the table as the last one did."""
+
+    batch: Batch  # the last
+    usage: Usage
+    steps: int  # that still fit in the pages
+    change: np.ndarray | None  # known from the second step on
 
 
 class CachedCall(Call):
@@ -50,6 +61,9 @@ class CachedCall(Call):
             device, KV_CACHE_UPDATE, format, {name: specs[name] for name in "kv"}, offsets
         )
         self._attend = query and PassPlanner(device, query(format))
+        problem = self._attend.query.problem if self._attend else None
+        self._may_stride = problem is None or (problem.queries == self._append.counts and not problem.window)
+        self._stride: _Stride | None = None
 
     def open(self, layer: Layer) -> Holding:
         count = len(layer.held.ledger.lengths) or len(self._append.counts)
@@ -86,6 +100,26 @@ class CachedCall(Call):
 
     def plan(self, ledger: PageLedger, usage: Usage, grows_ahead: bool = True) -> Batch | None:
         self._check(ledger, usage)
+        last, counts = self._stride, self._append.counts
+        if last and not (last.steps and last.batch.ledger == ledger and last.usage == usage):
+            last = None
+        if last and last.change is not None:
+            lengths = tuple(map(operator.add, ledger.lengths, counts))
+            table = (np.frombuffer(last.batch.table, np.int32) + last.change).tobytes()
+            batch = Batch(last.batch.bucket, table, PageLedger(*ledger[:3], lengths, *ledger[4:]))
+            self._stride = _Stride(batch, usage, last.steps - 1, last.change)
+            return batch
+        planned, self._stride = self._plan(ledger, usage, grows_ahead), None
+        if planned and planned.taken is None and self._may_stride and not ledger.window:
+            change = None
+            if last and last.batch.bucket == planned.bucket:
+                change = np.frombuffer(planned.table, np.int32) - np.frombuffer(last.batch.table, np.int32)
+            rooms = zip(planned.ledger.lengths, counts, strict=True)
+            steps = min((-length % PAGE // count for length, count in rooms if count), default=0)
+            self._stride = _Stride(planned, usage, steps, change)
+        return planned
+
+    def _plan(self, ledger: PageLedger, usage: Usage, grows_ahead: bool) -> Batch | None:
         if usage.limit is not None and numbers(*ledger.pages).min(initial=0) < 0:
             return None
         growth = grow(ledger, usage, self._append.counts, grows_ahead)

@@ -37,6 +37,10 @@ FEW_KEY_TILES = Knob("attention_few_key_tiles", 2, (1, 2), _DECODE_16, needs="ma
 # Whether matrix units take calls of several queries, and of one, which leaves most of a tile empty.
 MATRIX_PREFILL = Knob("attention_matrix_prefill", 1, (0, 1), _PREFILL_16, needs="matrix")
 MATRIX_DECODE = Knob("attention_matrix_decode", 1, (0, 1), _DECODE_16, needs="matrix")
+# The widest heads for which they take one.
+MATRIX_DECODE_WIDTH = Knob(
+    "attention_matrix_decode_width", 256, (128, 256), ("attention-decode-d256-f16",), "matrix"
+)
 
 TILED_ROWS = Knob("attention_tiled_rows", 64, (16, 32, 64), _PREFILL_32)
 TILED_LANES = Knob("attention_tiled_lanes", 16, (8, 16), _PREFILL_32)  # invocations that share a row
@@ -193,7 +197,10 @@ def choose(device: Device, problem: Problem) -> Tiling | None:
     if not rows:
         return None
     is_decode = max(problem.queries) == 1 and problem.share <= _SPLIT_ROWS
-    families = [_matrix_tilings] if knob(MATRIX_DECODE if is_decode else MATRIX_PREFILL) else []
+    on_matrix_units = knob(MATRIX_DECODE if is_decode else MATRIX_PREFILL)
+    if is_decode and _width(problem) > 128:
+        on_matrix_units &= _width(problem) <= knob(MATRIX_DECODE_WIDTH)
+    families = [_matrix_tilings] if on_matrix_units else []
     if rows >= knob(TUNED_FROM):
         families.append(_split_tilings if is_decode else _tiled_tilings)
     for family in families:

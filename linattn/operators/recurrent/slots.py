@@ -36,10 +36,17 @@ def replay_table(
     device: Device, ledger: SlotLedger, replays: Sequence[Replay]
 ) -> tuple[tuple[Slab, ...], bytes]:
     """The slabs and the table that replay tokens from the checkpoints on."""
-    rows = slot_rows(device, ledger.format)
-    schedule = Schedule(device, rows, [slot // rows for slot in ledger.slots])
-    schedule.add(replaying(ledger.format), [Part(sequence, 0, tokens) for sequence, tokens in replays])
-    return tuple(schedule.slabs), schedule.table(places(ledger, rows, ledger.bases))
+    format = ledger.format
+
+    def planned() -> tuple[tuple[Slab, ...], bytes]:
+        rows = slot_rows(device, format)
+        schedule = Schedule(device, rows, [slot // rows for slot in ledger.slots])
+        schedule.add(replaying(format), [Part(sequence, 0, tokens) for sequence, tokens in replays])
+        return tuple(schedule.slabs), schedule.table(places(ledger, rows, ledger.bases))
+
+    return device.tables.fetch(
+        (format, ledger.places, *[base % format.ring for base in ledger.bases], *replays), planned
+    )
 
 
 def add_start(
