@@ -1,7 +1,10 @@
 """Gated DeltaNet, short convolution and softmax attention layers on OpenCL and Vulkan."""
 
+from __future__ import annotations
+
 import importlib
-from types import ModuleType
+import os
+from typing import TYPE_CHECKING, Any
 
 from linattn import operators  # noqa: F401 - declares the ops
 from linattn.api.arrays import Array, asarray
@@ -13,7 +16,10 @@ from linattn.api.recurrent_state import RecurrentState
 from linattn.api.run import ops, run
 from linattn.errors import BackendError, Error, InputError, StateError
 from linattn.runtime.device import Device
-from linattn.runtime.selection import device, devices
+from linattn.runtime.selection import Backend, device, devices
+
+if TYPE_CHECKING:
+    from linattn.models.model import Model
 
 __all__ = [
     "Array",
@@ -29,14 +35,43 @@ __all__ = [
     "device",
     "devices",
     "load",
+    "load_model",
     "ops",
     "record",
     "run",
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """`fla` and `transformers` need PyTorch, so they are imported on first use."""
+_OF_MODELS = {"Model": "model", "Completion": "generation"}
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    backend: Backend = "auto",
+    *,
+    dtype: str | None = None,
+    quantize: str | None = None,
+) -> Model:
+    """Puts a whole language model on a device. It needs the extra `models`.
+
+    source: a folder as transformers saves it, a `.gguf` file, a name on the Hugging Face hub, or
+        "org/name:Q4_K_M" for a GGUF file there.
+    dtype: of the activations and the cache: "float32", which rounds nothing, "float16" or "bfloat16".
+        None is the fastest that is safe on the device.
+    quantize: "q8_0" or "q4_0" quantises the matrices that are not yet, while loading.
+
+    Files that are damaged or not supported raise `InputError`, and a model too large for the device
+    `BackendError`.
+    """
+    from linattn.models.loading import load
+
+    return load(source, backend, dtype, quantize)
+
+
+def __getattr__(name: str) -> Any:
+    """What needs PyTorch or the extra `models` is imported on first use."""
     if name in ("fla", "transformers"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _OF_MODELS:
+        return getattr(importlib.import_module(f"{__name__}.models.{_OF_MODELS[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,3 +27,7 @@ class SliceError(InputError, IndexError):
 
 class HalfDoneError(BackendError):
     """A driver failed after it had accepted some of a step's launches."""
+
+
+class MissingExtraError(Error, ImportError):
+    """A feature needs packages that a plain install leaves out."""

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import numpy as np
 
 from linattn import dtypes
-from linattn.api import recording
+from linattn.api import recording, weights
 from linattn.api.step import take_call
 from linattn.errors import InputError
 from linattn.operators.base import Spec
 from linattn.operators.call import Call, Copy
+from linattn.operators.linear.formats import FORMATS
 from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
 from linattn.runtime.selection import Backend, device, resolve
@@ -36,7 +37,7 @@ class Array:
     Slices and `reshape` give views of the same memory. `buffer`, `strided` and `spec` are internal.
     """
 
-    __slots__ = ("buffer", "device", "dtype", "shape", "strided")
+    __slots__ = ("buffer", "device", "dtype", "format", "shape", "strided")
 
     def __init__(
         self,
@@ -45,21 +46,28 @@ class Array:
         shape: tuple[int, ...],
         dtype: np.dtype,
         strided: Tensor | None = None,
+        format: str | None = None,
     ) -> None:
         self.device = device
         self.shape = shape
         self.dtype = dtype
+        self.format = format
         self.buffer = buffer
         self.strided = strided  # where the elements are, unless they are dense from the buffer's start
 
     def __repr__(self) -> str:
-        return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device.spec!r})"
+        kind = f"format={self.format!r}" if self.format else f"dtype={self.dtype}"
+        return f"Array(shape={self.shape}, {kind}, device={self.device.spec!r})"
 
     @property
     def spec(self) -> Spec:
-        return Spec(self.shape, self.dtype, self.strided)
+        return Spec(self.shape, self.dtype, self.strided, self.format)
 
     def _tensor(self) -> Tensor:
+        if self.format:
+            raise InputError(
+                f"an Array in the format {self.format} can only be read, whole or by a range of rows"
+            )
         return self.strided or Tensor.dense(0, self.dtype, self.shape)
 
     def _viewed(self, view: Tensor) -> Array:
@@ -74,6 +82,10 @@ class Array:
 
     def __getitem__(self, index: Any) -> Array:
         """A view, by NumPy's basic slicing: integers, slices, `...` and `None`."""
+        if self.format and type(index) is slice and index.step in (None, 1):
+            rows = Tensor.dense(0, self.dtype, self.shape)[index]
+            skipped = rows.start // self.shape[1] * FORMATS[self.format].layout.row_bytes(self.shape[1])
+            return Array(self.device, self.buffer.after(skipped), rows.shape, self.dtype, None, self.format)
         return self._viewed(self._tensor()[index])
 
     def reshape(self, *shape: Any) -> Array:
@@ -88,6 +100,8 @@ class Array:
     def numpy(self) -> np.ndarray:
         """A host copy, made once the work that writes this array has ended."""
         runtime, dense = self.device.runtime, self
+        if self.format:
+            return weights.download(runtime, self.buffer, self.format, *self.shape)
         if self.strided:
             with runtime.lock:
                 dense = Array(self.device, runtime.pool.take(self.spec.nbytes), self.shape, self.dtype)
@@ -101,6 +115,8 @@ class Array:
 
     def __copy__(self) -> Array:
         """Independent of this one, which `write` and replays change in place."""
+        if self.format:  # it never changes
+            return self
         return Array(self.device, self.device.runtime.upload(self.numpy()), self.shape, self.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Array:
@@ -115,7 +131,9 @@ class Array:
         Inside `record()`, a write from an `Array` is replayed. One from host data happens only now.
         """
         runtime = self.device.runtime
-        if not (isinstance(values, Array) and values.device.runtime is runtime):
+        if self.format:
+            self._tensor()  # refuses
+        if not (isinstance(values, Array) and values.format is None and values.device.runtime is runtime):
             if isinstance(values, Array) or is_pyopencl(values):
                 recording.refuse(
                     "write() of these values cannot be replayed: pass an Array on the same device"
@@ -218,11 +236,31 @@ def to_host(name: str, value: Any, saturate: bool = False) -> np.ndarray:
     return np.asarray(value, dtype, order="C")
 
 
-def asarray(x: Any, backend: Backend = "auto") -> Array:
+def matrix(target: Device, format: str, shape: tuple[int, int], read: weights.Reader) -> Array:
+    """A matrix of weights on a device, from a source of its rows' bytes in a file's format."""
+    return Array(
+        target, weights.upload(target.runtime, format, *shape, read), shape, dtypes.FLOAT32, None, format
+    )
+
+
+def asarray(x: Any, backend: Backend = "auto", *, format: str | None = None) -> Array:
     """Copies `x` to a device. An `Array` that is already there is returned as it is.
 
     A pyopencl array on the device's queue is not copied either: the result shares its memory.
+
+    With a `format`, such as "q4_k", `x` is a matrix in that format of ggml, as uint8 [N, bytes in a row].
+    The result has the shape [N, K] and stays compressed. Only the weights of ops may be in a format.
     """
+    if isinstance(x, Array) and x.format and format in (None, x.format):
+        target = resolve(backend, x.device) if backend != "auto" else x.device
+        if target.runtime is x.device.runtime:
+            return x
+        size = x.shape[0] * FORMATS[x.format].layout.row_bytes(x.shape[1])
+        moved = target.runtime.upload(x.device.runtime.read(x.buffer, (size,), dtypes.UINT8), exact=True)
+        return Array(target, moved, x.shape, x.dtype, None, x.format)
+    if format is not None:
+        blocks = np.asarray(x)
+        return matrix(resolve(backend, None), format, weights.shape_of(blocks, format), blocks.__getitem__)
     if isinstance(x, Array) and (backend == "auto" or device(backend).runtime is x.device.runtime):
         return x
     is_lent = is_pyopencl(x)

@@ -128,7 +128,7 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
         raise StateError(f"cannot save to {target}: {error.strerror or error}") from error
 
 
-def _why_unreadable(path: Path, error: Exception) -> str:
+def why_unreadable(path: Path, error: Exception, expected: str) -> str:
     """Tells a foreign file from a truncated or a corrupted one, which safetensors does not."""
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -136,7 +136,7 @@ def _why_unreadable(path: Path, error: Exception) -> str:
         if size < 9:
             return f"it is truncated: it has only {size} bytes"
         if start[8:] != b"{":
-            return "it is not a linattn state file, nor any safetensors file"
+            return f"it is not {expected}"
         claimed = 8 + int.from_bytes(start[:8], "little")
         if claimed <= min(size, 10**8):  # the limit of safetensors itself
             with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
@@ -167,7 +167,9 @@ def _open(path: Path) -> Any:
     try:
         return safetensors.safe_open(path, "numpy")
     except (safetensors.SafetensorError, OSError) as error:
-        raise StateError(_why_unreadable(path, error)) from error
+        raise StateError(
+            why_unreadable(path, error, "a linattn state file, nor any safetensors file")
+        ) from error
 
 
 def _contents(file: Any) -> tuple[dict[str, Any], Stored]:

@@ -16,8 +16,8 @@ from linattn.memory.pages import MAX_LENGTH, CacheSettings, numbers
 class KVCache(LayerState):
     """The keys and values of one attention layer, on the device.
 
-    They are kept in the inputs' type, or as `k_format` and `v_format` say: "float16", "int8" or
-    "fp8". Past `memory_limit` bytes, the oldest move to a file under `spill_dir`, which defaults
+    They are kept in the inputs' type, or as `k_format` and `v_format` say: "float16", "bfloat16",
+    "int8" or "fp8". Past `memory_limit` bytes, the oldest move to a file under `spill_dir`, which defaults
     to the system's temporary directory.
 
     With a `window` it keeps only what calls with at most that `window` can see, also after a rewind
@@ -36,7 +36,9 @@ class KVCache(LayerState):
     ) -> None:
         for name, given in (("k_format", k_format), ("v_format", v_format)):
             if given is not None and not (isinstance(given, str) and given in FORMATS):
-                raise InputError(f"{name} is {given!r}; expected None, 'float16', 'int8' or 'fp8'")
+                raise InputError(
+                    f"{name} is {given!r}; expected None, 'float16', 'bfloat16', 'int8' or 'fp8'"
+                )
         if memory_limit is not None:
             if not is_integer(memory_limit) or memory_limit < 0:
                 raise InputError(f"memory_limit is {memory_limit!r}; expected None or a count of bytes")

@@ -16,7 +16,7 @@ from linattn.operators.call import Call
 from linattn.runtime.buffers import Buffer
 
 
-class _Notes:
+class Notes:
     """What a `record()` block has seen so far."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class _Notes:
 
 
 class _Active(threading.local):
-    notes: _Notes | None = None
+    notes: Notes | None = None
 
 
 _active = _Active()
@@ -66,7 +66,7 @@ class Recording:
             return
         with self._calls[0].call.device.runtime.lock:
             if self._replay is None or len(self._replay.calls) != len(self._calls):
-                self._replay = Replay(self._calls)
+                self._replay = Replay(self._calls, self._calls[0].call.device)
             notes = _active.notes
             self._replay.take(notes.adding(self._replay.calls) if notes else ())
 
@@ -80,7 +80,7 @@ def record() -> Iterator[Recording]:
     if _active.notes is not None:
         raise InputError("record() is already active on this thread; recordings do not nest")
     try:
-        _active.notes = notes = _Notes()
+        _active.notes = notes = Notes()
         yield Recording(notes.calls)
     finally:
         _active.notes = None

@@ -66,7 +66,7 @@ def run(
     for name, value in inputs.items():
         if type(value) is Array and name != "cu_seqlens":
             resident = value.device
-            signature.append(value.strided)
+            signature.append(value.strided or value.format)
         elif value is None:
             continue
         else:
@@ -96,6 +96,7 @@ def run(
         if call is None:
             call = device.calls.put(key, checked(op, device, values, params, state))
         values.pop("cu_seqlens", None)
+        call.screen(values)
         if resident is None and lent is None:
             return _run_from_host(call, values, layer)
         return _run_on_device(call, values, layer, lent)

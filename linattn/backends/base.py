@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -107,6 +107,15 @@ class Driver(ABC):
     @abstractmethod
     def read(self, handle: Any, offset: int, out: np.ndarray) -> None:
         """Waits for submitted work and copies bytes from the device."""
+
+    def read_later(self, handle: Any, offset: int, out: np.ndarray) -> Callable[[], object]:
+        """As `read`, for a few bytes. The result waits for them, but for no work that is submitted later."""
+        self.read(handle, offset, out)
+        return lambda: None
+
+    def total_bytes(self) -> int:
+        """The device's memory, or 0 if that is not known."""
+        return 0
 
     @abstractmethod
     def compile(self, code: Code) -> Any:

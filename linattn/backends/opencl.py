@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -168,6 +168,27 @@ class OpenCLDriver(Driver):
         except cl.Error as error:
             raise failure("copying from the device", error) from error
         self._writes.clear()
+
+    def read_later(self, handle: Any, offset: int, out: np.ndarray) -> Callable[[], object]:
+        def copying(action: Callable[[], Any]) -> Any:
+            try:
+                return action()
+            except cl.Error as error:
+                raise failure("copying from the device", error) from error
+
+        event = copying(
+            lambda: cl.enqueue_copy(self.queue, out, handle, src_offset=offset, is_blocking=False)
+        )
+        earlier, self._writes = self._writes, []  # dropping one would wait for it
+
+        def wait() -> None:
+            copying(event.wait)
+            earlier.clear()
+
+        return wait
+
+    def total_bytes(self) -> int:
+        return self.queue.device.global_mem_size
 
     def compile(self, code: Code) -> Pipeline:
         try:

@@ -21,7 +21,7 @@ from linattn.check.case import Case
 from linattn.check.cases import CASES
 from linattn.check.inputs import cases_from
 from linattn.check.trial import Result
-from linattn.errors import BackendError, InputError
+from linattn.errors import BackendError, InputError, MissingExtraError
 
 _CRASHES_PER_DEVICE = 3
 _START_SECONDS = 60  # at least this long is allowed outside a case
@@ -37,6 +37,7 @@ class Selection:
     full: bool = False
     inputs: str | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
+    model: str | None = None
 
     def candidates(self) -> list[Case]:
         """The cases of the chosen ops, or those of the user's file."""
@@ -46,7 +47,8 @@ class Selection:
 
     def command(self, result: Result) -> str:
         """The command that runs one case again."""
-        words = ["linattn-check", "--backend", result.device, "--op", result.op, "--case", result.case]
+        words = ["linattn-check", "--backend", result.device]
+        words += ["--model", self.model] if self.model else ["--op", result.op, "--case", result.case]
         words += ["--inputs", self.inputs] if self.inputs else []
         for name, value in self.params.items():
             words += ["--param", f"{name}={json.dumps(value)}"]
@@ -119,7 +121,11 @@ def refusal(selection: Selection) -> Report | None:
     """A report of why the user's file cannot be checked on any device, if that is so."""
     try:
         selection.candidates()
-    except InputError as error:
+        if selection.model is not None:  # it is downloaded here, where no timeout runs
+            from linattn.models.loading import planned
+
+            planned(selection.model, selection.params.get("dtype"), selection.params.get("quantize"))
+    except (InputError, MissingExtraError) as error:
         return Report(problems=[str(error)])
     return None
 
@@ -186,7 +192,7 @@ def check(
                 break
             running.message, running.stage = str(error), " or ".join(running.kernels)
             results.append(running)
-            if len(results) == total:
+            if len(results) == total or selection.model:
                 break
             if isinstance(error, _Hung) or crashes == _CRASHES_PER_DEVICE:
                 report.problems.append(f"{spec}: its last {total - len(results)} cases were not run")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from linattn import backends
 from linattn.backends.base import DeviceInfo
@@ -60,6 +61,13 @@ def _chosen(selection: Selection, opened: Device) -> list[tuple[Case, str]]:
 def _check(spec: str, selection: dict[str, Any], skip: int) -> Events:
     yield {"capabilities": _capabilities(spec)}
     opened = device(spec)
+    if selection["model"] is not None:
+        from linattn.check.model import check_model
+
+        def report(kind: str, value: Any) -> None:
+            _answer({kind: dataclasses.asdict(value) if isinstance(value, trial.Result) else value})
+
+        return check_model(selection["model"], selection["params"], opened, report)
     forms = variants.variants(opened)
     chosen = _chosen(Selection(**selection), opened)
     yield {"total": len(chosen)}
@@ -69,15 +77,25 @@ def _check(spec: str, selection: dict[str, Any], skip: int) -> Events:
         yield {"result": dataclasses.asdict(trial.judge(result, case, forms[form]))}
 
 
-def main() -> None:
-    # Drivers print to standard output, so the answers get a descriptor of their own.
+@functools.cache
+def _answers() -> TextIO:
+    """Drivers print to standard output, so the answers get a descriptor of their own."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    return answers
+
+
+def _answer(event: dict[str, Any]) -> None:
+    print(json.dumps(event), file=_answers())
+
+
+def main() -> None:
+    _answers()
     job = json.loads(sys.argv[1])
     tasks: dict[str, Any] = {"ask": _ask, "check": _check}
     try:
         for event in tasks[job.pop("task")](**job):
-            print(json.dumps(event), file=answers)
+            _answer(event)
     except Error as error:
-        print(json.dumps({"refused": str(error)}), file=answers)
-    print(json.dumps({"done": True}), file=answers)
+        _answer({"refused": str(error)})
+    _answer({"done": True})

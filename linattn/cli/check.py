@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import click
 
 from linattn.check import report as printing
 from linattn.check import supervisor
+from linattn.cli.options import assignments
 from linattn.operators.base import OPS
-
-
-def _parameters(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    params = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals:
-            raise click.BadParameter(f"{pair!r} is not NAME=VALUE")
-        try:
-            params[name] = json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            params[name] = text
-    return params
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -33,9 +20,15 @@ def _parameters(context: click.Context, option: click.Parameter, pairs: tuple[st
 @click.option("--case", "cases", multiple=True, metavar="NAME", help="A case to run, as the report names it.")
 @click.option("--list", "listing", is_flag=True, help="Show the devices, or what to install.")
 @click.option("--full", is_flag=True, help="Add long and awkward shapes, and every tuning value.")
+@click.option("--model", metavar="SOURCE", help="Check a model, op by op. Default device: the best.")
 @click.option("--inputs", metavar="FILE", help="Check on the arrays of a .npz or .safetensors file.")
 @click.option(
-    "--param", "params", multiple=True, callback=_parameters, metavar="NAME=VALUE", help="For --inputs."
+    "--param",
+    "params",
+    multiple=True,
+    callback=assignments,
+    metavar="NAME=VALUE",
+    help="For --inputs or --model.",
 )
 @click.option(
     "--timeout", type=click.FloatRange(0, 1e6, min_open=True), metavar="SECONDS", help="For one case."
@@ -47,9 +40,18 @@ def main(specs: tuple[str, ...], listing: bool, timeout: float | None, as_json: 
     Exits with 0 if all agree, 1 on a mismatch and 2 if something could not run.
     """
     selection = supervisor.Selection(**chosen)
-    if selection.params and not selection.inputs:
-        raise click.UsageError("--param needs --inputs")
-    timeout = timeout or (600 if selection.full or selection.inputs or selection.cases else 120)
+    if selection.model is not None and (
+        selection.inputs or selection.ops or selection.cases or selection.full
+    ):
+        raise click.UsageError(
+            "--model checks every op of the model, so it takes no --inputs, --op, --case or --full"
+        )
+    if selection.params and not (selection.inputs or selection.model):
+        raise click.UsageError("--param needs --inputs or --model")
+    specs = specs or (("auto",) if selection.model else ())
+    timeout = timeout or (
+        600 if selection.full or selection.inputs or selection.cases or selection.model else 120
+    )
     report = supervisor.refusal(selection) or supervisor.survey(specs, timeout)
     if listing:
         supervisor.describe(report, timeout)

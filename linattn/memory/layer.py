@@ -14,6 +14,10 @@ from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
 
 
+def keys_of(buffers: list[Buffer]) -> tuple[Any, ...]:
+    return tuple([buffer.key or object() for buffer in buffers])
+
+
 class Store:
     """A layer's device memory."""
 
@@ -22,7 +26,10 @@ class Store:
     def __init__(self, device: Device, buffers: list[Buffer]) -> None:
         self.device = device
         self.buffers = buffers
-        self.identity = object()  # replaced whenever `buffers` is, so it can key recorded commands
+        self.identity = object()  # replaced whenever `buffers` is
+        self.key = keys_of(
+            buffers
+        )  # of recorded commands, which a later store in the same memory can use too
         self.unsettled: list[object] = []  # it has an item while `usage` may be out of date
 
     def admit(self, holding: Holding) -> None:

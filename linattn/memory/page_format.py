@@ -12,7 +12,7 @@ from linattn.integers import ceil_div, round_up
 
 PAGE = 64  # tokens
 MAX_WIDTH = 512
-FORMATS = {"float16": dtypes.FLOAT16, "int8": dtypes.INT8, "fp8": dtypes.FP8}
+FORMATS = {"float16": dtypes.FLOAT16, "bfloat16": dtypes.BFLOAT16, "int8": dtypes.INT8, "fp8": dtypes.FP8}
 # What a quantiser divides by for a row of zeros.
 SMALLEST_RANGE = np.float32(1e-30)
 

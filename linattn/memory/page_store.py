@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from linattn.interrupts import Action, assign, assign_each, perform
-from linattn.memory.layer import Holding, Store
+from linattn.memory.layer import Holding, Store, keys_of
 from linattn.memory.page_format import PageFormat
 from linattn.memory.pages import CacheSettings, PageLedger, Pages, Segment, Usage, listed, numbers
 from linattn.memory.spill import SpillFile
@@ -69,7 +69,11 @@ class PageStore(Store):
             self.device.runtime.pool.take,
         )
         buffers = [present.get(x) or take(x.pages * self.usage.page_bytes, exact=True) for x in segments]
-        return [assign(self, "buffers", buffers), assign(self, "identity", object())]
+        return [
+            assign(self, "buffers", buffers),
+            assign(self, "identity", object()),
+            assign(self, "key", keys_of(buffers)),
+        ]
 
     @staticmethod
     def reserve(stores: Sequence[PageStore], usage: Usage) -> None:

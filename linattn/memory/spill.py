@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from linattn.errors import StateError
+from linattn.interrupts import uninterrupted
 
 
 def _remove(file: io.FileIO, path: str, owner: int) -> None:
@@ -60,9 +61,13 @@ class SpillFile:
         self._current: _File | None = None
         self._files: dict[int, _File] = {}  # by row
 
+    def _open(self) -> None:
+        self._current = _File(self._directory)
+
     def put(self, row: int, page: np.ndarray) -> None:
         if self._current is None or self._current.forks != len(_forks):
-            self._current = _File(self._directory)
+            uninterrupted(self._open)  # an interrupt can leave a lock of `tempfile` held for good
+        assert self._current is not None
         file = self._files[row] = self._current
         with _reported(f"write to {file.path!r} under spill_dir"):
             file.stream.seek(row * self._page_bytes)

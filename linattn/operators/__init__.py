@@ -1,7 +1,19 @@
 """The ops: their shapes, checks, choice of kernels and launches.
 
-Importing a module here declares its ops, kernels and tuning parameters.
+Importing this package declares every op, kernel and tuning parameter.
 """
 
-from linattn.operators import attention, copy, matrix, probes  # noqa: F401
-from linattn.operators.recurrent import ops  # noqa: F401
+import importlib
+
+for _module in (
+    "attention",
+    "recurrent.ops",
+    "linear.ops",
+    "norm.op",
+    "rope.op",
+    "activation.ops",
+    "experts.op",
+    "sample.op",
+    "probes",
+):
+    importlib.import_module(f"{__name__}.{_module}")

@@ -12,6 +12,7 @@ import numpy as np
 
 from linattn import dtypes
 from linattn.errors import InputError
+from linattn.operators.linear.formats import FORMATS
 from linattn.runtime.device import Device
 from linattn.runtime.tensor import Tensor
 
@@ -30,6 +31,7 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     view: Tensor | None = None  # where its elements are, unless they are dense from the buffer's start
+    format: str | None = None  # of a matrix of weights, whose `dtype` is that of its decoded values
 
     @property
     def size(self) -> int:
@@ -41,6 +43,9 @@ class Spec(NamedTuple):
 
     def at(self, place: Tensor) -> Tensor:
         """The array in a graph, if its buffer starts where `place` does."""
+        if self.format:
+            layout = FORMATS[self.format].layout
+            return place.view(layout.dtype).window(0, self.shape[0] * layout.stride(self.shape[1]))
         place = place.view(self.dtype)
         return (
             self.view.over(place)
@@ -57,6 +62,7 @@ class Input:
     about: str
     optional: bool = False
     types: tuple[np.dtype, ...] = dtypes.FLOATS
+    takes_formats: bool = False
 
 
 CU_SEQLENS = Input(
@@ -69,11 +75,13 @@ CU_SEQLENS = Input(
 
 @dataclass(frozen=True)
 class Param:
-    """`kind` is bool, int (1 or more), float (finite) or a tuple of the values allowed."""
+    """`kind` is bool, int (1 or more), float (`low` to `high`), or a range or tuple of the values allowed."""
 
     kind: Any
     default: Any
     about: str
+    low: float = -math.inf
+    high: float = math.inf
 
     def check(self, name: str, value: Any) -> Any:
         if value is None and self.default is None:
@@ -86,13 +94,26 @@ class Param:
             expected = "a positive integer below 2^31"
         elif self.kind is float:
             valid = isinstance(value, numbers.Real) and not is_bool and abs(float(value)) < 3e38
-            expected = "a finite number"
+            valid = valid and self.low <= value <= self.high
+            bounds = (("of at least", self.low), ("and at most", self.high))
+            expected = " ".join(
+                ["a finite number", *(f"{word} {x:g}" for word, x in bounds if math.isfinite(x))]
+            )
+        elif isinstance(self.kind, range):
+            valid = isinstance(value, numbers.Integral) and not is_bool and int(value) in self.kind
+            expected = f"an integer from {self.kind[0]} to {self.kind[-1]}"
         else:
             valid = isinstance(value, str | numbers.Integral) and not is_bool and value in self.kind
             expected = "one of " + ", ".join(map(repr, self.kind))
         if not valid:
             raise InputError(f"{name} is {value!r}; expected {expected}")
-        return value if isinstance(self.kind, tuple) else self.kind(value)
+        return (
+            value if isinstance(self.kind, tuple) else self.kind(value) if callable(self.kind) else int(value)
+        )
+
+
+EPS = Param(float, 1e-6, "is added to the mean square in an RMS norm", low=0)
+DTYPE = Param(tuple(map(str, dtypes.FLOATS)), None, "the type of the result; the first input's by default")
 
 
 @dataclass(frozen=True)
@@ -171,6 +192,8 @@ class Request:
             if name in specs and specs[name].dtype not in declared.types:
                 expected = ", ".join(map(str, declared.types))
                 raise InputError(f"{name} has type {specs[name].dtype}; expected one of {expected}")
+            if name in specs and specs[name].format and not declared.takes_formats:
+                raise InputError(f"{name} is in the format {specs[name].format}, which only weights may have")
         self.params: dict[str, Any] = {}
         for name, param in op.params.items():
             if name not in params and param.default is REQUIRED:
@@ -196,6 +219,16 @@ class Request:
             for axes in options
         )
         raise InputError(f"{name} has shape {list(actual)}; expected {expected}")
+
+    def match_rows(self, name: str, last: str) -> tuple[int, ...]:
+        """Holds an input to any axes and then `last`. Returns the sizes of the former."""
+        leading = self.specs[name].shape[:-1]
+        self.match(name, ",".join([*map(str, leading), last]))
+        return leading
+
+    def dtype(self, source: str) -> np.dtype:
+        """The type that the parameter `dtype` names, or else that of an input."""
+        return np.dtype(self.params["dtype"] or self.specs[source].dtype)
 
     def within(self, axis: str, source: str, low: int, high: int = dtypes.MAX_ELEMENTS) -> int:
         """The size of an axis, which was read from the argument `source` and must be in a range."""

@@ -88,8 +88,13 @@ class Call:
         self.outputs = [(name, spec.shape, spec.dtype, spec.nbytes) for name, spec in outputs.items()]
         self.batch: Any = batch  # if it takes no state
         self.operands = self.inputs | {OUTPUT + name: spec for name, spec in outputs.items()}
-        self._layout = repr([(name, spec.dtype.num, spec.view) for name, spec in self.operands.items()])
+        self._layout = repr(
+            [(name, spec.dtype.num, spec.view, spec.format) for name, spec in self.operands.items()]
+        )
         self._last: tuple[Any, Any, Batch | None] = (None, None, None)
+
+    def screen(self, values: Mapping[str, Any]) -> None:
+        """Refuses bad values among the inputs that are on the host."""
 
     def open(self, layer: Layer) -> Holding:
         """What an unused layer starts from in this call."""

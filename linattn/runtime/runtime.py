@@ -113,6 +113,18 @@ class Runtime:
             if out.size:
                 self.driver.read(buffer.memory.handle, buffer.offset + offset, out)
 
+    def read_later(self, buffer: Buffer, nbytes: int) -> Callable[[], np.ndarray]:
+        """The result gives a buffer's first bytes after the launches so far. It waits for no later ones."""
+        out = np.empty(nbytes, np.uint8)
+        wait = self.driver.read_later(buffer.memory.handle, buffer.offset, out)
+
+        def arrived() -> np.ndarray:
+            with self.lock:
+                wait()
+            return out
+
+        return arrived
+
     def _scratch_slot(self, slot: int, nbytes: int) -> Buffer:
         """All programs share the scratch slots, which only grow."""
         if slot not in self._scratch or self._scratch[slot].nbytes < nbytes:

@@ -133,7 +133,7 @@ def test_an_interrupted_replay_across_a_page_is_whole(backend, limit, tmp_path):
 
 
 UNDER_A_TIMER = """
-import random, signal, sys
+import faulthandler, random, signal, sys
 import hybrid, numpy as np, linattn
 
 device, armed = linattn.device(sys.argv[1]), False
@@ -155,6 +155,7 @@ def hit(action):
     return False
 
 signal.signal(signal.SIGALRM, interrupt)
+faulthandler.dump_traceback_later(300, exit=True)
 random.seed(0)
 states = {
     "delta": linattn.RecurrentState(12),

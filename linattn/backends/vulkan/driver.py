@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +80,24 @@ class VulkanDriver(Driver):
             if not self._receipt[0]:
                 self._queue.check(vk.VK_ERROR_DEVICE_LOST, "copying from the device")
             part[:] = self._staged_bytes[start : start + part.size]
+
+    def read_later(self, handle: Allocation, offset: int, out: np.ndarray) -> Callable[[], object]:
+        start, arrived = self._stage(out.size), list[None]()
+        self._copies.append(
+            (handle.buffer, self._staging, ffi.new("VkBufferCopy*", (offset, start, out.size)))
+        )
+        self._staged_bytes[start : start + out.size] = 0xFF  # what a lost device leaves there
+        self.submit(())
+
+        def arrive() -> None:
+            out[:] = self._staged_bytes[start : start + out.size]
+            arrived.append(None)
+
+        self._queue.after(arrive)
+        return lambda: self._queue.wait(until=arrived)
+
+    def total_bytes(self) -> int:
+        return self._heap.total_bytes()
 
     def compile(self, code: Code) -> pipelines.Pipeline:
         shape = (code.buffers, code.push_bytes)

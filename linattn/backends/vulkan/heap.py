@@ -65,6 +65,12 @@ class Heap:
         lib.vkGetPhysicalDeviceMemoryProperties(adapter.physical, self._types)
         self._blocks: list[_Block] = []
 
+    def total_bytes(self) -> int:
+        heaps = self._types.memoryHeaps[0 : self._types.memoryHeapCount]
+        return max(
+            (heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT), default=0
+        )
+
     def _buffer(self, nbytes: int) -> tuple[Any, Any]:
         buffer = create("Buffer", self._device, vk.VkBufferCreateInfo(size=nbytes, usage=_USAGE))
         needs = ffi.new("VkMemoryRequirements*")

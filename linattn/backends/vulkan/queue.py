@@ -138,8 +138,9 @@ class Queue:
         while self._in_flight and lib.vkGetFenceStatus(self._device, self._in_flight[0][0][0]) == 0:
             self._retire()
 
-    def wait(self) -> None:
+    def wait(self, until: Sequence[object] = ()) -> None:
+        """Waits for all submissions, or until one of their actions adds to a list."""
         if self._failure:
             raise BackendError(self._failure)
-        while self._in_flight:
+        while self._in_flight and not until:
             self._retire()

@@ -1,0 +1,13 @@
+// Activations, to float32's precision on every driver.
+
+INLINE float logistic(float x) {
+    const float small = exp(-fabs(x));
+    return (x < 0.0f ? small : 1.0f) / (1.0f + small);
+}
+
+// log(1 + x) for x from -0.5 to 1, as 2 atanh(z). Vulkan's log has no relative accuracy near 1.
+INLINE float log_one_plus(float x) {
+    const float z = x / (2.0f + x), s = z * z;
+    const float tail = 1.0f / 7.0f + s * (1.0f / 9.0f + s * (1.0f / 11.0f + s * (1.0f / 13.0f)));
+    return 2.0f * z * (1.0f + s * (1.0f / 3.0f + s * (0.2f + s * tail)));
+}

@@ -1,0 +1,11 @@
+// The factor of an RMS norm. Where the squares overflow, those of x * RMS_SHRINK take their place.
+
+#define RMS_SHRINK 8.271806125530277e-25f  // 2^-80
+
+INLINE bool rms_overflows(float squares) { return squares > 1e37f; }
+
+// 1 / sqrt(mean(x^2) + eps) as two factors, since it may itself be too small for a float.
+INLINE float2 rms_factors(float squares, float shrunk_squares, int width, float eps) {
+    if (rms_overflows(squares)) return make2(RMS_SHRINK, rsqrt(shrunk_squares / to_float(width)));
+    return make2(1.0f, rsqrt(squares / to_float(width) + eps));
+}

@@ -1,0 +1,124 @@
+// Reads the buffer `weight`: rows of p.depth weights, p.weight_stride elements apart.
+// linattn/operators/linear/layout.py draws a row and writes it.
+//
+// A kernel takes a row in items: 32 quantised weights, or 8 floats. load_item only loads, so that it can
+// be issued long before its use. Weight i of an item is
+//   scaling.x * code + scaling.y,  with code = item_codes(item, i / 4)[i % 4], scaling = item_scaling(item, i / 16).
+
+#include "../include/quads.h"
+
+#define QUANTISED (LOW != 0)
+#define ITEM (QUANTISED ? 32 : 8)
+#define ITEM_QUADS (ITEM / 4)
+
+// The values of SCALES. The last three also have a float16 scale and minimum for every 256 weights.
+#define HALF_SCALE 1
+#define HALF_SCALE_AND_OFFSET 2
+#define BYTE_SCALE_AND_MINIMUM 3
+#define TWO_BYTE_SCALES 4
+#define TWO_NIBBLE_PAIRS 5
+#define HAS_OFFSETS (SCALES == HALF_SCALE_AND_OFFSET || SCALES == TWO_NIBBLE_PAIRS || (SCALES == BYTE_SCALE_AND_MINIMUM && TABLE == 0))
+#define SCALED_IN_HALVES (SCALES >= TWO_BYTE_SCALES)
+
+struct Item {
+    uint4 first, second;  // floats, or the low bits of codes
+    uint2 high;
+    uint scales, block;
+};
+#ifndef GLSL
+typedef struct Item Item;
+#endif
+
+INLINE uint word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
+
+// The two scale words of an item. `start` is its row's first element.
+INLINE uint2 load_scales(CONTEXT int start, int index) {
+    const int items = p.depth / 32, at = start + items * (LOW + HIGH);
+    if (SCALES == HALF_SCALE_AND_OFFSET) return make_uint2(LDW(weight, at + index), 0u);
+    return make_uint2(LDW(weight, at + (index >> 1)), SCALES == HALF_SCALE ? 0u : LDW(weight, at + items / 2 + (index >> 3)));
+}
+
+// An item past the row's end is all zeros.
+INLINE Item load_item(CONTEXT int row, int index) {
+    Item item;
+    item.first = item.second = make_uint4(0u, 0u, 0u, 0u);
+    item.high = make_uint2(0u, 0u);
+    item.scales = item.block = 0u;
+    const int start = row * p.weight_stride, left = p.depth - index * ITEM;
+    if (left <= 0) return item;
+    if (!QUANTISED) {
+        const int at = start + 8 * index;
+        if (ALIGNED == 0) {
+            item.first = as_uint4(LD_QUAD(weight, at, left));
+            item.second = as_uint4(LD_QUAD(weight, at + 4, left - 4));
+        } else {
+            item.first = LDW4(weight, at);
+            if (weight_type == TYPE_F32) item.second = LDW4(weight, at + 4);
+        }
+        return item;
+    }
+    if (LOW == 2) {
+        const uint2 pair = LDW2(weight, start + 2 * index);
+        item.first = make_uint4(pair.x, pair.y, 0u, 0u);
+    } else {
+        item.first = LDW4(weight, start + LOW * index);
+        if (LOW == 8) item.second = LDW4(weight, start + 8 * index + 4);
+    }
+    const int high = start + p.depth / 32 * LOW + HIGH * index;
+    if (HIGH == 1) item.high.x = LDW(weight, high);
+    if (HIGH == 2) item.high = LDW2(weight, high);
+    const uint2 scales = load_scales(PASS start, index);
+    item.scales = scales.x;
+    item.block = scales.y;
+    return item;
+}
+
+INLINE float signed_byte(uint word) { return to_float(to_int(word << 24) >> 24); }
+
+// Of the first or the second 16 weights of item `index`. Every product here is exact.
+INLINE float2 scaling_of(uint scales, uint block, int index, int side) {
+    if (!QUANTISED) return make2(1.0f, 0.0f);
+    if (SCALES == HALF_SCALE_AND_OFFSET) return unpack_halves(scales);
+    const uint own = scales >> (16 * (index & 1));
+    if (SCALES == HALF_SCALE) return make2(unpack_halves(own).x, 0.0f);
+    const float2 outer = unpack_halves(block);
+    if (SCALES == BYTE_SCALE_AND_MINIMUM) return make2(outer.x * signed_byte(own), -outer.y * to_float(own >> 8 & 255u));
+    const uint bits = own >> (8 * side);
+    if (SCALES == TWO_BYTE_SCALES) return make2(outer.x * signed_byte(bits), 0.0f);
+    return make2(outer.x * to_float(bits & 15u), -outer.y * to_float(bits >> 4 & 15u));
+}
+#define item_scaling(item, index, side) scaling_of((item).scales, (item).block, index, side)
+
+// The 16 levels of IQ4_NL and IQ4_XS, plus 128, a byte each.
+#define LEVEL_WORD(code) ((code) < 8u ? ((code) < 4u ? 0x3f2d1801u : 0x766a5d4fu) : ((code) < 12u ? 0xa6998d81u : 0xf1d9c5b5u))
+INLINE uint level_of(uint code) { return LEVEL_WORD(code) >> (8u * (code & 3u)) & 255u; }
+
+// Quad q of a plane of `bits` bits, as the low bits of four bytes.
+#define PLANE_QUAD(word, bits, q) ((word) >> ((bits) * ((q) / (bits))) & ((1u << (bits)) - 1u) * 0x01010101u)
+
+INLINE float4 item_codes(Item item, int q) {
+    if (!QUANTISED) {
+        if (weight_type == TYPE_F32 || ALIGNED == 0) return as_float4(q == 0 ? item.first : item.second);
+        return unpack4(weight_type, q == 0 ? item.first.xy : item.first.zw);
+    }
+    const int low = max(LOW, 1), high = max(HIGH, 1);
+    uint bytes = PLANE_QUAD(word_of(q % low < 4 ? item.first : item.second, q % low & 3), low, q);
+    if (HIGH != 0) bytes |= PLANE_QUAD(q % high == 0 ? item.high.x : item.high.y, high, q) << LOW;
+    if (TABLE != 0) {
+        bytes = level_of(bytes & 15u) | level_of(bytes >> 8 & 15u) << 8 | level_of(bytes >> 16 & 15u) << 16 | level_of(bytes >> 24) << 24;
+    }
+    if (MANTISSAS == 0) return unpack_bytes(TYPE_U8, bytes) - to_float(ZERO);
+    // Where conversions are slow, a byte becomes the last bits of 2^23 or of 2^15, which is then taken away.
+    const uint upper = bytes >> 16;
+    const float4 raised = as_float4(make_uint4((bytes & 0xffu) | 0x4b000000u, (bytes & 0xff00u) | 0x47000000u,
+                                               (upper & 0xffu) | 0x4b000000u, (upper & 0xff00u) | 0x47000000u));
+    PRECISE const float4 codes = raised - make4(to_float(8388608 + ZERO), to_float(32768 + ZERO), to_float(8388608 + ZERO), to_float(32768 + ZERO));
+    return codes;
+}
+
+// Quad q of item `index`, times a power of two.
+INLINE float4 item_weights(Item item, int index, int q, float factor) {
+    const float2 scaling = item_scaling(item, index, q / 4) * factor;
+    const float4 scaled = item_codes(item, q) * scaling.x;
+    return HAS_OFFSETS ? scaled + scaling.y : scaled;
+}

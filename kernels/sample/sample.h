@@ -1,0 +1,14 @@
+// What the two kernels of `sample` share.
+//
+//   settings [rows, 6]  temperature, top_k, top_p, min_p, presence penalty, repetition penalty
+//   scores   [rows, 64 * p.blocks]  the logits after the penalties, and then -inf
+//   peaks    [rows, p.blocks]       each block's largest score; +inf if one is NaN
+//
+// Block b is the quads b, b + p.blocks and so on, so that neighbouring blocks are read together.
+
+#include "../include/quads.h"
+
+#define BLOCK_QUADS 16
+#define INFINITE as_float(0x7f800000u)
+#define TOKEN_AT(block, j) (4 * ((j) * p.blocks + (block)))
+#define SETTING(row, i) LD(settings, (row) * p.settings_stride + (i))

@@ -1,0 +1,198 @@
+"""Cases of the ops around the mixers: products, norms, rotary embedding, experts and sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from linattn.api.arrays import asarray
+from linattn.api.run import run
+from linattn.check.case import Arrays, Case, Maker
+from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32, TOLERANCES
+from linattn.operators.linear.formats import FORMATS
+from linattn.runtime.device import Device
+
+# Where a block of each format has its float16 scales.
+_HALVES = {
+    "q4_1": (0, 2),
+    "q5_1": (0, 2),
+    "q2_k": (80, 82),
+    "q3_k": (108,),
+    "q4_k": (0, 2),
+    "q5_k": (0, 2),
+    "q6_k": (208,),
+}
+
+
+def random_blocks(rng: np.random.Generator, format: str, rows: int, depth: int) -> np.ndarray:
+    """A matrix in a format, as a file has it. Its weights are of the order of 1 / sqrt(depth)."""
+    block, nbytes, layout, _ = FORMATS[format]
+    if block == 1:
+        return (
+            (rng.standard_normal((rows, depth), np.float32) * depth**-0.5).astype(layout.dtype).view(np.uint8)
+        )
+    blocks = rng.integers(256, size=(rows * depth // block, nbytes), dtype=np.uint8)
+    size = (
+        depth**-0.5 / (128 if layout.table else 2 ** (layout.low + layout.high)) / (16 if block > 32 else 1)
+    )
+    for at in _HALVES.get(format, (0,)):
+        blocks[:, at : at + 2] = (
+            (size * rng.standard_normal((len(blocks), 1))).astype(np.float16).view(np.uint8)
+        )
+    return blocks.reshape(rows, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class WeightCase(Case):
+    """The inputs in `formats` are drawn as a file's bytes."""
+
+    formats: Mapping[str, str] = field(default_factory=dict)
+
+    def _loaded(self, inputs: Arrays, device: Any) -> dict[str, Any]:
+        return {name: asarray(x, device, format=self.formats.get(name)) for name, x in inputs.items()}
+
+    def run(self, inputs: Arrays, device: Device) -> Arrays:
+        return {
+            name: x.numpy()
+            for name, x in run(self.op, self._loaded(inputs, device), device, **self.params).items()
+        }
+
+    def expected(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        return super().expected(
+            {name: x.numpy() for name, x in self._loaded(inputs, "numpy").items()}, outputs
+        )
+
+    def tolerances(self) -> dict[str, float]:
+        if self.params.get("dtype"):
+            return {"out": TOLERANCES[np.dtype(self.params["dtype"])]}
+        return (
+            {"out": TOLERANCES[FLOAT16 if self.params.get("round_x") else FLOAT32]}
+            if self.op == "embedding" or self.params.get("round_x")
+            else {}
+        )
+
+
+def _normal(dtype: np.dtype = FLOAT32, scale: float = 1, **shapes: tuple[int, ...]) -> Maker:
+    return lambda rng: {
+        name: (scale * rng.standard_normal(shape)).astype(dtype) for name, shape in shapes.items()
+    }
+
+
+def _linear(
+    name: str,
+    rows: int,
+    format: str | None,
+    dtype: np.dtype = FLOAT32,
+    *,
+    columns: int = 70,
+    depth: int = 512,
+    extras: bool = False,
+    full: bool = False,
+    **params: Any,
+) -> Case:
+    width = columns // 2 if "activation" in params else columns
+    shapes: dict[str, Any] = {"x": (rows, depth)} | ({} if format else {"weight": (columns, depth)})
+    if extras:
+        shapes |= {"bias": (columns,), "residual": (rows, width), "norm_weight": (depth,)}
+
+    def make(rng: np.random.Generator) -> Arrays:
+        weight = {"weight": random_blocks(rng, format, columns, depth)} if format else {}
+        return _normal(dtype, **shapes)(rng) | weight
+
+    return WeightCase("linear", name, make, params, full, {"weight": format} if format else {})
+
+
+def _embedding(format: str, full: bool) -> Case:
+    def make(rng: np.random.Generator) -> Arrays:
+        return {
+            "weight": random_blocks(rng, format, 50, 256),
+            "ids": rng.integers(50, size=(2, 9), dtype=np.int32),
+        }
+
+    return WeightCase("embedding", format, make, {}, full, {"weight": format})
+
+
+def _rope(name: str, width: int, pairs: int, **params: Any) -> Case:
+    def make(rng: np.random.Generator) -> Arrays:
+        inputs = _normal(q=(1, 7, 3, width), k=(1, 7, 2, width), q_weight=(width,), k_weight=(width,))(rng)
+        inputs["positions"] = np.array([[0, 1, 2, -5, 1000, 262143, 2**24 + 1]], np.int32)
+        return inputs | {"frequencies": (1e7 ** -(np.arange(pairs) / pairs)).astype(np.float32)}
+
+    return Case("rope", name, make, params)
+
+
+def _experts(name: str, tokens: int, apart: bool = False, **params: Any) -> Case:
+    count, width, inner = 6, 256, 32
+    shapes = {"gate_weight": (count * inner * (2 - apart), width), "down_weight": (count * width, inner)}
+    shapes |= {"up_weight": (count * inner, width)} if apart else {}
+    formats = {name: "q8_0" if name == "down_weight" else "q4_k" for name in shapes}
+    rows = dict.fromkeys(("x", "shared", "residual"), (tokens, width))
+
+    def make(rng: np.random.Generator) -> Arrays:
+        inputs = _normal(FLOAT32, 1, **rows, router_logits=(tokens, count), shared_gate=(tokens, 1))(rng)
+        inputs["router_logits"][:, 1] = -100  # an expert that gets no row
+        inputs |= {name: 0.02 * inputs[name] for name in ("shared", "residual")}
+        return inputs | {name: random_blocks(rng, formats[name], *shape) for name, shape in shapes.items()}
+
+    return WeightCase("experts", name, make, {"top_k": 2} | params, formats=formats)
+
+
+def _logits(tokens: int) -> Maker:
+    def make(rng: np.random.Generator) -> Arrays:
+        settings = [
+            (0, 0, 1, 0),
+            (1, 0, 1, 0),
+            (2, 7, 1, 0),
+            (1, 0, 0.7, 0),
+            (1.5, 40, 0.9, 0.05),
+            (3, 0, 1, 0.5),
+        ] * 3
+        logits = 2 * rng.standard_normal((len(settings), tokens), np.float32)
+        logits[:, ::7] = -np.inf
+        return {
+            "logits": logits,
+            "seen": rng.integers(3, size=logits.shape, dtype=np.int8),
+            "settings": np.array([(*row, 0.5, 1.25) for row in settings], np.float32),
+            "seeds": rng.integers(-(2**31), 2**31, (len(settings), 3), dtype=np.int32),
+        }
+
+    return make
+
+
+@dataclass(frozen=True, eq=False)
+class _ExactCase(Case):
+    def tolerances(self) -> dict[str, float]:
+        return {"out": 1e-12}
+
+
+_COMMON = ("f16", "q4_k", "q6_k")
+_MANY: dict[str, Any] = {"columns": 136, "depth": 256}
+
+CASES = [
+    Case("rms_norm", "gated", _normal(x=(3, 4, 24), weight=(24,), gate=(3, 4, 24)), {"interleave": 2}),
+    Case("rms_norm", "huge-sum", _normal(scale=1e25, x=(2, 601), residual=(2, 601))),
+    Case("gated_activation", "silu", _normal(scale=8, gate=(3, 50), up=(3, 50))),
+    Case("delta_gates", "f32", _normal(scale=4, ab=(5, 6), rate=(3,), bias=(3,))),
+    _rope("partial", 32, 8, scale=1.1),
+    _rope("interleaved-odd", 14, 5, interleaved=True),
+    *(_embedding(format, format != "q6_k") for format in FORMATS),
+    *(_linear(f"one-{format}", 1, format) for format in FORMATS),
+    _linear("few-fused", 3, "q4_k", extras=True, activation="silu"),
+    _linear("few-odd", 2, None, BFLOAT16, columns=9, depth=77, extras=True),
+    *(_linear(f"many-{format}", 70, format, full=format != "q4_k", **_MANY) for format in FORMATS),
+    *(
+        _linear(f"half-{format}", 70, format, FLOAT16, full=format not in _COMMON, **_MANY)
+        for format in FORMATS
+    ),
+    _linear("split-fused", 20, "q4_k", extras=True, activation="silu", round_x=True),
+    _linear("many-odd", 33, None, BFLOAT16, columns=37, depth=77, extras=True, full=True),
+    _linear("deep", 40, "q8_0", depth=2**14, full=True),
+    _linear("wide", 300, "q4_k", FLOAT16, columns=4100, depth=256, full=True),
+    _experts("one", 1, normalize=False, apart=True),
+    _experts("many", 70, round_x=True),
+    _ExactCase("sample", "filters", _logits(1001)),
+    _ExactCase("sample", "248320-tokens", _logits(248320), full=True),
+]

@@ -1,0 +1,199 @@
+"""`linattn-generate`: answers a prompt, or chats, with a model on any device."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
+
+from linattn.cli.options import assignments
+from linattn.errors import Error, InputError
+
+if TYPE_CHECKING:
+    from linattn.models.generation import Generation
+    from linattn.models.model import Model
+
+_INTERRUPTED = 130
+
+
+def _say(message: object) -> None:
+    click.echo(message, err=True)
+
+
+def _load(console: Console, source: str, *arguments: Any) -> Model:
+    """The hub shows its own progress while it downloads, so this bar starts with the first weights."""
+    from linattn.models.loading import load
+
+    columns = (TextColumn("Loading"), BarColumn(), DownloadColumn())
+    bar, start = (
+        Progress(*columns, console=console, transient=True, disable=not console.is_terminal),
+        time.perf_counter(),
+    )
+    task = bar.add_task("")
+
+    def advance(done: int, total: int) -> None:
+        bar.start()
+        bar.update(task, completed=done, total=total)
+
+    backend, dtype, quantize = arguments
+    try:
+        with warnings.catch_warnings(record=True) as notices:
+            model = load(source, backend, dtype, quantize, advance)
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+    for notice in notices:
+        _say(notice.message)
+    _say(f"Loaded in {time.perf_counter() - start:.1f} s on {model.device.name} ({model.device.spec})")
+    return model
+
+
+def _answer(console: Console, model: Model, start: Callable[[], Generation]) -> tuple[str, bool]:
+    """Prints an answer as it comes. Returns its text, and whether Ctrl-C cut it short."""
+    pieces, times, is_cut, runtime = list[str](), [time.perf_counter()], False, model.device.runtime
+    compiled = len(runtime.pipelines)
+    try:
+        with console.status("Compiling kernels and reading the prompt"):
+            generation = start()
+            stream = iter(generation)
+            piece: str | None = next(stream)
+        while piece is not None:
+            pieces.append(piece)
+            times.append(time.perf_counter())
+            click.echo(piece, nl=False, color=True)
+            piece = next(stream, None)
+    except KeyboardInterrupt:
+        is_cut = True
+    click.echo()
+    if len(times) > 1:
+        count, kernels = len(generation.tokens), len(runtime.pipelines) - compiled
+        first = (
+            f"first token after {times[1] - times[0]:.2f} s"
+            + f", with {kernels} kernels compiled" * bool(kernels)
+        )
+        rate = (
+            f", {(count - 1) / (times[-1] - times[1]):.1f} tokens/s" if count > 1 and len(times) > 2 else ""
+        )
+        _say(f"[{first}; {count} tokens{rate}; {'interrupted' if is_cut else generation.finish_reason}]")
+    return "".join(pieces), is_cut
+
+
+def _chat(
+    console: Console, model: Model, system: str | None, template: dict[str, Any], options: dict[str, Any]
+) -> None:
+    from linattn.models.conversation import Conversation
+
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - gives `input` line editing
+
+    conversation = Conversation(model, template, system)
+    _say("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
+    while True:
+        text = ""
+        try:
+            if sys.stdout.isatty():
+                question = input("> ")
+            else:
+                click.echo("> ", nl=False, err=True)
+                question = input()
+            if question.strip():
+                text, _ = _answer(console, model, functools.partial(conversation.ask, question, **options))
+        except EOFError:
+            return _say("")
+        except KeyboardInterrupt:
+            _say("")
+        except InputError as error:
+            _say(error)
+        conversation.answered(text)
+
+
+def _piped() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeError as error:
+        raise InputError(f"standard input is not UTF-8 text: {error}") from None
+
+
+def _main(source: str, prompt: str | None, options: dict[str, Any]) -> int:
+    console = Console(stderr=True)
+    system, raw, template = (options.pop(name) for name in ("system", "raw", "template_option"))
+    prompt = _piped() if prompt is None and not sys.stdin.isatty() else prompt
+    if prompt is not None and (not prompt.strip() or "\0" in prompt):
+        raise InputError(
+            "the prompt has NUL characters, as UTF-16 does; expected UTF-8"
+            if prompt.strip()
+            else "the prompt is empty"
+        )
+    model = _load(console, source, *(options.pop(name) for name in ("backend", "dtype", "quantize")))
+    options["stop"] = options["stop"] or None
+    model.tokenizer.encode("", starts=False)  # refuses a model without a tokenizer
+    if raw or model.tokenizer.template is None:
+        if prompt is None or system or template:
+            cause = "--raw is given" if raw else "this model has no chat template"
+            raise InputError(
+                f"{cause}, so expected a PROMPT to continue, and no --system or --template-option"
+            )
+        ids = model.tokenize(prompt)
+    elif prompt is None:
+        _chat(console, model, system, template, options)
+        return 0
+    else:
+        messages = [{"role": "system", "content": system}] * (system is not None)
+        ids = model.tokenize([*messages, {"role": "user", "content": prompt}], **template)
+    _, is_cut = _answer(console, model, lambda: model.start(ids, **options))
+    return _INTERRUPTED * is_cut
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.argument("source")
+@click.argument("prompt", required=False)
+@click.option("--backend", default="auto", metavar="SPEC", help="A device, such as vulkan or opencl:1.")
+@click.option(
+    "--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Of activations and the cache."
+)
+@click.option("--quantize", type=click.Choice(["q8_0", "q4_0"]), help="Quantise the weights while loading.")
+@click.option("--system", metavar="TEXT", help="A system message.")
+@click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
+@click.option(
+    "--template-option",
+    multiple=True,
+    callback=assignments,
+    metavar="NAME=VALUE",
+    help="Such as enable_thinking=false.",
+)
+@click.option("--max-tokens", type=click.IntRange(0), help="The most tokens in an answer.")
+@click.option("--temperature", type=click.FloatRange(0), help="0 always takes the likeliest token.")
+@click.option("--top-k", type=click.IntRange(0), help="Keep this many of the likeliest tokens.")
+@click.option("--top-p", type=click.FloatRange(0, 1), help="Keep the likeliest tokens with this share.")
+@click.option("--min-p", type=click.FloatRange(0, 1), help="Keep tokens this likely, relative to the best.")
+@click.option("--presence-penalty", type=float, help="Subtracted from the logits of the answer's tokens.")
+@click.option(
+    "--repetition-penalty", type=click.FloatRange(0, min_open=True), help="Above 1, discourages repeats."
+)
+@click.option("--seed", type=click.IntRange(0), help="The same seed gives the same answer.")
+@click.option("--stop", multiple=True, metavar="TEXT", help="Ends the answer.")
+@click.option("--ignore-eos", is_flag=True, help="Go on after an end token.")
+def main(source: str, prompt: str | None, **options: Any) -> None:
+    """Answers PROMPT with the model SOURCE: a folder, a .gguf file, a name on the hub, or org/name:Q4_K_M.
+
+    With no PROMPT it chats at a terminal, or reads one from a pipe. The answer goes to standard output,
+    and progress and speeds to standard error. Sampling defaults are the model's own.
+    """
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        sys.exit(_main(source, prompt, options))
+    except Error as error:
+        _say(f"linattn-generate: {error}")
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main(prog_name="linattn-generate")

@@ -1,0 +1,1 @@
+"""Finds and reads a model's files, and refuses those that are damaged or not understood."""

@@ -1,0 +1,171 @@
+"""A GGUF file as a checkpoint: llama.cpp's names for settings and tensors, under those of transformers."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from linattn.models.files.checkpoint import Checkpoint, Settings, Stored
+from linattn.models.files.gguf_file import read_gguf
+from linattn.models.files.gguf_tokenizer import end_tokens, read_tokenizer
+
+MAX_LAYERS = 1024
+
+_MODEL_TYPES = {
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen35": "qwen3_5",
+    "qwen35moe": "qwen3_5_moe",
+    "qwen3next": "qwen3_next",
+    "lfm2": "lfm2",
+}
+_SETTINGS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "max_position_embeddings": "context_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "norm_eps": "attention.layer_norm_rms_epsilon",
+    "full_attention_interval": "full_attention_interval",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "conv_L_cache": "shortconv.l_cache",
+}
+_ROTARY = {
+    "rope_theta": "freq_base",
+    "rotary_dim": "dimension_count",
+    "rope_type": "scaling.type",
+    "factor": "scaling.factor",
+    "original_max_position_embeddings": "scaling.original_context_length",
+    "attention_factor": "scaling.yarn_attn_factor",
+    "beta_fast": "scaling.yarn_beta_fast",
+    "beta_slow": "scaling.yarn_beta_slow",
+    "truncate": "scaling.yarn_truncate",
+}
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+_TENSORS = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "embedding_norm": "token_embd_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "operator_norm": "attn_norm",
+    **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
+    **{f"self_attn.{x}_{norm}": f"attn_{x}_norm" for x in "qk" for norm in ("norm", "layernorm")},
+    "self_attn.o_proj": "attn_output",
+    "self_attn.out_proj": "attn_output",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_qkvz": "ssm_in",
+    "linear_attn.in_proj_ba": "ssm_ba",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    **{f"conv.{x}": f"shortconv.{x}" for x in ("conv", "in_proj", "out_proj")},
+    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+    **{f"mlp.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
+    **{f"mlp.experts.{x}_proj": f"ffn_{x}_exps.weight" for x in ("gate", "up", "gate_up", "down")},
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w3": "ffn_up",
+    "feed_forward.w2": "ffn_down",
+}
+_NAME = re.compile(r"(?:layers\.(\d+)\.)?(.*?)(\.weight|\.bias)?")
+
+
+def _section(metadata: Settings, prefix: str, names: dict[str, str]) -> dict[str, Any]:
+    return {ours: metadata.values.get(f"{prefix}.{theirs}") for ours, theirs in names.items()}
+
+
+def _config(metadata: Settings, architecture: str, tensors: dict[str, Stored]) -> Settings:
+    config = _section(metadata, architecture, _SETTINGS)
+    predictors = metadata.count(f"{architecture}.nextn_predict_layers", 0, least=0)
+    layers = metadata.count(f"{architecture}.block_count", most=MAX_LAYERS) - predictors
+    for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
+        if type(config[name]) is list:  # of each layer, with 0 where it has none
+            sizes = set(metadata.items(f"{architecture}.{_SETTINGS[name]}", int)[:layers]) - {0}
+            config[name] = sizes.pop() if len(sizes) == 1 else sorted(sizes) or None
+    recurrent = "conv" if architecture == "lfm2" else "linear_attention"
+    is_hybrid = architecture not in ("llama", "qwen2", "qwen3")
+    kinds = [
+        recurrent if is_hybrid and f"blk.{n}.attn_q.weight" not in tensors else "full_attention"
+        for n in range(layers)
+    ]
+    if "linear_attention" in kinds:
+        inner, heads = (
+            metadata.count(f"{architecture}.ssm.{name}") for name in ("inner_size", "time_step_rank")
+        )
+        config["linear_value_head_dim"] = inner // heads
+    if "token_embd.weight" not in tensors:
+        metadata.refuse("it lacks the tensor token_embd.weight")
+    rotary = _section(metadata, f"{architecture}.rope", _ROTARY)
+    if rotary["rope_type"] in (None, "none"):
+        linear = (
+            None
+            if rotary["rope_type"]
+            else rotary["factor"] or metadata.values.get(f"{architecture}.rope.scale_linear")
+        )
+        rotary |= {"rope_type": "linear" if linear else "default", "factor": linear}
+    for name in ("rope.scaling.attn_factor", "rope.scaling.yarn_log_multiplier", "attention.sliding_window"):
+        if metadata.values.get(f"{architecture}.{name}") not in (None, 1 if name.endswith("factor") else 0):
+            metadata.refuse(f"it sets {architecture}.{name}, which is not supported")
+    config |= {
+        "model_type": _MODEL_TYPES[architecture],
+        "num_hidden_layers": layers,
+        "layer_types": kinds,
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": True,
+        "rope_parameters": rotary,
+        "block_auto_adjust_ff_dim": False,
+        "mlp_only_layers": [n for n in range(layers) if f"blk.{n}.ffn_gate_inp.weight" not in tensors],
+    }
+    return Settings(metadata.path, config)
+
+
+def read_model(path: Path) -> Checkpoint:
+    metadata, tensors = read_gguf(path)
+    architecture = metadata.text("general.architecture")
+    if architecture not in _MODEL_TYPES:
+        metadata.refuse(f"its architecture is {architecture!r}; expected one of {', '.join(_MODEL_TYPES)}")
+    if architecture == "llama" and metadata.count("llama.expert_count", 0, least=0):
+        metadata.refuse("its architecture is llama with experts (Mixtral), which is not supported")
+    second_norm = (
+        "post_attention_norm" if architecture in ("qwen35", "qwen35moe", "qwen3next") else "ffn_norm"
+    )
+    names = _TENSORS | {"post_attention_layernorm": second_norm}
+
+    def own_name(name: str) -> str:
+        parts = _NAME.fullmatch(name)
+        assert parts is not None
+        layer, module, suffix = parts.groups("")
+        own = (layer and f"blk.{layer}.") + names.get(module, module) + suffix
+        # Ollama's files have no suffix on this one.
+        return own.removesuffix(".bias") if module.endswith("dt_bias") and own not in tensors else own
+
+    generation = _section(metadata, "general.sampling", _SAMPLING)
+    generation |= {"do_sample": generation["temperature"] is not None, "eos_token_id": end_tokens(metadata)}
+    config = _config(metadata, architecture, tensors)
+    return Checkpoint(
+        path, config, Settings(metadata.path, generation), read_tokenizer(metadata), tensors, own_name, True
+    )

@@ -1,0 +1,93 @@
+"""From a source to a `Model`. Everything is checked before any memory is taken."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.errors import InputError, OutOfMemoryError
+from linattn.models.decoder import Decoder
+from linattn.models.families import family
+from linattn.models.files.checkpoint import Checkpoint
+from linattn.models.files.sources import open_source
+from linattn.models.forward import Precision
+from linattn.models.generation import Defaults
+from linattn.models.model import Model
+from linattn.models.weights import Weights
+from linattn.operators.base import Param
+from linattn.runtime.selection import Backend, device
+
+_DTYPE = Param(tuple(map(str, dtypes.FLOATS)), None, "")
+_QUANTIZE = Param(("q8_0", "q4_0"), None, "")
+_IN_LAYER = re.compile(r"(?:blk|(?:model\.|language_model\.)*layers)\.(\d{1,9})\.(?!.*inv_freq)")
+
+
+def _refuse_unused(checkpoint: Checkpoint, used: set[str], layers: int) -> None:
+    """A layer with a tensor that nothing reads would be run wrongly."""
+    for name in sorted(checkpoint.tensors.keys() - used):
+        if (found := _IN_LAYER.match(name)) and int(found[1]) < layers:
+            raise InputError(
+                f"{checkpoint.tensors[name].path} has the tensor {name}, for which its config has no use"
+            )
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes} bytes ({nbytes / 2**30:.1f} GiB)"
+
+
+def planned(source: Any, dtype: Any, quantize: str | None) -> tuple[Checkpoint, Weights, Defaults]:
+    """A model's files, checked without a device."""
+    _DTYPE.check("dtype", dtype)
+    _QUANTIZE.check("quantize", quantize)
+    checkpoint = open_source(source, screen=family)
+    plan = Weights(checkpoint, None, quantize, is_exact=dtype == "float32")
+    _refuse_unused(checkpoint, plan.used, len(family(checkpoint.config)(plan).layers))
+    return checkpoint, plan, Defaults.read(checkpoint.generation)
+
+
+def load(
+    source: Any,
+    backend: Backend,
+    dtype: Any,
+    quantize: str | None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Model:
+    """`progress` is told the bytes on the device so far, and in all."""
+    dtype = str(np.dtype(dtype)) if isinstance(dtype, type | np.dtype) else dtype
+    checkpoint, plan, defaults = planned(source, dtype, quantize)
+    target = device(backend)
+    total = target.runtime.driver.total_bytes() if target.kind == "gpu" else _host_bytes()
+    needs = (
+        f"{checkpoint.path} needs {_size(plan.nbytes)} for its weights, and {target.name} has {_size(total)}"
+    )
+    advice = "use a smaller file, or quantize='q4_0' on an unquantised one"
+    if 0 < total < plan.nbytes:
+        raise OutOfMemoryError(f"{needs}: {advice}")
+    for stored, format in plan.converted.items():
+        notice = (
+            f"{checkpoint.path} has weights in {stored.upper()}, which no kernel reads: "
+            f"they are converted to {format.upper()}"
+        )
+        warnings.warn(notice, stacklevel=3)
+    weights: Weights = Weights(
+        checkpoint, target, quantize, dtype == "float32", lambda _: progress(weights.nbytes, plan.nbytes)
+    )
+    try:
+        network = family(checkpoint.config)(weights)
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(f"{needs}, not all of it free: {advice}. {error}") from None
+    decoder = Decoder(network, target, Precision.of(dtype, target))
+    return Model(
+        os.fsdecode(source), decoder, checkpoint.tokenizer, defaults, plan.fingerprint.hexdigest()[:12]
+    )
+
+
+def _host_bytes() -> int:
+    """The machine's memory, or 0 where the system does not say."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0

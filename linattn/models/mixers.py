@@ -1,0 +1,152 @@
+"""The blocks that mix tokens, and so have a state. Each adds its result to the residual stream."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from linattn.api.arrays import Array
+from linattn.api.kv_cache import KVCache
+from linattn.api.recurrent_state import RecurrentState
+from linattn.memory.page_format import MAX_WIDTH
+from linattn.models.blocks import Dense, Norm, Output, Projections
+from linattn.models.files.checkpoint import Settings
+from linattn.models.forward import Forward
+from linattn.models.rotary import Rotary
+from linattn.models.weights import Weights
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    width: int
+
+    @classmethod
+    def read(cls, config: Settings, default_width: int | None = None) -> Heads:
+        query = config.count("num_attention_heads")
+        kv = config.count("num_key_value_heads", query)
+        width = config.count("head_dim", default_width or config.count("hidden_size") // query)
+        if query % kv or not 2 <= width <= MAX_WIDTH:
+            config.refuse(
+                f"it has {query} query heads for {kv} KV heads of {width}; expected a multiple, of at "
+                f"most {MAX_WIDTH}"
+            )
+        return cls(query, kv, width)
+
+
+@dataclass
+class Attention:
+    """Softmax attention on rotated, and perhaps normalised, queries and keys.
+
+    A fourth projection gates it.
+    """
+
+    norm: Norm
+    projections: Projections
+    output: Output
+    heads: Heads
+    rotary: Rotary
+    qk_norms: Sequence[Norm] = ()
+    window: int | None = None
+    is_gated: bool = False
+
+    @staticmethod
+    def read_qkv(
+        weights: Weights, module: str, heads: Heads, has_bias: bool, is_gated: bool = False
+    ) -> list[Dense]:
+        width, counts = (
+            weights.config.count("hidden_size"),
+            (heads.query * (1 + is_gated), heads.kv, heads.kv),
+        )
+        q, k, v = (
+            Dense.read(weights, f"{module}.{name}_proj", count * heads.width, width, has_bias)
+            for name, count in zip("qkv", counts, strict=True)
+        )
+        if not is_gated:
+            return [q, k, v]
+        rows = np.arange(q.rows.size).reshape(heads.query, 2, heads.width)  # each head's query, then its gate
+        return [q.chosen(rows[:, 0]), k, v, q.chosen(rows[:, 1])]
+
+    def new_state(self, history: int, options: dict[str, Any]) -> KVCache:
+        return KVCache(**options, window=self.window, history=history if self.window else 0)
+
+    def __call__(self, f: Forward, x: Array) -> Array:
+        rows, wide, narrow, rotary = x.shape[0], f.precision.unbounded, f.precision.mixer, self.rotary
+        q, k, v, *gate = self.projections(
+            f, self.norm.feeding(f, x), ["float32", "float32", narrow, wide][: 3 + self.is_gated]
+        )
+        q, k, v = (each.reshape(1, rows, -1, self.heads.width) for each in (q, k, v))
+        inputs = {"q": q, "k": k, "positions": f.positions, "frequencies": rotary.frequencies}
+        inputs |= {
+            name: norm.weight for name, norm in zip(("q_weight", "k_weight"), self.qk_norms, strict=False)
+        }
+        turned = f.run(
+            "rope",
+            inputs,
+            interleaved=rotary.interleaved,
+            scale=rotary.scale,
+            eps=self.norm.eps,
+            dtype=narrow,
+        )
+        out = f("attention", turned | {"v": v}, has_state=True, causal=True, window=self.window).reshape(
+            rows, -1
+        )
+        if gate:
+            out = f("gated_activation", {"gate": gate[0], "up": out}, activation="sigmoid")
+        return self.output(f, out, x)
+
+
+@dataclass
+class GatedDeltaNet:
+    """`projections` gives q, k and v together, the output gate z, and a and b together."""
+
+    norm: Norm
+    projections: Projections
+    output: Output
+    conv_weight: Array
+    rate: Array
+    dt_bias: Array
+    out_norm: Norm
+    key_heads: int
+    key_width: int
+    interleave: int  # of the value heads, as `output` takes them
+
+    def new_state(self, history: int, options: dict[str, Any]) -> RecurrentState:
+        return RecurrentState(history)
+
+    def __call__(self, f: Forward, x: Array) -> Array:
+        rows, wide = x.shape[0], f.precision.unbounded
+        qkv, z, ab = self.projections(f, self.norm.feeding(f, x), [wide, wide, "float32"])
+        gates = f.run("delta_gates", {"ab": ab.reshape(1, rows, -1), "rate": self.rate, "bias": self.dt_bias})
+        inputs = {"qkv": qkv.reshape(1, rows, -1), **gates, "conv_weight": self.conv_weight}
+        out = f(
+            "linear_attention", inputs, has_state=True, num_k_heads=self.key_heads, head_k_dim=self.key_width
+        )
+        inputs = {"x": out, "weight": self.out_norm.weight, "gate": z.reshape(out.shape)}
+        return self.output(f, f("rms_norm", inputs, eps=self.out_norm.eps, interleave=self.interleave), x)
+
+
+@dataclass
+class ShortConvolution:
+    """c * conv(b * x)"""
+
+    norm: Norm
+    projections: Projections
+    output: Output
+    conv_weight: Array
+    conv_bias: Array | None
+
+    def new_state(self, history: int, options: dict[str, Any]) -> RecurrentState:
+        return RecurrentState(history)
+
+    def __call__(self, f: Forward, x: Array) -> Array:
+        (bcx,) = self.projections(f, self.norm.feeding(f, x), [f.precision.unbounded])
+        inputs = {
+            "bcx": bcx.reshape(1, x.shape[0], -1),
+            "conv_weight": self.conv_weight,
+            "conv_bias": self.conv_bias,
+        }
+        return self.output(f, f("short_conv", inputs, has_state=True), x)

@@ -1,0 +1,169 @@
+"""`Model`: what users do with a loaded model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from linattn.api.model_state import ModelState
+from linattn.api.recurrent_state import RecurrentState
+from linattn.api.state import is_integer
+from linattn.api.step import check_device
+from linattn.errors import InputError, StateError
+from linattn.memory.layer import Layer
+from linattn.models.decoder import Decoder
+from linattn.models.generation import Completion, Defaults, Generation, Options
+from linattn.models.text.tokenizer import Tokenizer
+from linattn.operators.sample.reference import SETTINGS
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_OPTIONS = (*SETTINGS, "max_tokens", "seed", "ignore_eos")
+_CACHE_OPTIONS = ("k_format", "v_format", "memory_limit", "spill_dir")
+
+
+class Model:
+    """A language model on a device, from `linattn.load_model`.
+
+    Public: `device`, `dtype`, `context` (the most tokens in a sequence), `vocabulary` (the number of ids)
+    and the methods but for `start`. `decoder` and `tokenizer` are internal.
+    """
+
+    def __init__(
+        self, name: str, decoder: Decoder, tokenizer: Tokenizer, defaults: Defaults, fingerprint: str
+    ) -> None:
+        self.decoder, self.tokenizer = decoder, tokenizer
+        self.device, self.dtype = decoder.device, decoder.precision.mixer
+        self.context, self.vocabulary = decoder.network.context, decoder.network.vocabulary
+        self._name, self._defaults = name, defaults
+        # The names tell this model's states from another's, also after `save` and `load`.
+        self._layer_names = [f"{index}@{fingerprint}" for index in range(len(decoder.network.layers))]
+
+    def __repr__(self) -> str:
+        return f"Model({self._name!r}, device={self.device.spec!r}, dtype={self.dtype!r})"
+
+    def new_state(self, history: int = 0, **cache_options: Any) -> ModelState:
+        """An empty state for one sequence of this model, which can rewind at least `history` tokens.
+
+        `cache_options` are `KVCache`'s `k_format`, `v_format`, `memory_limit` and `spill_dir`, for each
+        attention layer.
+        """
+        if unknown := cache_options.keys() - set(_CACHE_OPTIONS):
+            raise InputError(
+                f"{min(unknown)} is no option of the cache; expected {', '.join(_CACHE_OPTIONS)}"
+            )
+        history = RecurrentState(history).history
+        formats = {} if self.dtype == "float32" else dict.fromkeys(_CACHE_OPTIONS[:2], self.dtype)
+        options = formats | {name: value for name, value in cache_options.items() if value is not None}
+        states = (mixer.new_state(history, options) for mixer, _ in self.decoder.network.layers)
+        return ModelState(dict(zip(self._layer_names, states, strict=True)))
+
+    def _layers(self, state: ModelState | None) -> tuple[list[Layer], int]:
+        """A state's layers in order, and its tokens so far."""
+        state = self.new_state() if state is None else state
+        if not isinstance(state, ModelState):
+            raise StateError(f"state is a {type(state).__name__}; expected one from this model's new_state()")
+        if state.keys() != set(self._layer_names):
+            raise StateError(
+                f"state is not of this model: it has the layers {list(state)[:2]}..., and not "
+                f"{self._layer_names[:2]}..."
+            )
+        lengths = {layer.lengths or (0,) for layer in state.values()}
+        if len(lengths) > 1 or len(min(lengths)) > 1:
+            raise StateError(
+                f"state has the lengths {sorted(lengths)}; expected one sequence, as long in every layer"
+            )
+        for layer in state.values():
+            check_device(layer.home or self.device, self.device)
+        return [state[name].layer for name in self._layer_names], min(lengths)[0]
+
+    def _ids(self, name: str, tokens: Any, past: int) -> list[int]:
+        ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        if not isinstance(ids, list | tuple | range) or not all(map(is_integer, ids)):
+            raise InputError(f"{name} is {repr(tokens)[:80]}; expected a list of token ids")
+        if not ids:
+            raise InputError(f"{name} is empty; expected at least one token")
+        if not 0 <= min(ids) <= max(ids) < self.vocabulary:
+            outside = min(ids) if min(ids) < 0 else max(ids)
+            raise InputError(
+                f"{name} has the id {outside}; the vocabulary has {self.vocabulary}, from 0 to "
+                f"{self.vocabulary - 1}"
+            )
+        if past + len(ids) > self.context:
+            after = f", or {past + len(ids)} with the state's" if past else ""
+            raise InputError(f"{name} has {len(ids)} tokens{after}; the model's context is {self.context}")
+        return list(map(int, ids))
+
+    def _encoded(self, prompt: Any, template_options: Mapping[str, Any], starts: bool) -> Any:
+        if isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
+            for index, message in enumerate(prompt):
+                is_whole = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+                if not is_whole or not (
+                    isinstance(message.get("content"), str | list) or "tool_calls" in message
+                ):
+                    raise InputError(
+                        f"prompt[{index}] is {repr(message)[:80]}; expected a dict with a role and a content"
+                    )
+            return self.tokenizer.encode_chat(prompt, template_options)
+        if template_options:
+            raise InputError(
+                f"{min(template_options)} is no option of generation, and only chat messages have others"
+            )
+        return (
+            (self.tokenizer.encode(prompt, starts) if prompt else []) if isinstance(prompt, str) else prompt
+        )
+
+    def tokenize(self, prompt: Prompt, **template_options: Any) -> list[int]:
+        """The ids that `generate` makes of a prompt that starts a sequence."""
+        return self._ids("prompt", self._encoded(prompt, template_options, starts=True), 0)
+
+    def logits(self, tokens: Sequence[int], state: ModelState | None = None) -> np.ndarray:
+        """The float32 logits [T, vocabulary] that follow each of T token ids.
+
+        A `state` from `new_state` is continued and advanced. Bad ids raise `InputError`, and another
+        model's state `StateError`.
+        """
+        layers, past = self._layers(state)
+        return self.decoder.logits(layers, self._ids("tokens", tokens, past))
+
+    def start(
+        self, prompt: Prompt, state: ModelState | None = None, stop: Any = None, **given: Any
+    ) -> Generation:
+        options = Options.of({name: given.pop(name, None) for name in _OPTIONS}, stop, self._defaults)
+        if options.stops and not self.tokenizer.is_present:
+            raise InputError("stop is given, and this model has no tokenizer to make text with")
+        layers, past = self._layers(state)
+        ids = self._ids("prompt", self._encoded(prompt, given, starts=not past), past)
+        room = self.context - past - len(ids)
+        return Generation(
+            self.decoder, self.tokenizer, layers, ids, options, room, keeps_state=state is not None
+        )
+
+    def generate(self, prompt: Prompt, **options: Any) -> Completion:
+        """Continues text, a list of token ids, or chat messages such as {"role": "user", "content": "Hi"}.
+
+        An option that is left out, or None, comes from the model's generation config.
+
+        max_tokens: the most new tokens; by default until the context is full.
+        temperature: 0 is greedy, as is a model whose config does not ask for sampling.
+        top_k, top_p, min_p: keep the likeliest tokens, in this order.
+        presence_penalty: is subtracted from the logits of tokens that this call has generated.
+        repetition_penalty: scales down those of this call's prompt too.
+        seed: the same seed gives the same draws; by default they are new each time.
+        stop: a string or a list of strings that end the text.
+        ignore_eos: whether to go on after an end token.
+        state: one from `new_state`. It is continued, and takes the prompt and all the new tokens.
+
+        Other options, such as `enable_thinking`, go to the chat template. Bad ones raise `InputError`.
+        """
+        generation = self.start(prompt, **options)
+        text = "".join(generation)
+        return Completion(generation.tokens, text, generation.finish_reason)
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """As `generate`, but yields the text as it comes: never half a character or part of a stop string."""
+        if not self.tokenizer.is_present:
+            self.tokenizer.encode("", False)  # refuses, and names what is missing
+        return (piece for piece in self.start(prompt, **options) if piece)

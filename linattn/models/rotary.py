@@ -1,0 +1,79 @@
+"""A model's rotary frequencies, with the scalings that extend its context."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from linattn.api.arrays import Array
+from linattn.models.files.checkpoint import Settings
+from linattn.models.weights import Weights
+
+
+class Rotary(NamedTuple):
+    frequencies: Array
+    scale: float
+    interleaved: bool
+    context: int  # the tokens that the model is made for
+
+
+def _llama3(given: Settings, frequencies: np.ndarray, trained: int) -> np.ndarray:
+    """Slow channels are stretched, fast ones are not, and those between are blended."""
+    low, high = given.number("low_freq_factor"), given.number("high_freq_factor")
+    kept = np.clip((trained * frequencies / (2 * math.pi) - low) / max(high - low, 1e-9), 0, 1)
+    return frequencies * (kept + (1 - kept) / given.number("factor"))
+
+
+def _yarn(
+    given: Settings, frequencies: np.ndarray, base: float, trained: int, factor: float
+) -> tuple[np.ndarray, float]:
+    """Blends likewise, by the channel's index, and sharpens attention (Peng and others, 2023)."""
+    pairs = len(frequencies)
+    turns = (given.number("beta_fast", 32), given.number("beta_slow", 1))
+    first, last = (pairs * math.log(trained / (2 * math.pi * count)) / math.log(base) for count in turns)
+    if given.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    stretched = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
+
+    def sharpening(weight: float = 1) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    scale = sharpening()
+    if given.values.get("mscale") and given.values.get("mscale_all_dim"):
+        scale = sharpening(given.number("mscale")) / sharpening(given.number("mscale_all_dim"))
+    return frequencies * (1 - stretched + stretched / factor), given.number("attention_factor", scale)
+
+
+def read_rotary(
+    weights: Weights, head: int, base: float = 1e4, share: float = 1, interleaved: bool = False
+) -> Rotary:
+    """`base` and `share`, the part of a head that turns, are the family's defaults."""
+    config = weights.config
+    own = config.section("rope_scaling").values or config.section("rope_parameters").values
+    given = Settings(config.path, {**config.values, **config.section("rope_parameters").values, **own})
+    base, context = given.number("rope_theta", base), config.count("max_position_embeddings", 2**30)
+    width = given.count("rotary_dim", int(head * given.number("partial_rotary_factor", share)))
+    if width % 2 or not 2 <= width <= head or base <= 1:
+        config.refuse(f"it rotates {width} channels of heads of {head}, with the base {base}")
+    frequencies, scale = base ** -(np.arange(0, width, 2) / width), 1.0
+    kind = Settings(config.path, own).text("rope_type", None) or Settings(config.path, own).text(
+        "type", "default"
+    )
+    trained = given.count("original_max_position_embeddings", context)
+    if kind == "linear":
+        frequencies = frequencies / given.number("factor")
+    elif kind == "llama3":
+        frequencies = _llama3(given, frequencies, trained)
+    elif kind == "yarn":
+        factor = given.number("factor", context / trained)
+        frequencies, scale = _yarn(given, frequencies, base, trained, factor)
+        context = max(context, int(trained * factor))
+    elif kind not in ("default", "mrope"):  # for text alone, all of mrope's positions are the same
+        config.refuse(f"its rotary scaling is {kind!r}; expected default, linear, llama3 or yarn")
+    if weights.is_gguf and "rope_freqs.weight" in weights:  # Llama 3's scaling
+        with np.errstate(all="ignore"):
+            frequencies = frequencies / weights.values("rope_freqs.weight", width // 2)
+    return Rotary(weights.put(frequencies), scale, interleaved, min(context, 2**30))

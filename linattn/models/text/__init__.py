@@ -1,0 +1,1 @@
+"""From text and chat messages to tokens, and back."""

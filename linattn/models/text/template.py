@@ -1,0 +1,74 @@
+"""Chat templates. They come with a model's files, so they run in Jinja's sandbox."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.meta
+import jinja2.sandbox
+
+from linattn.errors import InputError
+
+# Options that templates commonly take. One that does not know them goes on as if they were not given.
+_COMMON_OPTIONS = {"add_generation_prompt", "enable_thinking"}
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks an answer for training, and changes no text."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+        self.source, self._tokens = source, tokens
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[jinja2.Template, set[str]]:
+        """The template, and the variables that it reads."""
+        extensions = [jinja2.ext.loopcontrols, _GenerationTag]
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=extensions
+        )
+        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
+        tree = environment.parse(self.source)
+        variables = jinja2.meta.find_undeclared_variables(tree) - {"messages"}
+        return environment.from_string(self.source), variables
+
+    def render(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
+        try:
+            template, variables = self._compiled
+            unknown = options.keys() - variables - _COMMON_OPTIONS
+            given = {
+                "add_generation_prompt": True,
+                "tools": None,
+                "documents": None,
+                **self._tokens,
+                **options,
+            }
+            text = "" if unknown else template.render(given, messages=messages)
+        except Exception as error:  # a template can raise anything
+            line = f" in line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise InputError(f"the model's chat template failed{line}: {error}") from None
+        if unknown:
+            raise InputError(
+                f"{min(unknown)} is no option of generation, nor of this chat template, which has "
+                f"{sorted(variables)}"
+            )
+        return text

@@ -1,0 +1,163 @@
+"""Takes a checkpoint's tensors to a device, cut, joined and reordered by rows as the blocks want them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+
+from linattn.api.arrays import asarray, matrix
+from linattn.errors import InputError
+from linattn.models.files.checkpoint import Checkpoint, Stored
+from linattn.operators.linear.formats import FORMATS
+from linattn.runtime.device import Device
+
+_FLOATS = ("f32", "f16", "bf16")
+_FINGERPRINTED = 4096  # bytes of each tensor
+
+
+def _decoded(data: np.ndarray, format: str) -> np.ndarray:
+    if format in _FLOATS:
+        return np.ascontiguousarray(data).view(FORMATS[format].layout.dtype).astype(np.float32)
+    return gguf.dequantize(data, gguf.GGMLQuantizationType[format.upper()])
+
+
+class Rows(NamedTuple):
+    """Rows of a matrix that are still in their files."""
+
+    stored: str  # their format there
+    format: str  # and on the device
+    depth: int
+    pieces: tuple[np.ndarray, ...]  # of bytes
+    order: np.ndarray  # which of the pieces' rows, counted through
+
+    @property
+    def size(self) -> int:
+        return self.order.size
+
+    def chosen(self, indices: Any) -> Rows:
+        return self._replace(order=self.order[indices].ravel())
+
+    def joins(self, other: Rows) -> bool:
+        return self[:3] == other[:3]
+
+    def as_floats(self) -> Rows:
+        """Decoded at once, so it is for small matrices."""
+        data = self._replace(format="f32").read(slice(None))
+        return Rows("f32", "f32", self.depth, (data,), np.arange(self.size))
+
+    def read(self, run: slice) -> np.ndarray:
+        starts, wanted = np.cumsum([0, *map(len, self.pieces)]), self.order[run]
+        homes = np.searchsorted(starts, wanted, side="right") - 1
+        first, *others = np.unique(homes).tolist()
+        data = self.pieces[first][np.where(homes == first, wanted - starts[first], 0)]
+        for home in others:
+            data[homes == home] = self.pieces[home][wanted[homes == home] - starts[home]]
+        if self.format == self.stored:
+            return data
+        with np.errstate(all="ignore"):
+            return gguf.quantize(
+                _decoded(data, self.stored), gguf.GGMLQuantizationType[self.format.upper()]
+            ).view(np.uint8)
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
+    """Rows of one format and depth, end to end."""
+    starts = np.cumsum([0, *(sum(map(len, part.pieces)) for part in parts)])
+    order = np.concatenate([part.order + start for part, start in zip(parts, starts, strict=False)])
+    return parts[0]._replace(pieces=tuple(piece for part in parts for piece in part.pieces), order=order)
+
+
+def alternating(first: Rows, second: Rows) -> Rows:
+    return joined([first, second]).chosen(np.arange(2 * first.size).reshape(2, -1).T)
+
+
+class Weights:
+    """Tensors go by transformers' names, without `model.`.
+
+    With no device it only checks them and counts bytes.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: Device | None,
+        quantize: str | None = None,
+        is_exact: bool = False,
+        advance: Callable[[int], None] = lambda nbytes: None,
+    ) -> None:
+        self.config, self.is_gguf = checkpoint.config, checkpoint.is_gguf
+        self._checkpoint, self._device, self._quantize, self._advance = checkpoint, device, quantize, advance
+        self._converted_to = "f32" if is_exact else "q8_0"
+        self.nbytes = 0
+        self.converted: dict[str, str] = {}  # the formats that no kernel reads, with those that they become
+        self.used: set[str] = set()
+        self.fingerprint = hashlib.sha256()
+
+    def __contains__(self, name: str) -> bool:
+        return self._checkpoint.own_name(name) in self._checkpoint.tensors
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
+        own = self._checkpoint.own_name(name)
+        stored = self._checkpoint.tensors.get(own)
+        if stored is None:
+            raise InputError(f"{self._checkpoint.path} lacks the tensor {own}, which its config calls for")
+        if [n for n in stored.shape if n != 1] != [n for n in shape if n != 1] or stored.shape[-1:] != shape[
+            -1:
+        ]:
+            raise InputError(
+                f"{stored.path}: {own} has the shape {list(stored.shape)}; the config calls for {list(shape)}"
+            )
+        if stored.format not in FORMATS:
+            try:
+                _decoded(np.zeros_like(stored.rows()[:1]), stored.format)
+            except (KeyError, NotImplementedError):
+                kind = stored.format.upper().replace("F8", "FP8")
+                raise InputError(
+                    f"{stored.path}: {own} has the type {kind}, which is not supported"
+                ) from None
+        self.used.add(own)
+        self.fingerprint.update(repr(shape).encode() + stored.data[:_FINGERPRINTED].tobytes())
+        return stored
+
+    def values(self, name: str, *shape: int) -> np.ndarray:
+        """A small tensor, as float32 on the host."""
+        stored = self._stored(name, shape)
+        with np.errstate(all="ignore"):
+            return _decoded(stored.rows(), stored.format).reshape(shape)
+
+    def bias(self, module: str, size: int, is_expected: bool) -> np.ndarray | None:
+        """GGUF has no setting for biases: they are there or not."""
+        name = f"{module}.bias"
+        return self.values(name, size) if (name in self if self.is_gguf else is_expected) else None
+
+    def rows(self, name: str, *shape: int, may_quantize: bool = True) -> Rows:
+        """A matrix, or a stack of them."""
+        stored, depth = self._stored(name, shape), shape[-1]
+        format = stored.format
+        if format not in FORMATS:
+            format = self.converted[format] = self._converted_to
+        elif format in _FLOATS and self._quantize and may_quantize and depth % 32 == 0:
+            format = self._quantize
+        return Rows(stored.format, format, depth, (stored.rows(),), np.arange(math.prod(shape[:-1])))
+
+    def put(self, values: Rows | np.ndarray | None) -> Any:
+        """The `Array` of rows or of float32 values."""
+        if values is None:
+            return None
+        device, placed = self._device, None
+        if isinstance(values, Rows):
+            nbytes = values.size * FORMATS[values.format].layout.row_bytes(values.depth)
+            if device:
+                placed = matrix(device, values.format, (values.size, values.depth), values.read)
+        else:
+            nbytes = 4 * values.size
+            if device:
+                placed = asarray(values.astype(np.float32), device)
+        self.nbytes += nbytes
+        self._advance(nbytes)
+        return placed

@@ -1,0 +1,1 @@
+"""A mixture of experts: routing, the experts' MLPs and their weighted sum."""

@@ -1,0 +1,157 @@
+"""The launches of `experts`, and the NumPy forms of its own kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.integers import ceil_div
+from linattn.operators.activation.ops import add_gated_activation
+from linattn.operators.experts import reference
+from linattn.operators.linear.launches import MOST_ROWS, Product, Routes, add_routed
+from linattn.operators.linear.matrix import Matrix
+from linattn.operators.linear.tiling import choose
+from linattn.operators.teams import TEAM_VALUES, row_runs, rows_of, whole_team
+from linattn.runtime.graph import Graph
+from linattn.runtime.kernel import Kernel
+from linattn.runtime.tensor import Tensor
+
+MAX_EXPERTS, MAX_TOP = 1024, 64
+
+
+def _route(a: Any) -> None:
+    logits = a.logits[: a.groups * a.experts].reshape(a.groups, -1).astype(np.float64)
+    chosen, shares = reference.route(logits, a.top, a.normalize)
+    a.shares[: shares.size] = shares.ravel()
+    a.chosen[: 2 * chosen.size] = np.stack([chosen.ravel(), np.arange(chosen.size)], axis=1).ravel()
+
+
+def _group(a: Any) -> None:
+    chosen = a.chosen[: 2 * a.rows : 2]
+    if a.routes is None:
+        a.counts[: a.groups] = np.bincount(chosen, minlength=a.groups)
+        return
+    routes, tile = a.routes[: a.tiles * (1 + a.tile)].reshape(a.tiles, -1), 0
+    for expert in range(a.groups):
+        rows = np.flatnonzero(chosen == expert).tolist()
+        for first in range(0, len(rows), a.tile):
+            routes[tile] = [expert, *rows[first : first + a.tile], *[-1] * (first + a.tile - len(rows))]
+            tile += 1
+    routes[tile:, 0] = -1
+
+
+def _combine(a: Any) -> None:
+    tokens = a.items // ceil_div(a.width, 4)
+
+    def rows(buffer: Any, *shape: int) -> Any:
+        return None if buffer is None else buffer[: tokens * int(np.prod(shape))].reshape(tokens, *shape)
+
+    out = (rows(a.shares, a.top, 1).astype(np.float64) * rows(a.y, a.top, a.width)).sum(axis=1)
+    extras = rows(a.shared_out, a.width), rows(a.shared_gate, 1), rows(a.residual, a.width)
+    rows(a.result, a.width)[:] = reference.with_extras(out, *extras)
+
+
+ROUTE = Kernel(
+    "experts_route",
+    reads="logits",
+    writes="chosen shares",
+    ints="experts top normalize",
+    constants="TEAM",
+    shared={"keys": ("uint", str(MAX_EXPERTS)), "winners": ("int", str(MAX_TOP)), **TEAM_VALUES},
+    host=_route,
+)
+GROUP = Kernel(
+    "experts_group",
+    reads="chosen",
+    writes="routes",
+    updates="counts",
+    ints="rows tile tiles",
+    constants="ALIGNED",
+    shared={"found": ("int", "GROUP")},
+    host=_group,
+)
+COMBINE = Kernel(
+    "experts_combine",
+    reads="y shares shared_out shared_gate residual",
+    writes="result",
+    ints="items top width",
+    constants="ALIGNED",
+    host=_combine,
+)
+
+
+def _grouped(graph: Graph, chosen: Tensor, experts: int, tile: int) -> tuple[Tensor, int]:
+    """The routes with tiles of this many rows, and the most tiles that there can be."""
+    rows = chosen.shape[0]
+    if tile == 1:
+        return chosen, rows
+    tiles = min(rows, (rows + min(rows, experts) * (tile - 1)) // tile)
+    counts, routes = graph.scratch(dtypes.INT32, experts), graph.scratch(dtypes.INT32, tiles, 1 + tile)
+    given: dict[str, Any] = {"chosen": chosen, "counts": counts, "rows": rows, "tile": tile, "tiles": tiles}
+    for target in (None, routes):
+        graph.launch(GROUP, experts, whole_team(graph.device, 128), routes=target, ALIGNED=0, **given)
+    return routes, tiles
+
+
+def _add_run(
+    graph: Graph, tensors: Mapping[str, Any], weights: Mapping[str, Matrix], params: Mapping[str, Any]
+) -> None:
+    device, x, top = graph.device, tensors["x"], params["top_k"]
+    (tokens, width), experts = x.shape, tensors["router_logits"].size // x.shape[0]
+    rows, inner = tokens * top, weights["down_weight"].depth
+    chosen, shares = graph.scratch(dtypes.INT32, rows, 2), graph.scratch(dtypes.FLOAT32, rows)
+    team, routing = (
+        whole_team(device, 256),
+        {"experts": experts, "top": top, "normalize": params["normalize"]},
+    )
+    graph.launch(
+        ROUTE,
+        tokens,
+        team,
+        logits=tensors["router_logits"],
+        chosen=chosen,
+        shares=shares,
+        TEAM=team,
+        **routing,
+    )
+
+    may_round, usual = params["round_x"] or x.dtype != dtypes.FLOAT32, max(1, rows // experts)
+    grouped: dict[int, tuple[Tensor, int]] = {}
+
+    def through(name: str, source: Tensor, share: int, pairs: bool = False) -> Tensor:
+        columns = weights[name].rows // experts
+        tiling = choose(device, usual, columns * min(rows, experts), weights[name], may_round)
+        if tiling.rows not in grouped:
+            grouped[tiling.rows] = _grouped(graph, chosen, experts, tiling.rows)
+        result = graph.scratch(dtypes.FLOAT32, rows, columns >> pairs)
+        routes = Routes(*grouped[tiling.rows], experts, share)
+        add_routed(graph, Product(source, weights[name], result, pairs, routes=routes), tiling)
+        return result
+
+    if "up_weight" in weights:
+        hidden = graph.scratch(dtypes.FLOAT32, rows, inner)
+        add_gated_activation(graph, through("gate_weight", x, top), through("up_weight", x, top), hidden)
+    else:
+        hidden = through("gate_weight", x, top, pairs=True)
+    given = {name: tensors[name] for name in ("shared_gate", "residual", "result")}
+    given |= {"y": through("down_weight", hidden, 1), "shares": shares, "shared_out": tensors["shared"]}
+    graph.launch_items(
+        COMBINE, tokens * ceil_div(width, 4), top=top, width=width, ALIGNED=width % 4 == 0, **given
+    )
+
+
+def add_experts(
+    graph: Graph, tensors: Mapping[str, Tensor], weights: Mapping[str, Matrix], params: Mapping[str, Any]
+) -> None:
+    """`tensors` are the op's inputs and `result`."""
+    width, experts, top = tensors["x"].shape[-1], tensors["router_logits"].shape[-1], params["top_k"]
+    inner, widths = weights["down_weight"].depth, {"router_logits": experts, "shared_gate": 1}
+    most = min(MOST_ROWS, int(graph.caps.max_work / (4.0 * top * width * inner)))
+    widest = max(experts, top * (max(width, 2 * inner) + 66))
+    for run in row_runs(graph.device, tensors["x"].size // width, widest, most):
+        names = ("x", "router_logits", "shared", "shared_gate", "residual", "result")
+        own = {name: rows_of(tensors.get(name), run, widths.get(name, width)) for name in names}
+        _add_run(graph, own | {"x": own["x"].reshape(-1, width)}, weights, params)

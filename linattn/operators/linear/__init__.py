@@ -1,0 +1,1 @@
+"""Matrices of weights: their formats, `linear` and `embedding`."""

@@ -1,0 +1,56 @@
+"""A matrix of weights in a graph: a plain array, or one in a format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from linattn import dtypes
+from linattn.operators.base import Spec
+from linattn.operators.linear.formats import FORMATS
+from linattn.operators.linear.layout import Layout
+from linattn.runtime.device import Device
+from linattn.runtime.tensor import Tensor
+
+MAX_DEPTH = 2**17
+WEIGHT_INTS = "depth weight_stride"
+WEIGHT_CONSTANTS = "LOW HIGH SCALES ZERO TABLE ALIGNED MANTISSAS"
+
+
+class Matrix(NamedTuple):
+    tensor: Tensor
+    layout: Layout
+    rows: int
+    depth: int
+    stride: int
+    has_units: bool
+
+    @classmethod
+    def of(cls, spec: Spec, tensor: Tensor) -> Matrix:
+        rows, depth = spec.shape
+        if spec.format is None:
+            return cls(tensor, Layout(dtype=spec.dtype), rows, depth, depth, False)
+        layout = FORMATS[spec.format].layout
+        return cls(tensor, layout, rows, depth, layout.stride(depth), layout.has_units)
+
+    def part(self, first: int, count: int) -> Matrix:
+        return self._replace(tensor=self.tensor.window(first * self.stride, count * self.stride), rows=count)
+
+    def parts(
+        self, device: Device, most: int = dtypes.MAX_ELEMENTS, unit: int = 1
+    ) -> Iterator[tuple[int, Matrix]]:
+        """Runs of at most `most` rows that a binding holds, with their first rows.
+
+        They are cut at `unit`s.
+        """
+        step = max(unit, min(most, device.capacity(self.tensor.dtype) // self.stride) // unit * unit)
+        for first in range(0, self.rows, step):
+            yield first, self.part(first, min(step, self.rows - first))
+
+    def arguments(self, device: Device) -> dict[str, Any]:
+        """What weights.h needs of a launch."""
+        given = {"weight": self.tensor, "depth": self.depth, "weight_stride": self.stride}
+        converts_slowly = device.caps.vendor == "nvidia" and self.layout.low > 0
+        return (
+            given | self.layout.constants() | {"ALIGNED": self.depth % 8 == 0, "MANTISSAS": converts_slowly}
+        )

@@ -1,0 +1,93 @@
+"""The op `rms_norm`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from linattn import dtypes
+from linattn.errors import InputError
+from linattn.operators.base import DTYPE, EPS, Input, Op, Param, Request, Spec
+from linattn.operators.call import OUTPUT, Batch, Call, Exact, Tensors
+from linattn.operators.norm import reference
+from linattn.operators.teams import TEAM_VALUES, launch_teams, row_runs, rows_of
+from linattn.runtime.graph import Graph
+from linattn.runtime.kernel import Kernel
+from linattn.runtime.tensor import Tensor
+
+MAX_WIDTH = 2**17
+
+
+def _host(a: Any) -> None:
+    def rows(buffer: Any) -> Any:
+        return None if buffer is None else buffer[: a.rows * a.width].reshape(-1, a.heads, a.width)
+
+    weight = None if a.weight is None else a.weight[: a.width]
+    found = reference.rms_norm(rows(a.x), weight, rows(a.residual), rows(a.gate), a.eps, a.interleave)
+    rows(a.result)[:] = found["out"]
+    if a.sum is not None:
+        rows(a.sum)[:] = found["sum"]
+
+
+RMS_NORM = Kernel(
+    "rms_norm",
+    reads="x weight residual gate",
+    writes="result sum",
+    ints="rows width heads interleave",
+    floats="eps",
+    constants="ALIGNED TEAM",
+    shared=TEAM_VALUES,
+    host=_host,
+)
+
+
+def add_rms_norm(
+    graph: Graph, width: int, eps: float, heads: int = 1, interleave: int = 1, **tensors: Tensor | None
+) -> None:
+    """`tensors` are the kernel's buffers."""
+    weight, x, size = tensors.pop("weight"), tensors["x"], heads * width
+    assert x is not None
+    given = {"width": width, "heads": heads, "interleave": interleave, "eps": eps, "ALIGNED": width % 4 == 0}
+    for run in row_runs(graph.device, x.size // size, size):
+        own = {name: rows_of(tensor, run, size) for name, tensor in tensors.items()}
+        launch_teams(graph, RMS_NORM, (run.stop - run.start) * heads, width, weight=weight, **own, **given)
+
+
+def _rms_norm(request: Request) -> Call:
+    leading, interleave = request.match_rows("x", "D"), request.params["interleave"]
+    width = request.within("D", "x", 1, MAX_WIDTH)
+    request.match("weight")
+    for name in ("residual", "gate"):
+        request.match(name, ",".join(map(str, (*leading, width))))
+    heads = leading[-1] if leading and interleave > 1 else 1
+    if not heads or heads % interleave:
+        raise InputError(f"interleave is {interleave}; expected a divisor of x's {heads} heads")
+
+    def launch(graph: Graph, tensors: Tensors) -> None:
+        given = {name: tensors.get(name) for name in RMS_NORM.reads}
+        given |= {"result": tensors[OUTPUT + "out"], "sum": tensors.get(OUTPUT + "sum")}
+        add_rms_norm(graph, width, request.params["eps"], heads, interleave, **given)
+
+    outputs = {"out": Spec((*leading, width), request.dtype("x"))}
+    if "residual" in request.specs:
+        outputs["sum"] = Spec((*leading, width), dtypes.FLOAT32)
+    return Call(request, outputs, Batch(Exact(launch)))
+
+
+Op(
+    "rms_norm",
+    "sum = x + residual; out = sum / sqrt(mean(sum^2) + eps) * weight * silu(gate), over the last axis.",
+    {
+        "x": Input("...,D", "rows to normalise"),
+        "weight": Input("D", "multiplies each row", optional=True),
+        "residual": Input("...,D", "added first; the float32 sum is then returned too", optional=True),
+        "gate": Input("...,D", "its SiLU multiplies the result", optional=True),
+    },
+    {"out": "...,D", "sum": "...,D"},
+    {
+        "eps": EPS,
+        "dtype": DTYPE,
+        "interleave": Param(int, 1, "n reorders the heads of [..., H, D] from [H / n, n] to [n, H / n]"),
+    },
+    _rms_norm,
+    reference.rms_norm,
+)

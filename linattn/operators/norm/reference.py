@@ -1,0 +1,34 @@
+"""`rms_norm` in float64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from linattn.operators.activation.reference import silu
+from linattn.operators.reference import Outputs, exact
+
+
+def normalised(x: np.ndarray, eps: float) -> np.ndarray:
+    return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)
+
+
+def rms_norm(
+    x: Any,
+    weight: Any = None,
+    residual: Any = None,
+    gate: Any = None,
+    eps: float = 1e-6,
+    interleave: int = 1,
+    **_: Any,
+) -> Outputs:
+    total = exact(x) if residual is None else exact(x) + exact(residual)
+    out = normalised(total, eps) * (1 if weight is None else exact(weight))
+    out = out if gate is None else out * silu(exact(gate))
+    if interleave > 1:
+        *leading, heads, width = out.shape
+        out = (
+            out.reshape(*leading, heads // interleave, interleave, width).swapaxes(-2, -3).reshape(out.shape)
+        )
+    return {"out": out} if residual is None else {"out": out, "sum": total}

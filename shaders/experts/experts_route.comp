@@ -1,0 +1,33 @@
+// The Vulkan interface of kernels/experts/experts_route.cl, written by tools/build_shaders.py.
+#version 450
+#include "../include/vulkan.glsl"
+
+layout(constant_id = 1) const int GROUP = 1;
+layout(constant_id = 2) const int SUBGROUP = 1;
+layout(constant_id = 3) const int TILE = 16;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int TEAM = 1;
+layout(constant_id = 6) const int logits_type = 1;
+layout(constant_id = 7) const int chosen_type = 1;
+layout(constant_id = 8) const int shares_type = 1;
+layout(constant_id = 9) const int keys_length = 1;
+layout(constant_id = 10) const int winners_length = 1;
+layout(constant_id = 11) const int team_values_length = 1;
+layout(push_constant) uniform Scalars {
+    int groups;
+    int logits_at;
+    int chosen_at;
+    int shares_at;
+    int experts;
+    int top;
+    int normalize;
+} p;
+READS(0, logits)
+WRITES(1, chosen)
+WRITES(2, shares)
+shared uint keys[keys_length];
+shared int winners[winners_length];
+shared float2 team_values[team_values_length];
+
+#include "../../kernels/experts/experts_route.cl"
+KERNEL_ENTRY

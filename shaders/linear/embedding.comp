@@ -1,0 +1,36 @@
+// The Vulkan interface of kernels/linear/embedding.cl, written by tools/build_shaders.py.
+#version 450
+#include "../include/vulkan.glsl"
+
+layout(constant_id = 1) const int GROUP = 1;
+layout(constant_id = 2) const int SUBGROUP = 1;
+layout(constant_id = 3) const int TILE = 16;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int LOW = 1;
+layout(constant_id = 6) const int HIGH = 1;
+layout(constant_id = 7) const int SCALES = 1;
+layout(constant_id = 8) const int ZERO = 1;
+layout(constant_id = 9) const int TABLE = 1;
+layout(constant_id = 10) const int ALIGNED = 1;
+layout(constant_id = 11) const int MANTISSAS = 1;
+layout(constant_id = 12) const int ids_type = 1;
+layout(constant_id = 13) const int weight_type = 1;
+layout(constant_id = 14) const int result_type = 1;
+layout(push_constant) uniform Scalars {
+    int groups;
+    int ids_at;
+    int weight_at;
+    int result_at;
+    int items;
+    int depth;
+    int weight_stride;
+    int first;
+    int count;
+    int total;
+} p;
+READS(0, ids)
+READS(1, weight)
+WRITES(2, result)
+
+#include "../../kernels/linear/embedding.cl"
+KERNEL_ENTRY

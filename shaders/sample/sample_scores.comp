@@ -1,0 +1,34 @@
+// The Vulkan interface of kernels/sample/sample_scores.cl, written by tools/build_shaders.py.
+#version 450
+#include "../include/vulkan.glsl"
+
+layout(constant_id = 1) const int GROUP = 1;
+layout(constant_id = 2) const int SUBGROUP = 1;
+layout(constant_id = 3) const int TILE = 16;
+layout(constant_id = 4) const int PIECE = 161616;
+layout(constant_id = 5) const int ALIGNED = 1;
+layout(constant_id = 6) const int logits_type = 1;
+layout(constant_id = 7) const int seen_type = 1;
+layout(constant_id = 8) const int settings_type = 1;
+layout(constant_id = 9) const int scores_type = 1;
+layout(constant_id = 10) const int peaks_type = 1;
+layout(push_constant) uniform Scalars {
+    int groups;
+    int logits_at;
+    int seen_at;
+    int settings_at;
+    int scores_at;
+    int peaks_at;
+    int items;
+    int blocks;
+    int tokens;
+    int settings_stride;
+} p;
+READS(0, logits)
+READS(1, seen)
+READS(2, settings)
+WRITES(3, scores)
+WRITES(4, peaks)
+
+#include "../../kernels/sample/sample_scores.cl"
+KERNEL_ENTRY
