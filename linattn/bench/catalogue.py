@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, ShortConv, Workload
+from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, Linear, ShortConv, Workload
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from linattn.errors import InputError
 from linattn.runtime.device import Device
@@ -44,6 +44,9 @@ DEFAULT = (
     "attention-decode-f32",
     "attention-decode-f16",
     "attention-decode-int8",
+    "linear-1-q4_k",
+    "linear-32-q4_k",
+    "linear-many-f16",
 )
 
 
@@ -65,7 +68,17 @@ def workloads(sizes: Sizes) -> dict[str, Workload]:
             f"attention-decode-{suffix}": Attention(dtype, past=past),
         }
         named |= {f"delta-tokens-{n}-{suffix}": DeltaLayer(dtype, n) for n in (8, 32, 128)}
+    side = max(256, prefill)
+    for format in ("f16", "q4_k", "q6_k"):
+        named |= {
+            f"linear-1-{format}": Linear(FLOAT32, 1, columns=3 * side, depth=side, format=format),
+            f"linear-32-{format}": Linear(FLOAT16, 32, columns=3 * side, depth=side, format=format),
+            f"linear-many-{format}": Linear(
+                FLOAT16, sizes.short, columns=3 * side, depth=side, format=format
+            ),
+        }
     return named | {
+        "linear-many-f32": Linear(FLOAT32, sizes.short, columns=side, depth=side, format="q4_k"),
         "delta-decode": DeltaLayer(past=PROMPT),
         "delta-decode-64": DeltaLayer(batch=sizes.batch, past=PROMPT),
         "delta-decode-f16": DeltaLayer(FLOAT16, past=PROMPT),

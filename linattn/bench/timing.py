@@ -51,8 +51,11 @@ def device_seconds(device: Device, action: Callable[[], Any]) -> float:
     return profile.seconds
 
 
-def upload(inputs: Mapping[str, Any], device: Device) -> dict[str, Any]:
-    return {name: x if name == "cu_seqlens" else linattn.asarray(x, device) for name, x in inputs.items()}
+def upload(inputs: Mapping[str, Any], device: Device, **formats: str) -> dict[str, Any]:
+    return {
+        name: x if name == "cu_seqlens" else linattn.asarray(x, device, format=formats.get(name))
+        for name, x in inputs.items()
+    }
 
 
 class Instance:
@@ -108,7 +111,7 @@ class Bench:
         return self.error <= self.workload.tolerance
 
     def _instance(self, resident: bool = True) -> Instance:
-        inputs = upload(self._host, self.device) if resident else self._host
+        inputs = upload(self._host, self.device, **self.workload.formats) if resident else self._host
         return Instance(self.workload, self.device, inputs, self._past)
 
     def _first_result(self) -> np.ndarray:

@@ -14,6 +14,7 @@ import linattn
 from linattn import dtypes
 from linattn.accuracy import relative_error
 from linattn.operators.base import OPS
+from linattn.operators.linear.formats import FORMATS, random_blocks
 
 Inputs = dict[str, np.ndarray]
 
@@ -22,6 +23,8 @@ _PERIOD = 1_048_583
 # The float64 references are slow, so they see at most this many tokens, and this many queries.
 _CHECKED_TOKENS = 8192
 _CHECKED_QUERIES = 192
+# Rows of weights repeat with this prime period, so that every column of a product can be checked.
+_CHECKED_COLUMNS = 251
 
 
 def reference(op: str, inputs: Inputs, **params: Any) -> dict[str, np.ndarray]:
@@ -78,6 +81,11 @@ class Workload(ABC):
 
     @property
     def params(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def formats(self) -> dict[str, str]:
+        """Those of the inputs that are a file's bytes."""
         return {}
 
     @property
@@ -332,3 +340,43 @@ class Attention(Workload):
         queries = slice(max(span.start, span.stop - _CHECKED_QUERIES), span.stop)
         expected = self._exact(last | {"q": inputs["q"][-1:, queries, -group:]}, **self.params)
         return relative_error(out[-1:, queries, -group:], expected)
+
+
+@dataclass(frozen=True)
+class Linear(Workload):
+    op = "linear"
+
+    columns: int = 4096
+    depth: int = 4096
+    format: str = "f16"
+
+    @property
+    def heads(self) -> str:
+        return f"N={self.columns} K={self.depth} {self.format}"
+
+    @property
+    def formats(self) -> dict[str, str]:
+        return {"weight": self.format}
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * self.tokens * self.columns * self.depth
+
+    @property
+    def nbytes(self) -> int:
+        block, nbytes, *_ = FORMATS[self.format]
+        rows = self.tokens * (self.depth + self.columns) * self.dtype.itemsize
+        return rows + self.columns * self.depth // block * nbytes
+
+    def new_state(self) -> Any:
+        return None
+
+    def _draw(self, rng: np.random.Generator, tokens: int) -> Inputs:
+        rows = random_blocks(rng, self.format, min(self.columns, _CHECKED_COLUMNS), self.depth)
+        weight = np.resize(rows, (self.columns, rows.shape[1]))
+        return {"x": self._normal(rng, tokens, self.depth), "weight": weight}
+
+    def error(self, inputs: Inputs, out: np.ndarray, state: Any) -> float:
+        weight = linattn.asarray(inputs["weight"][:_CHECKED_COLUMNS], "numpy", format=self.format).numpy()
+        expected = self._exact({"x": inputs["x"][-_CHECKED_QUERIES:], "weight": weight})
+        return relative_error(out[-_CHECKED_QUERIES:], expected[:, np.arange(self.columns) % len(weight)])

@@ -142,10 +142,11 @@ def _ask(question: str, specs: Sequence[str], timeout: float) -> list[Any]:
     return answers[: len(specs)]
 
 
-def survey(specs: Sequence[str], timeout: float) -> Report:
+def survey(specs: Sequence[str], timeout: float, for_models: bool = False) -> Report:
     """A report with the devices that `specs` name or, given none, with every device."""
     report, asked = Report(), specs or backends.NAMES
-    for spec, answer in zip(asked, _ask("named" if specs else "all", asked, timeout), strict=True):
+    question = "for models" if for_models else "named" if specs else "all"
+    for spec, answer in zip(asked, _ask(question, asked, timeout), strict=True):
         if isinstance(answer, list):
             report.devices += [device for device in answer if device not in report.devices]
         elif specs or isinstance(answer, _Crashed | _Hung):

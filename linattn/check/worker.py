@@ -17,7 +17,7 @@ from linattn.check.case import Case
 from linattn.check.supervisor import Selection
 from linattn.errors import Error, InputError
 from linattn.runtime.device import Device
-from linattn.runtime.selection import device, find
+from linattn.runtime.selection import device, find, model_device
 
 Events = Iterator[dict[str, Any]]
 
@@ -34,6 +34,7 @@ def _capabilities(spec: str) -> dict[str, Any]:
 _QUESTIONS: dict[str, Callable[[str], Any]] = {
     "all": lambda backend: list(map(_facts, backends.discover(backend))),
     "named": lambda spec: [_facts(device(spec).info if spec == "auto" else find(spec))],
+    "for models": lambda spec: [_facts(model_device(spec).info if spec == "auto" else find(spec))],
     "capabilities": _capabilities,
 }
 

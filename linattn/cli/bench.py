@@ -14,6 +14,7 @@ from linattn.bench import catalogue, limits, results, steps
 from linattn.bench.tuner import Trial, Tuner
 from linattn.bench.workloads import Workload
 from linattn.runtime import tuning
+from linattn.runtime.selection import model_device
 
 Say = Callable[[str], None]
 
@@ -86,6 +87,44 @@ def _run_steps(options: dict[str, Any], say: Say) -> dict[str, Any]:
     return report
 
 
+def _model_lines(result: dict[str, Any]) -> str:
+    if not result["ok"]:
+        return f"{result['workload']:<20}FAILED: {result['failure']}"
+    lines = ["{workload:<20}{tokens_per_s:>12,.1f}{pass_ms:>10.3f}  {work}".format(**result)]
+    lines += map(
+        "  {kernel:<50}{launches:>4} launches{ms:>10.3f} ms{share:>5.0%}{of_limit:>5.0%} of limit".format_map,
+        result.get("kernels", []),
+    )
+    return "\n".join(lines)
+
+
+def _run_model(options: dict[str, Any], say: Say) -> dict[str, Any]:
+    from linattn.bench import model as figures
+
+    if given := [name for name in ("op", "step", "tune") if options[name]]:
+        raise linattn.InputError(f"--model is given with --{given[0]}, which is not for a model")
+    settings = _settings(options["set"])
+    report: dict[str, Any] = {"ok": True, "model": options["model"], "devices": [], "results": []}
+    for spec in options["backend"] or ["auto"]:
+        device = model_device(spec).variant(settings)
+        names = figures.select(options["workload"], device)
+        report["devices"].append(_about(device, say))
+        model = linattn.load_model(
+            options["model"], device, dtype=options["dtype"], quantize=options["quantize"]
+        )
+        bench, found = figures.ModelBench(model), limits.measure(device)
+        say(f"{'workload':<20}{'tokens/s':>12}{'pass ms':>10}  work")
+        for name in names:
+            result = bench.measure(name, options["seconds"], found)
+            report["results"].append(result)
+            report["ok"] &= result["ok"]
+            say(_model_lines(result))
+        del model, bench
+        device.trim()
+        say("")
+    return report
+
+
 def _about(device: linattn.Device, say: Say) -> dict[str, Any]:
     say(f"{device.spec}: {device.name}, {device.info.driver}")
     return {"device": device.spec, "name": device.name, "driver": device.info.driver}
@@ -128,6 +167,9 @@ def _run(options: dict[str, Any], say: Say) -> dict[str, Any]:
 @click.option("--op", multiple=True, metavar="NAME", help="Only the workloads of this layer.")
 @click.option("--workload", multiple=True, metavar="NAME", help="Only this workload; * matches any text.")
 @click.option("--step", multiple=True, metavar="NAME", help="Time this step of a whole model; * for all.")
+@click.option("--model", metavar="SOURCE", help="Time this model instead. Default device: the best.")
+@click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="For --model.")
+@click.option("--quantize", type=click.Choice(["q8_0", "q4_0"]), help="For --model.")
 @click.option("--list", is_flag=True, help="List the workloads and exit.")
 @click.option("--tune", is_flag=True, help="First search the tuning parameters, and store the best.")
 @click.option("--set", multiple=True, metavar="NAME=VALUE", help="A tuning parameter's value for this run.")
@@ -135,7 +177,7 @@ def _run(options: dict[str, Any], say: Say) -> dict[str, Any]:
 @click.option("--seconds", type=click.FloatRange(0, 600), default=0.2, help="Time spent on each figure.")
 @click.option("--json", is_flag=True, help="Print JSON instead of a table.")
 def main(**options: Any) -> None:
-    """Times linattn's layers, and sets each time against the device's measured limits.
+    """Times linattn's layers or a whole model, and sets each time against the device's measured limits.
 
     Exits with 0 if every workload ran and was right, 1 if one was not, and 2 if it could not run.
     """
@@ -146,9 +188,10 @@ def main(**options: Any) -> None:
         click.echo(json.dumps(listed, indent=2) if options["json"] else "\n".join(lines))
         return
     try:
-        report = (_run_steps if options["step"] else _run)(
-            options, (lambda _: None) if options["json"] else click.echo
-        )
+        run = _run_model if options["model"] else _run_steps if options["step"] else _run
+        if run is not _run_model and (options["dtype"] or options["quantize"]):
+            raise linattn.InputError("--dtype and --quantize need --model")
+        report = run(options, (lambda _: None) if options["json"] else click.echo)
     except (linattn.Error, OSError) as error:
         click.echo(f"linattn-bench: {error}", err=True)
         sys.exit(2)

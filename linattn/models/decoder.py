@@ -40,11 +40,10 @@ class _Site:
     specs: tuple[tuple[str, Spec], ...]
     params: tuple[tuple[str, Any], ...]
 
-    def call(self, device: Device, settings: Any = None, tokens: int | None = None) -> Call:
+    def call(self, device: Device, settings: Any = None, batch: tuple[int, ...] = ()) -> Call:
+        """`batch` is the number of sequences, and the tokens of each."""
         specs = {
-            name: spec._replace(shape=(1, tokens, *spec.shape[2:]))
-            if tokens and len(spec.shape) > 2
-            else spec
+            name: spec._replace(shape=(*batch, *spec.shape[2:])) if batch and len(spec.shape) > 2 else spec
             for name, spec in self.specs
         }
         return OPS[self.op].check(Request(OPS[self.op], device, specs, dict(self.params), None, settings))
@@ -85,7 +84,7 @@ class _Tracer(Forward):
 
 
 class Draw(NamedTuple):
-    """How to sample a token, as the inputs of the op `sample`."""
+    """How to sample each sequence's token, as the inputs of the op `sample`. `seen` is for one sequence."""
 
     settings: np.ndarray
     seed: int
@@ -94,14 +93,14 @@ class Draw(NamedTuple):
 
 
 class Pending:
-    """A token that the device is still working out. The next pass can take it from there."""
+    """Each sequence's token, which the device is still working out. The next pass can take it from there."""
 
     def __init__(self, read: Callable[[], np.ndarray]) -> None:
         self._read = read
 
     @functools.cached_property
-    def token(self) -> int:
-        return int(self._read().view(np.int32)[0])
+    def tokens(self) -> list[int]:
+        return self._read().view(np.int32).tolist()
 
 
 class Decoder:
@@ -109,7 +108,7 @@ class Decoder:
         self.network, self.device, self.precision = network, device, precision
         self._most_rows = _GPU_ROWS if device.kind == "gpu" else _CPU_ROWS
         self._logit_rows = max(1, min(self._most_rows, _LOGITS_BYTES // (4 * network.vocabulary)))
-        self._ids = self._array(self._most_rows)  # a drawn token takes the place of the first
+        self._ids = self._array(self._most_rows)  # drawn tokens take the place of the first
         self._drawn: Callable[[], Pending | None] = lambda: None  # the one that is there now
         self._marked: np.ndarray | None = None  # what `_seen` holds
         self._traces: Recent[tuple[Replay, Array]] = Recent(_TRACES)
@@ -127,57 +126,64 @@ class Decoder:
     def _seen(self) -> Array:
         return self._array(self.network.vocabulary, dtypes.INT8)
 
-    def _trace(self, rows: int, ending: str) -> tuple[Replay, Array]:
-        """The pass, and its controls: 4 words for the last row, 4 of seeds, 8 of settings, then positions."""
-        controls, network = self._array(16 + rows), self.network
-        f = _Tracer(self.device, self.precision, controls[16:])
+    def _trace(self, rows: int, drawn: int, ending: str) -> tuple[Replay, Array]:
+        """The pass and its controls: positions, then the indices, seeds and settings of `drawn` rows."""
+        ends = np.cumsum([0, *(round_up(size, 4) for size in (rows, drawn, 3 * drawn, 6 * drawn))]).tolist()
+        controls, network = self._array(ends[-1]), self.network
+        positions, picked, seeds, settings = (controls[start:] for start in ends[:-1])
+        f = _Tracer(self.device, self.precision, positions[:rows])
 
         def trace() -> None:
             x = network.hidden(f, self._ids[:rows])
             if ending == "logits":
                 network.logits(f, x)
                 f.keep(self._logits.buffer)
-            elif ending != "none":
-                last = x if rows == 1 else f("embedding", {"weight": x, "ids": controls[:1]})
-                inputs = {"logits": network.logits(f, last), "seeds": controls[4:7].reshape(1, 3)}
-                inputs["settings"] = Array(self.device, controls[8:].buffer, (1, 6), dtypes.FLOAT32)
+            elif drawn:
+                last = x if rows == drawn else f("embedding", {"weight": x, "ids": picked[:drawn]})
+                inputs = {"logits": network.logits(f, last), "seeds": seeds[: 3 * drawn].reshape(drawn, 3)}
+                inputs["settings"] = Array(self.device, settings.buffer, (drawn, 6), dtypes.FLOAT32)
                 f("sample", inputs | ({"seen": self._seen.reshape(1, -1)} if ending == "penalised" else {}))
                 f.keep(self._ids.buffer)
 
         trace()  # every traced array is dropped with its frame
         return Replay(f.notes.calls, self.device), controls
 
+    def _rows(self, count: int) -> int:
+        """Passes of similar sizes share a trace, whose further rows no mixer reads."""
+        if count <= 8:
+            return count
+        return bucket_size(count) if self.device.kind == "gpu" else round_up(count, 8)
+
     def _pass(
         self, layers: list[Layer], tokens: Sequence[int] | Pending, ending: str, draw: Draw | None = None
     ) -> None:
-        """Hold the runtime's lock."""
+        """A state of several sequences takes one token for each. Hold the runtime's lock."""
         refuse("a model takes its own steps, which cannot be recorded: call it outside record()")
-        runtime, count = self.device.runtime, 1 if isinstance(tokens, Pending) else len(tokens)
-        rows = (
-            count if count <= 8 else bucket_size(count) if self.device.kind == "gpu" else round_up(count, 8)
-        )
+        runtime, pasts = self.device.runtime, layers[0].held.ledger.lengths or (0,)
+        count = len(pasts) if isinstance(tokens, Pending) else len(tokens)
+        batch, rows = (len(pasts), count // len(pasts)), self._rows(count)
         rows = min(rows, self._logit_rows) if ending == "logits" else rows
-        replay, controls = self._traces.fetch((rows, ending), lambda: self._trace(rows, ending))
+        drawn = 0 if draw is None else rows if len(pasts) > 1 else 1
+        replay, controls = self._traces.fetch((rows, drawn, ending), lambda: self._trace(rows, drawn, ending))
         is_there, self._drawn = tokens is self._drawn(), lambda: None
         if not is_there:
             ids = np.zeros(rows, np.int32)
-            ids[:count] = tokens.token if isinstance(tokens, Pending) else tokens
+            ids[:count] = tokens.tokens if isinstance(tokens, Pending) else tokens
             runtime.write(self._ids.buffer, ids)
-        (past,) = layers[0].held.ledger.lengths or (0,)
-        words = np.arange(past - 16, past + rows, dtype=np.int32)
+        parts = [np.add.outer(pasts, np.arange(batch[1])).ravel()]
         if draw:
-            words[0], words[4:7], words[8:14] = (
-                count - 1,
-                seeds_of(draw.seed, [draw.number]),
-                draw.settings.view(np.int32),
-            )
+            seeds = seeds_of(draw.seed, range(draw.number * drawn, (draw.number + 1) * drawn))
+            parts += [np.array([count - 1]), seeds.ravel(), np.tile(draw.settings.view(np.int32), drawn)]
+        words, start = np.zeros(controls.shape, np.int32), 0
+        for part, size in zip(parts, (rows, drawn, 3 * drawn, 6 * drawn), strict=False):
+            words[start : start + part.size], start = part, start + round_up(size, 4)
         runtime.write(controls.buffer, words)
 
         def call_at(site: _Site, layer: Layer) -> Call:
-            key = (site, layer.settings, count)
-            return self._calls.fetch(key, lambda: site.call(self.device, layer.settings, count))
+            key = (site, layer.settings, batch)
+            return self._calls.fetch(key, lambda: site.call(self.device, layer.settings, batch))
 
-        replay.take(layers=layers, resolve=(count, call_at))
+        replay.take(layers=layers, resolve=(batch, call_at))
 
     def _mark(self, seen: np.ndarray) -> None:
         """Brings the device's copy up to date."""
@@ -194,7 +200,7 @@ class Decoder:
                 self._pass(layers, tokens[first : first + self._most_rows], "none")
 
     def draw(self, layers: list[Layer], tokens: Sequence[int] | Pending, draw: Draw) -> Pending:
-        """Advances the states, and draws the token that follows. It does not wait."""
+        """Advances the states, and draws the token that follows in each sequence. It does not wait."""
         runtime = self.device.runtime
         if not isinstance(tokens, Pending):
             early = (len(tokens) - 1) // self._most_rows * self._most_rows
@@ -204,7 +210,7 @@ class Decoder:
             if draw.seen is not None:
                 self._mark(draw.seen)
             self._pass(layers, tokens, "drawn" if draw.seen is None else "penalised", draw)
-            pending = Pending(runtime.read_later(self._ids.buffer, 4))
+            pending = Pending(runtime.read_later(self._ids.buffer, 4 * len(layers[0].held.ledger.lengths)))
             self._drawn = weakref.ref(pending)
         return pending
 

@@ -116,15 +116,16 @@ class Generation:
         for number in range(1, self._limit + 1):
             pending = following
             if seen is not None:
-                seen[pending.token] = _GENERATED
+                seen[pending.tokens] = _GENERATED
             if number < self._limit or self._keeps_state:
                 following = decoder.draw(layers, pending, Draw(options.settings, options.seed, number, seen))
-            if pending.token < 0:
+            (token,) = pending.tokens
+            if token < 0:
                 raise BackendError(
                     f"the logits of token {number} are not finite on {decoder.device.name}: "
                     "the weights or the driver are at fault, and `linattn-check --model` tells which"
                 )
-            yield pending.token
+            yield token
 
     def __iter__(self) -> Iterator[str]:
         """A piece for each token, which may be empty, and one at the end."""

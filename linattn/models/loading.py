@@ -21,7 +21,7 @@ from linattn.models.generation import Defaults
 from linattn.models.model import Model
 from linattn.models.weights import Weights
 from linattn.operators.base import Param
-from linattn.runtime.selection import Backend, device
+from linattn.runtime.selection import Backend, model_device
 
 _DTYPE = Param(tuple(map(str, dtypes.FLOATS)), None, "")
 _QUANTIZE = Param(("q8_0", "q4_0"), None, "")
@@ -61,7 +61,7 @@ def load(
     """`progress` is told the bytes on the device so far, and in all."""
     dtype = str(np.dtype(dtype)) if isinstance(dtype, type | np.dtype) else dtype
     checkpoint, plan, defaults = planned(source, dtype, quantize)
-    target = device(backend)
+    target = model_device(backend)
     total = target.runtime.driver.total_bytes() if target.kind == "gpu" else _host_bytes()
     needs = (
         f"{checkpoint.path} needs {_size(plan.nbytes)} for its weights, and {target.name} has {_size(total)}"

@@ -28,7 +28,7 @@ class Model:
     """A language model on a device, from `linattn.load_model`.
 
     Public: `device`, `dtype`, `context` (the most tokens in a sequence), `vocabulary` (the number of ids)
-    and the methods but for `start`. `decoder` and `tokenizer` are internal.
+    and the methods but for `start` and `layers`. `decoder` and `tokenizer` are internal.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Model:
         states = (mixer.new_state(history, options) for mixer, _ in self.decoder.network.layers)
         return ModelState(dict(zip(self._layer_names, states, strict=True)))
 
-    def _layers(self, state: ModelState | None) -> tuple[list[Layer], int]:
+    def layers(self, state: ModelState | None) -> tuple[list[Layer], int]:
         """A state's layers in order, and its tokens so far."""
         state = self.new_state() if state is None else state
         if not isinstance(state, ModelState):
@@ -125,7 +125,7 @@ class Model:
         A `state` from `new_state` is continued and advanced. Bad ids raise `InputError`, and another
         model's state `StateError`.
         """
-        layers, past = self._layers(state)
+        layers, past = self.layers(state)
         return self.decoder.logits(layers, self._ids("tokens", tokens, past))
 
     def start(
@@ -134,7 +134,7 @@ class Model:
         options = Options.of({name: given.pop(name, None) for name in _OPTIONS}, stop, self._defaults)
         if options.stops and not self.tokenizer.is_present:
             raise InputError("stop is given, and this model has no tokenizer to make text with")
-        layers, past = self._layers(state)
+        layers, past = self.layers(state)
         ids = self._ids("prompt", self._encoded(prompt, given, starts=not past), past)
         room = self.context - past - len(ids)
         return Generation(

@@ -140,7 +140,7 @@ class Weights:
         stored, depth = self._stored(name, shape), shape[-1]
         format = stored.format
         if format not in FORMATS:
-            format = self.converted[format] = self._converted_to
+            format = self.converted[stored.format] = self._converted_to
         elif format in _FLOATS and self._quantize and may_quantize and depth % 32 == 0:
             format = self._quantize
         return Rows(stored.format, format, depth, (stored.rows(),), np.arange(math.prod(shape[:-1])))

@@ -31,6 +31,7 @@ class Profile:
     """Device time, as (kernel name, seconds) for each launch or for each submission."""
 
     times: list[tuple[str, float]] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
@@ -224,6 +225,7 @@ class Runtime:
             names = [launch.kernel.name for launch in submission.launches]
             labels = names if each else [" ".join(dict.fromkeys(names))]
             profile.times += zip(labels, self.driver.time(dispatches, each), strict=True)
+            profile.launches += submission.launches
 
         with self.lock:
             self.watcher = time

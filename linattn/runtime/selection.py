@@ -67,13 +67,16 @@ def _preference(info: DeviceInfo) -> tuple[bool, int]:
 
 
 @functools.cache
-def _automatic() -> DeviceInfo:
+def _automatic(for_models: bool = False) -> DeviceInfo:
     opencl, vulkan = _found("opencl"), _found("vulkan")
     gpus = [info for info in opencl + vulkan if info.kind == "gpu"]
     # A GPU with memory of its own first. OpenCL reaches matrix units only on NVIDIA, where it
     # also launches faster; elsewhere Vulkan has more to offer.
+    # A model's hundreds of launches for each token are one submission on Vulkan, so there it comes first.
     best = max(
-        gpus, key=lambda i: (i.rank > 0, (i.backend == "opencl") == ("NVIDIA" in i.name)), default=None
+        gpus,
+        key=lambda i: (i.rank > 0, (i.backend == "opencl") == ("NVIDIA" in i.name and not for_models)),
+        default=None,
     )
     return best or next(iter(opencl), None) or backends.discover("numpy")[0]
 
@@ -147,3 +150,9 @@ def resolve(spec: Backend, resident: Backend | None) -> Device:
 def device(spec: Backend = "auto") -> Device:
     """The opened device that `spec` names, or that works on a pyopencl queue. Later calls share it."""
     return resolve(spec, None)
+
+
+def model_device(spec: Backend) -> Device:
+    """As `device`, but "auto" is the fastest for a whole model."""
+    is_automatic = spec == "auto" and os.environ.get("LINATTN_BACKEND", "") in ("", "auto")
+    return _open(_automatic(for_models=True)) if is_automatic else device(spec)

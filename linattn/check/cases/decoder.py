@@ -12,37 +12,8 @@ from linattn.api.arrays import asarray
 from linattn.api.run import run
 from linattn.check.case import Arrays, Case, Maker
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32, TOLERANCES
-from linattn.operators.linear.formats import FORMATS
+from linattn.operators.linear.formats import FORMATS, random_blocks
 from linattn.runtime.device import Device
-
-# Where a block of each format has its float16 scales.
-_HALVES = {
-    "q4_1": (0, 2),
-    "q5_1": (0, 2),
-    "q2_k": (80, 82),
-    "q3_k": (108,),
-    "q4_k": (0, 2),
-    "q5_k": (0, 2),
-    "q6_k": (208,),
-}
-
-
-def random_blocks(rng: np.random.Generator, format: str, rows: int, depth: int) -> np.ndarray:
-    """A matrix in a format, as a file has it. Its weights are of the order of 1 / sqrt(depth)."""
-    block, nbytes, layout, _ = FORMATS[format]
-    if block == 1:
-        return (
-            (rng.standard_normal((rows, depth), np.float32) * depth**-0.5).astype(layout.dtype).view(np.uint8)
-        )
-    blocks = rng.integers(256, size=(rows * depth // block, nbytes), dtype=np.uint8)
-    size = (
-        depth**-0.5 / (128 if layout.table else 2 ** (layout.low + layout.high)) / (16 if block > 32 else 1)
-    )
-    for at in _HALVES.get(format, (0,)):
-        blocks[:, at : at + 2] = (
-            (size * rng.standard_normal((len(blocks), 1))).astype(np.float16).view(np.uint8)
-        )
-    return blocks.reshape(rows, -1)
 
 
 @dataclass(frozen=True, eq=False)

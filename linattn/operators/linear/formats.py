@@ -119,3 +119,33 @@ FORMATS = {
     "iq4_nl": Format(32, 18, Layout(4, 0, Scales.HALF_SCALE, 128, True), _nibbles(2)),
     "iq4_xs": Format(256, 136, Layout(4, 0, Scales.BYTE_SCALE_AND_MINIMUM, 128, True), _iq4_xs),
 }
+
+
+# Where a block of each format has its float16 scales.
+_HALVES = {
+    "q4_1": (0, 2),
+    "q5_1": (0, 2),
+    "q2_k": (80, 82),
+    "q3_k": (108,),
+    "q4_k": (0, 2),
+    "q5_k": (0, 2),
+    "q6_k": (208,),
+}
+
+
+def random_blocks(rng: np.random.Generator, format: str, rows: int, depth: int) -> np.ndarray:
+    """A matrix in a format, as a file has it. Its weights are of the order of 1 / sqrt(depth)."""
+    block, nbytes, layout, _ = FORMATS[format]
+    if block == 1:
+        return (
+            (rng.standard_normal((rows, depth), np.float32) * depth**-0.5).astype(layout.dtype).view(np.uint8)
+        )
+    blocks = rng.integers(256, size=(rows * depth // block, nbytes), dtype=np.uint8)
+    size = (
+        depth**-0.5 / (128 if layout.table else 2 ** (layout.low + layout.high)) / (16 if block > 32 else 1)
+    )
+    for at in _HALVES.get(format, (0,)):
+        blocks[:, at : at + 2] = (
+            (size * rng.standard_normal((len(blocks), 1))).astype(np.float16).view(np.uint8)
+        )
+    return blocks.reshape(rows, -1)

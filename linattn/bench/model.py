@@ -1,0 +1,168 @@
+"""Times a whole model from Python, sampling included, and checks the very tokens that were timed."""
+
+from __future__ import annotations
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from linattn.api.model_state import ModelState
+from linattn.bench.limits import Limits
+from linattn.bench.profile import by_kernel
+from linattn.bench.timing import repeat
+from linattn.bench.workloads import Attention, DeltaLayer, ShortConv, Workload
+from linattn.errors import Error, InputError
+from linattn.models import mixers
+from linattn.models.decoder import Decoder, Draw, Pending
+from linattn.models.forward import Precision
+from linattn.models.model import Model
+from linattn.operators.sample.op import PARAMS
+from linattn.operators.sample.reference import settings_of
+from linattn.runtime.device import Device
+
+# A timed token's float32 logit may lie this far below those that could be drawn, as a share of the largest.
+TOLERANCE = 0.05
+_NAME = re.compile(r"decode|sampled|(?:prompt|batch|context)-[1-9]\d{0,8}", re.ASCII)
+_ON_A_GPU = ("decode", "sampled", "context-16384", "prompt-512", "prompt-4096", "batch-32")
+_ELSEWHERE = ("decode", "prompt-512")
+_MOST_SEQUENCES = 256
+_TOP_K = 40
+
+
+class Work(NamedTuple):
+    description: str
+    prompt: int  # timed tokens in the first pass of each sequence
+    passes: int = 1
+    past: int = 0  # tokens of each sequence before that
+    sequences: int = 1
+    samples: bool = False
+
+
+def _work(name: str, device: Device) -> Work:
+    kind, _, number = name.partition("-")
+    size, passes = int(number or 0), 128 if device.kind == "gpu" else 32
+    return {
+        "decode": Work(f"{passes} tokens from an empty context", 1, passes),
+        "sampled": Work(f"the same with top_k={_TOP_K} and top_p=0.9", 1, passes, samples=True),
+        "context": Work(f"{passes} tokens after {size}", 1, passes, size),
+        "prompt": Work(f"a prompt of {size} tokens, and the token that follows", size),
+        "batch": Work(f"{size} sequences, {passes // 2} tokens each after 128", 1, passes // 2, 128, size),
+    }[kind]
+
+
+def select(names: Sequence[str], device: Device) -> Sequence[str]:
+    for name in names:
+        if not _NAME.fullmatch(name) or _work(name, device).sequences > _MOST_SEQUENCES:
+            raise InputError(
+                f"--workload is {name!r}; with --model, expected decode, sampled, context-N, prompt-N, "
+                f"or batch-N up to {_MOST_SEQUENCES}"
+            )
+    return names or (_ON_A_GPU if device.kind == "gpu" else _ELSEWHERE)
+
+
+class ModelBench:
+    def __init__(self, model: Model) -> None:
+        self._model, self._rng = model, np.random.default_rng(0)
+        device = model.device
+        plain = device.variant(features=device.caps.features & {"cpu"})
+        self._reference = Decoder(model.decoder.network, plain, Precision.of("float32", plain))
+
+    def _ids(self, count: int) -> list[int]:
+        return self._rng.integers(self._model.vocabulary, size=count).tolist()
+
+    def _start(self, work: Work) -> ModelState:
+        """Sequences with pasts of their own."""
+        model, states = self._model, []
+        for _ in range(work.sequences):
+            states.append(model.new_state())
+            model.decoder.feed(model.layers(states[-1])[0], self._ids(work.past))
+            if len(states) > 1:
+                states[0].extend(states.pop())
+        return states[0]
+
+    def _stepper(self, work: Work, state: ModelState) -> Callable[[Any, int], Pending]:
+        chosen = {"top_k": _TOP_K, "top_p": 0.9} if work.samples else {"temperature": 0}
+        settings = settings_of({name: param.default for name, param in PARAMS.items()} | chosen)
+        layers = [each.layer for each in state.values()]
+        return lambda tokens, number: self._model.decoder.draw(
+            layers, tokens, Draw(settings, 0, number, None)
+        )
+
+    def _run(self, work: Work, start: ModelState, ids: list[int], drawn: list[int]) -> float:
+        """The seconds until the last tokens are on the host. `drawn` gets those of the last sequence."""
+        step = self._stepper(work, start.fork())
+        self._model.device.synchronize()
+        drawn.clear()
+        begun = time.perf_counter()
+        following = step(ids, 0)
+        for number in range(1, work.passes + 1):  # as `generate` does, it queues a pass before it reads one
+            pending, following = following, step(following, number) if number < work.passes else following
+            drawn.append(pending.tokens[-1])
+        return time.perf_counter() - begun
+
+    def _error(self, work: Work, start: ModelState, ids: list[int], drawn: list[int]) -> float:
+        """Gives the same tokens to the portable float32 kernels, which round nothing."""
+        if min(drawn) < 0:
+            return float("inf")
+        layers, _ = self._model.layers(start.fork([work.sequences - 1] if work.past else None))
+        self._reference.feed(layers, ids[-work.prompt : -1])
+        logits = self._reference.logits(layers, ids[-1:] + drawn[:-1])
+        least = np.sort(logits)[:, -min(_TOP_K, logits.shape[1])] if work.samples else logits.max(axis=1)
+        return float(np.max((least - logits[np.arange(len(drawn)), drawn]) / np.abs(logits).max(), initial=0))
+
+    def _mixers(self, work: Work) -> list[Workload]:
+        """What each layer's mixer does in the pass that is profiled."""
+        sizes: dict[str, Any] = {
+            "dtype": np.dtype(self._model.dtype),
+            "tokens": work.prompt,
+            "batch": work.sequences,
+        }
+        sizes["past"] = work.past + (work.passes > 1)
+
+        def workload(mixer: Any) -> Workload:
+            if isinstance(mixer, mixers.Attention):
+                query, kv, width = mixer.heads
+                return Attention(**sizes, q_heads=query, kv_heads=kv, head=width)
+            if isinstance(mixer, mixers.GatedDeltaNet):
+                return DeltaLayer(
+                    **sizes, k_heads=mixer.key_heads, v_heads=mixer.rate.shape[0], head=mixer.key_width
+                )
+            return ShortConv(**sizes, channels=mixer.conv_weight.shape[0])
+
+        return [workload(mixer) for mixer, _ in self._model.decoder.network.layers]
+
+    def measure(
+        self, name: str, seconds: float, limits: Limits | None, checks: bool = True
+    ) -> dict[str, Any]:
+        """A wrong result has a `failure` and no times. With `limits`, the first pass is also profiled."""
+        model, work = self._model, _work(name, self._model.device)
+        longest = work.prompt + work.passes
+        if name.startswith("context"):
+            work = _work(f"context-{max(1, min(work.past, model.context - longest))}", model.device)
+        elif name.startswith("prompt"):
+            work = _work(f"prompt-{min(work.prompt, model.context)}", model.device)
+        result: dict[str, Any] = {"workload": name, "device": model.device.spec, "work": work.description}
+        result |= {"ok": False, "tolerance": TOLERANCE}
+        try:
+            start, ids, drawn = self._start(work), self._ids(work.sequences * work.prompt), list[int]()
+            self._run(work, start, ids, drawn)  # compiles
+            taken = statistics.median(repeat(lambda: self._run(work, start, ids, drawn), seconds))
+            if limits:
+                step = self._stepper(work, start.fork())
+                pending = step(ids, 0) if work.passes > 1 else ids
+                with model.device.runtime.profile() as profile:
+                    step(pending, 1)
+                result["kernels"] = by_kernel(profile, limits, self._mixers(work))
+            error = self._error(work, start, ids, drawn) if checks else 0.0
+        except Error as failure:
+            return result | {"failure": str(failure)}
+        result["error"] = error if np.isfinite(error) else None
+        if not error <= TOLERANCE:
+            result.pop("kernels", None)
+            return result | {"failure": f"wrong tokens: the error is {error:.1e}; run linattn-check --model"}
+        tokens = work.sequences * work.prompt * work.passes
+        return result | {"ok": True, "tokens_per_s": tokens / taken, "pass_ms": 1e3 * taken / work.passes}

@@ -1,0 +1,75 @@
+"""`linear` and `embedding` against the weights as the gguf package decodes them."""
+
+import gguf
+import numpy as np
+import pytest
+
+import linattn
+from linattn.accuracy import relative_error
+from linattn.operators.linear.formats import FORMATS, random_blocks
+
+
+def weights(format, rows, depth):
+    blocks = random_blocks(np.random.default_rng(0), format, rows, depth)
+    return blocks, gguf.dequantize(blocks, gguf.GGMLQuantizationType[format.upper()]).reshape(rows, depth)
+
+
+def normal(*shape):
+    return np.random.default_rng(1).standard_normal(shape, np.float32)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_format_is_held_exactly_and_stays_compressed(format):
+    blocks, exact = weights(format, 37, 2048)
+    weight = linattn.asarray(blocks, "numpy", format=format)
+    assert weight.shape == exact.shape and weight.buffer.nbytes <= 1.12 * blocks.nbytes
+    np.testing.assert_array_equal(weight.numpy(), exact, strict=True)
+    out = linattn.run("linear", {"x": normal(2, 3, 2048), "weight": weight, "bias": normal(37)})["out"]
+    assert relative_error(out.numpy(), normal(2, 3, 2048).astype(float) @ exact.T + normal(37)) < 2e-5
+
+
+def test_a_matrix_may_be_larger_than_a_binding(backend):
+    device = backend.variant(max_binding_bytes=2**15)
+    blocks, exact = weights("q6_k", 500, 512)
+    weight, ids = linattn.asarray(blocks, device, format="q6_k"), np.array([499, 0, 250], np.int32)
+    out = linattn.run("linear", {"x": normal(1, 512), "weight": weight}, device)["out"]
+    assert relative_error(out.numpy(), normal(1, 512).astype(float) @ exact.T) < 2e-5
+    rows = linattn.run("embedding", {"weight": weight, "ids": ids}, device)["out"]
+    np.testing.assert_array_equal(rows.numpy(), exact[ids])
+
+
+@pytest.mark.parametrize("device", ["vulkan-matrix"], indirect=True)
+def test_rounding_x_for_matrix_units_keeps_float32s_range(device):
+    scales = np.float32([1e-25, 1, 1e25, 0] * 5)[:, None]
+    x, weight = normal(20, 256) * scales, normal(24, 256) * np.float32(1e6)
+    out = linattn.run("linear", {"x": x, "weight": weight}, device, round_x=True)["out"]
+    assert max(map(relative_error, out, x.astype(float) @ weight.T)) < 2e-3
+
+
+def test_an_id_outside_the_table_is_refused_or_gives_nan(backend):
+    inputs = {"weight": normal(5, 8), "ids": np.array([4, 5, -1], np.int32)}
+    with pytest.raises(linattn.InputError, match="5 rows"):
+        linattn.run("embedding", inputs, backend)
+    out = linattn.run("embedding", inputs | {"ids": linattn.asarray(inputs["ids"], backend)}, backend)["out"]
+    assert np.isnan(out.numpy()).all(axis=1).tolist() == [False, True, True]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        (lambda: linattn.asarray(np.zeros((2, 143), np.uint8), "numpy", format="q4_k"), "144 bytes"),
+        (lambda: linattn.asarray(np.zeros((2, 144), np.uint8), "numpy", format="q9"), "q9"),
+        (lambda: linattn.run("linear", {"x": normal(1, 8), "weight": normal(4, 9)}, "numpy"), "weight"),
+        (
+            lambda: linattn.run(
+                "rms_norm", {"x": linattn.asarray(weights("q8_0", 2, 32)[0], "numpy", format="q8_0")}
+            ),
+            "q8_0",
+        ),
+    ],
+)
+def test_bad_arguments_are_refused(call, complaint):
+    with pytest.raises(linattn.InputError, match=complaint):
+        call()

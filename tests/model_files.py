@@ -1,0 +1,167 @@
+"""Small random models in the files that users bring: folders as transformers saves them, and GGUF."""
+
+import functools
+import json
+import re
+
+import gguf
+import numpy as np
+import small_models
+import tokenizers
+import torch
+import transformers
+
+transformers.logging.disable_progress_bar()
+
+FAMILIES = ("llama", "qwen2", "qwen3", "lfm2", "qwen3_5", "qwen3_5_moe", "qwen3_next")
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+VOCABULARY = 320
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}{% endif %}"
+)
+_ARCHITECTURES = {"qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe", "qwen3_next": "qwen3next"}
+
+
+def build(family, seed=0, **changes):
+    """Norms and biases start at one or zero, which would hide a mistake in either."""
+    sizes = {"vocab_size": VOCABULARY, "intermediate_size": 64, "max_position_embeddings": 2048}
+    sizes |= {"block_auto_adjust_ff_dim": False} if family == "lfm2" else {}
+    model = small_models.build(family, seed, **sizes | changes)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1 and not name.endswith("A_log"):
+            weight.data += 0.3 * torch.randn_like(weight)
+    return model
+
+
+def logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].float().numpy()
+
+
+def ids(count, seed=0):
+    return np.random.default_rng(seed).integers(VOCABULARY, size=count).tolist()
+
+
+@functools.cache
+def tokenizer():
+    """Byte-level, so that a random model's tokens cut characters in half."""
+    built = tokenizers.Tokenizer(tokenizers.models.BPE())
+    built.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    built.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=SPECIAL,
+        initial_alphabet=built.pre_tokenizer.alphabet(),
+        show_progress=False,
+    )
+    built.train_from_iterator([__doc__, TEMPLATE, "the river runs through the valley, naïve 日本語"], trainer)
+    return built
+
+
+def save(model, folder, with_text=False, **options):
+    model.save_pretrained(folder, **options)
+    if with_text:
+        tokenizer().save(str(folder / "tokenizer.json"))
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+def _in_turns(config, x, axis=0, first=0):
+    """llama.cpp gives value head h the key head h % Hk."""
+    keys, heads = config.linear_num_key_heads, config.linear_num_value_heads
+    before, values = np.split(np.moveaxis(x, axis, 0), [first])
+    turned = values.reshape(keys, heads // keys, -1, *values.shape[1:]).swapaxes(0, 1).reshape(values.shape)
+    return np.moveaxis(np.concatenate([before, turned]), 0, axis)
+
+
+def _converted(family, config, name, x):
+    """A checkpoint's tensor as the tensors that GGUF has for it."""
+    if family == "llama" and re.search(r"\.[qk]_proj", name):
+        x = x.reshape(-1, 2, config.head_dim // 2, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)
+    if re.search(r"conv(1d)?\.weight", name):
+        x = x[:, 0]
+    if family in _ARCHITECTURES and name.endswith("norm.weight") and "linear_attn" not in name:
+        x = x + 1
+    if name.endswith("A_log"):
+        x = -np.exp(x)
+    if family.startswith("qwen3_5") and "linear_attn" in name and "attn.norm" not in name:
+        keys = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+        x = _in_turns(config, x, int("out_proj" in name), keys * bool(re.search("qkv|conv1d", name)))
+    if name.endswith("gate_up_proj"):
+        halves = zip(("gate", "up"), np.split(x, 2, axis=1), strict=True)
+        return {name.replace("gate_up", part) + ".weight": half for part, half in halves}
+    name = name.replace("dt_bias", "dt_proj.bias").replace("experts.down_proj", "experts.down_proj.weight")
+    return {name: x[0] if "shared_expert_gate" in name else x}
+
+
+def _settings(writer, family, config):
+    rotary, layers = config.rope_parameters, config.num_hidden_layers
+    writer.add_block_count(layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(getattr(config, "intermediate_size", 0))
+    writer.add_head_count(config.num_attention_heads)
+    kv = config.num_key_value_heads
+    writer.add_head_count_kv([kv * (x != "conv") for x in config.layer_types] if family == "lfm2" else kv)
+    writer.add_key_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.norm_eps if family == "lfm2" else config.rms_norm_eps)
+    writer.add_rope_freq_base(rotary["rope_theta"])
+    writer.add_rope_dimension_count(int(config.head_dim * rotary.get("partial_rotary_factor", 1)))
+    if rotary["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rotary["rope_type"]))
+        writer.add_rope_scaling_factor(rotary["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rotary.get("original_max_position_embeddings", 1))
+    if family == "lfm2":
+        writer.add_shortconv_l_cache(config.conv_L_cache)
+    if family in _ARCHITECTURES:
+        writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+        writer.add_ssm_state_size(config.linear_key_head_dim)
+        writer.add_ssm_group_count(config.linear_num_key_heads)
+        writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+        writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+    if family in ("qwen3_5_moe", "qwen3_next"):
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+        writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
+
+
+def _text(writer):
+    described = json.loads(tokenizer().to_str())["model"]
+    tokens = sorted(described["vocab"], key=described["vocab"].get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([3 if token in SPECIAL else 1 for token in tokens])
+    writer.add_token_merges([" ".join(pair) for pair in described["merges"]])
+    writer.add_eos_token_id(0)
+    writer.add_chat_template(TEMPLATE)
+
+
+def save_gguf(model, family, path, edit=lambda writer, tensors: None, **options):
+    """`edit` may change the metadata and the tensors: arrays, or pairs of bytes and a ggml type."""
+    config, architecture = model.config, _ARCHITECTURES.get(family, family)
+    code = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, tensors = gguf.get_tensor_name_map(code, config.num_hidden_layers), {}
+    for name, weight in model.named_parameters():
+        for own, x in _converted(family, config, name, weight.detach().numpy()).items():
+            tensors[names.get_name(own, (".weight", ".bias"))] = np.ascontiguousarray(x)
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    _settings(writer, family, config)
+    _text(writer)
+    edit(writer, tensors)
+    for name, x in tensors.items():
+        data, kind = x if type(x) is tuple else (x, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def set_metadata(writer, key, value):
+    writer.kv_data[0].pop(key, None)
+    writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))

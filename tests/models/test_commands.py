@@ -1,0 +1,105 @@
+"""linattn-generate and linattn-check --model, as a user runs them."""
+
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+
+import machine
+import model_files
+import pytest
+from click.testing import CliRunner
+
+import linattn
+from linattn.cli import check, generate
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return model_files.save(model_files.build("qwen3_5"), tmp_path_factory.mktemp("model"), with_text=True)
+
+
+def run(command, *arguments, **options):
+    return CliRunner().invoke(command.main, list(map(str, arguments)), catch_exceptions=False, **options)
+
+
+@pytest.mark.parametrize("piped", [None, "naïve\nriver\n".encode(), "naïve\r\nriver\r\n".encode("utf-8-sig")])
+def test_the_answer_goes_to_standard_output_and_the_rest_to_standard_error(folder, piped):
+    prompt = "naïve\nriver"
+    done = run(generate, folder, *[prompt] * (not piped), "--backend=numpy", "--max-tokens=9", input=piped)
+    expected = linattn.load_model(folder, "numpy").generate(
+        [{"role": "user", "content": prompt}], max_tokens=9
+    )
+    assert (done.exit_code, done.stdout_bytes.decode()) == (0, expected.text + "\n")
+    assert "9 tokens" in done.stderr and "tokens/s" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "piped", "complaint"),
+    [
+        ([], b"", "empty"),
+        ([], "river".encode("utf-16"), "UTF-8"),
+        ([], "river".encode("utf-16-le"), "UTF-8"),
+        (["hi", "--template-option=thinkng=false"], None, "thinkng"),
+        (["hi", "--temperature=nan"], None, "temperature"),
+        (["hi", "--raw", "--system=x"], None, "--raw"),
+    ],
+)
+def test_bad_input_exits_with_2(folder, arguments, piped, complaint):
+    done = run(generate, folder, "--backend=numpy", *arguments, input=piped)
+    assert (done.exit_code, done.stdout.strip()) == (2, "")
+    assert complaint in done.stderr
+
+
+def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(folder):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "linattn.cli.generate", folder, "--backend=numpy", "--max-tokens=300"]
+    streams = {"stdin": theirs, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*command, "--ignore-eos"], **streams, cwd=machine.ROOT) as chat:
+
+        def read(stream, until):
+            seen = b""
+            while until not in seen or not seen:
+                assert select.select([stream], [], [], 120)[0], seen
+                seen += os.read(stream.fileno(), 4096) or pytest.fail(repr(seen))
+            return seen
+
+        try:
+            read(chat.stderr, b"> ")
+            os.write(ours, b"one\n")
+            read(chat.stdout, b"")
+            chat.send_signal(signal.SIGINT)
+            assert b"interrupted" in read(chat.stderr, b"> ")
+            os.write(ours, b"two\n")
+            assert b"300 tokens" in read(chat.stderr, b"> ")
+            os.write(ours, b"\x04")
+            assert chat.wait(60) == 0
+        finally:
+            chat.kill()
+
+
+def check_model(folder, spec, code):
+    done = run(check, "--model", folder, "--backend", spec, "--json")
+    assert done.exit_code == code, done.output
+    return json.loads(done.stdout)
+
+
+def test_a_model_is_checked_layer_by_layer(api, folder):
+    cases = {result["case"] for result in check_model(folder, api.spec, 0)["results"]}
+    assert {
+        f"{name}/{place}" for name in ("prompt", "decode") for place in ("layer-2", "head", "whole")
+    } < cases
+
+
+def test_the_first_op_that_differs_is_named(folder, plant):
+    plant("gated_activation", "ST_QUAD(result,", "if (GLOBAL_ID != 1) ST_QUAD(result,", "vulkan")
+    *right, wrong = check_model(folder, "vulkan", 1)["results"]
+    assert all(result["ok"] for result in right)
+    assert (wrong["op"], wrong["case"], wrong["status"]) == ("gated_activation", "prompt/layer-1", "mismatch")
+
+
+def test_a_model_that_cannot_be_read_is_a_problem_of_the_check():
+    assert "absent.gguf" in check_model("absent.gguf", "numpy", 2)["problems"][0]

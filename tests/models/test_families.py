@@ -1,0 +1,207 @@
+"""Every family against transformers, from both kinds of file."""
+
+import gguf
+import machine
+import model_files
+import numpy as np
+import pytest
+import torch
+import transformers
+from model_files import FAMILIES, build, ids, save, save_gguf
+
+import linattn
+from linattn.accuracy import relative_error
+from linattn.models.forward import Precision
+
+NO_WINDOW = {"use_sliding_window": False, "layer_types": None}  # GGUF has no way to say it
+
+
+def assert_exact(ours, theirs):
+    assert ours.dtype == np.float32 and ours.shape == theirs.shape
+    assert relative_error(ours, theirs) < 1e-4
+
+
+def assert_loads_as(reference, source, count=30, backend="numpy"):
+    model = linattn.load_model(source, backend, dtype="float32")
+    assert_exact(model.logits(ids(count)), model_files.logits(reference, ids(count)))
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@machine.without_kompute
+def test_logits_are_those_of_transformers_however_the_state_came_about(backend, family, tmp_path):
+    reference, tokens = build(family), ids(40)
+    exact = model_files.logits(reference, tokens)
+    model = assert_loads_as(reference, save(reference, tmp_path), 40, backend)
+
+    state = model.new_state(history=8)
+    singly = [model.logits([token], state) for token in tokens[:20]]
+    assert_exact(np.concatenate(singly), exact[:20])
+    for token in ids(5, seed=1):
+        model.logits([token], state)
+    state.rewind(7)
+    fork = state.fork()
+    state.save(tmp_path / "state")
+    for own in (state, fork, linattn.load(tmp_path / "state", backend)):
+        assert_exact(np.concatenate([model.logits([token], own) for token in tokens[18:22]]), exact[18:22])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_gguf_file_gives_the_checkpoints_logits(family, tmp_path):
+    reference = build(family, **NO_WINDOW if family in ("qwen2", "qwen3") else {})
+    assert_loads_as(reference, save_gguf(reference, family, tmp_path / "model.gguf"))
+
+
+def test_a_gguf_file_runs_on_both_apis(api, tmp_path):
+    reference = build("qwen3_5")
+    assert_loads_as(reference, save_gguf(reference, "qwen3_5", tmp_path / "model.gguf"), 40, api)
+
+
+def test_long_input_is_taken_in_pieces(tmp_path):
+    reference = build("qwen3_5")
+    model = assert_loads_as(reference, save(reference, tmp_path), 900)
+    exact = model_files.logits(reference, ids(900))
+    assert model.generate(ids(900), max_tokens=1).tokens == [exact[-1].argmax()]
+
+
+SCALINGS = {
+    "linear": {"factor": 4.0},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": {"factor": 32.0},
+}
+
+
+@pytest.mark.parametrize("kind", SCALINGS)
+def test_rotary_scaling(kind, tmp_path):
+    trained = {} if kind == "linear" else {"original_max_position_embeddings": 64}
+    reference = build(
+        "llama", rope_parameters={"rope_type": kind, "rope_theta": 500.0} | SCALINGS[kind] | trained
+    )
+    assert relative_error(*(model_files.logits(x, ids(100)) for x in (reference, build("llama")))) > 0.01
+    assert_loads_as(reference, save(reference, tmp_path), 100)
+
+    def add_factors(writer, tensors):
+        plain = 500.0 ** -(np.arange(8, dtype=np.float32) / 8)
+        if kind == "llama3":
+            tensors["rope_freqs.weight"] = plain / reference.model.rotary_emb.inv_freq.numpy()
+
+    assert_loads_as(reference, save_gguf(reference, "llama", tmp_path / "model.gguf", add_factors), 100)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": True, "block_multiple_of": 8}),
+        ("qwen3_next", {"norm_topk_prob": False, "mlp_only_layers": [1], "attention_bias": True}),
+    ],
+)
+def test_less_common_settings_from_shards(family, changes, tmp_path):
+    reference = build(family, **changes)
+    assert_loads_as(reference, save(reference, tmp_path, max_shard_size="40KB"))
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_are_read_exactly(dtype, tmp_path):
+    reference = build("qwen3_5")
+    save(reference.to(dtype), tmp_path)
+    assert_loads_as(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), tmp_path
+    )
+
+
+def test_qwen3_5_as_published_loads_its_text_model(tmp_path):
+    text = build("qwen3_5")
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=text.config.to_dict(), vision_config=vision)
+    whole = transformers.Qwen3_5ForConditionalGeneration(config)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.mtp = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([torch.nn.Linear(4, 4)])})
+    assert_loads_as(text, save(whole, tmp_path))
+
+
+def test_a_split_gguf_file_as_ollama_writes_it(tmp_path):
+    def add_extras(writer, tensors):
+        model_files.set_metadata(writer, "qwen35.block_count", 4)
+        writer.add_nextn_predict_layers(1)
+        writer.add_rope_dimension_sections([2, 1, 1])
+        extras = ("v.blk.0.attn_q.weight", "mtp.fc.weight", "blk.3.attn_q.weight")
+        tensors |= dict.fromkeys(extras, np.ones((4, 4), np.float32))
+
+    reference = build("qwen3_5")
+    save_gguf(reference, "qwen3_5", tmp_path / "model.gguf", add_extras, split_max_tensors=20)
+    first, *_, last = sorted(tmp_path.iterdir())
+    assert_loads_as(reference, first)
+    assert_loads_as(reference, last)
+
+
+def _quantised(reference, kind_of):
+    """Rounds the matrices in place. Returns an `edit` that stores them so."""
+    blocks = {}
+    for name, weight in reference.named_parameters():
+        if weight.ndim == 2 and (kind := kind_of(name)):
+            data = gguf.quantize(weight.detach().numpy(), kind)
+            weight.data = torch.tensor(gguf.dequantize(data, kind))
+            blocks[weight.detach().numpy().tobytes()] = data, kind
+    return lambda _, tensors: tensors.update(
+        {name: blocks.get(x.tobytes(), x) for name, x in tensors.items()}
+    )
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+def test_quantising_while_loading_gives_ggmls_weights(format, tmp_path):
+    reference = build("qwen3")
+    save(reference, tmp_path)
+    _quantised(reference, lambda _: gguf.GGMLQuantizationType[format.upper()])
+    model = linattn.load_model(tmp_path, "numpy", dtype="float32", quantize=format)
+    assert_exact(model.logits(ids(9)), model_files.logits(reference, ids(9)))
+
+
+def test_mixed_types_and_one_that_no_kernel_reads(tmp_path):
+    kinds = {"q_proj": "Q5_0", "k_proj": "Q8_0", "gate_proj": "Q4_1", "up_proj": "Q5_1", "down_proj": "MXFP4"}
+    reference = build("qwen3", **NO_WINDOW)
+    edit = _quantised(
+        reference, lambda name: getattr(gguf.GGMLQuantizationType, kinds.get(name.split(".")[-2], ""), None)
+    )
+    path = save_gguf(reference, "qwen3", tmp_path / "model.gguf", edit)
+    with pytest.warns(UserWarning, match="MXFP4.*converted"):
+        model = assert_loads_as(reference, path)
+    assert_exact(model.logits(ids(1)), model_files.logits(reference, ids(1)))
+
+
+def test_the_precision_of_a_gpu_holds_values_beyond_float16(tmp_path, monkeypatch):
+    """The residual stream, the values and the MLP's hidden units all pass 65,504 here."""
+    with_matrix_units = Precision.of(None, machine.lavapipe(matrix=True))
+    monkeypatch.setattr(Precision, "of", lambda *_: with_matrix_units)
+    reference = build("qwen3_5")
+    factors = {"embed_tokens": 1e6, "v_proj": 1e6, "up_proj": 1e6, "linear_attn.out_proj": 1e5}
+    for name, weight in reference.named_parameters():
+        weight.data *= factors.get(next((part for part in factors if part in name), None), 1)
+    exact = model_files.logits(reference, ids(17))
+    model = linattn.load_model(save(reference, tmp_path), "numpy")
+    assert model.dtype == "bfloat16"
+    state = model.new_state()
+    ours = np.concatenate([model.logits(ids(17)[:16], state), model.logits(ids(17)[16:], state)])
+    assert relative_error(ours, exact) <= relative_error(
+        model_files.logits(reference.bfloat16(), ids(17)), exact
+    )
+
+
+@pytest.mark.parametrize("backend", ["opencl"], indirect=True)
+def test_smollm2_writes_what_transformers_does(backend):
+    name, messages = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        [{"role": "user", "content": "Name three rivers."}],
+    )
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        machine.missing(f"{name} cannot be downloaded: {error}")
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    theirs = reference.generate(**prompt, max_new_tokens=24, do_sample=False)[
+        0, prompt["input_ids"].shape[1] :
+    ]
+    ours = linattn.load_model(name, backend, dtype="float32").generate(messages, max_tokens=24)
+    assert (ours.tokens, ours.text) == (theirs.tolist(), tokenizer.decode(theirs))
