@@ -61,14 +61,15 @@ KERNEL {
     const int part = SUBGROUP_ID & (PARTS - 1), own = (SUBGROUP_ID >> (PARTS - 1)) * TILE, first_row = part * OWN_TILES * TILE;
 
     Span span = load_span(PASS first_span);
-    const int end_span = first_span + min(p.together, span.left);
+    // With two parts no register is to spare for a second span, so p.together is 1.
+    const int end_span = first_span + (PARTS > 1 ? 1 : min(p.together, span.left));
     Feed feed = {head, head / (p.heads / p.key_heads), first_column, span.chunk, 0, 0};
     uint4 held[HELD];
     if (moves) start_feed(PASS feed, held);
     BARRIER();
 
-    NO_UNROLL for (int index = first_span; index < end_span; index++) {
-        const Span next_span = load_span(PASS min(index + 1, end_span - 1));
+    for (int index = first_span; index < end_span; index++) {
+        const Span next_span = PARTS > 1 ? span : load_span(PASS min(index + 1, end_span - 1));
         const int first_element = ((span.row * p.heads + head) * K + first_row) * V + first_column + own;
 #define EACH_OF_STATE EACH(d, OWN_TILES) EACH_ELEMENT
 #define IN_STATE \
@@ -203,7 +204,7 @@ KERNEL {
             BARRIER();
         }
 
-        if (computes) EACH_OF_STATE if (IN_STATE) ST(state, STATE_AT, ELEMENT(s[d], e) * unit);
+        if (computes && span.left != 0) EACH_OF_STATE if (IN_STATE) ST(state, STATE_AT, ELEMENT(s[d], e) * unit);
         span = next_span;
     }
     if (moves) store_outputs(PASS feed, held);

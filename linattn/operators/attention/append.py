@@ -28,7 +28,6 @@ KV_CACHE_READ = Kernel(
     "kv_cache_read", reads="pages " + " ".join(SEGMENTS), writes="k v", host=host.kv_cache_read, **_ARGUMENTS
 )
 
-_GROUP = 64
 _GPU_LANES = 16
 _MAX_INVOCATIONS = 2**30
 
@@ -65,10 +64,11 @@ class Move(NamedTuple):
             context.tensors[name].window(self.first * width, self.tokens * width)
             for name, width in zip(self.names, widths, strict=True)
         )
-        groups = ceil_div(self.runs * 2 * self.longest * format.heads * lanes, _GROUP)
+        group = graph.device.group_size(64 if lanes == 1 else 256)  # idle groups are not free on a GPU
+        groups = ceil_div(self.runs * 2 * self.longest * format.heads * lanes, group)
         given = page_arguments(graph.device, context, self.segments, table)
         graph.launch(
-            self.kernel, groups, _GROUP, k=k, v=v, runs=self.runs, longest=self.longest, LANES=lanes, **given
+            self.kernel, groups, group, k=k, v=v, runs=self.runs, longest=self.longest, LANES=lanes, **given
         )
 
 

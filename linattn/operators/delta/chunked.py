@@ -175,7 +175,7 @@ def chunking(device: Device, rule: Rule, variant: Variant) -> Method:
         given = shared | rule.outputs(slab) | {"spans": slab.spans()}
         span_groups, together = rule.heads * ceil_div(rule.V, columns), 1
         if halves:
-            most = _CHUNKS_TOGETHER * span_count // max(1, chunk_count)
+            most = _CHUNKS_TOGETHER * span_count // max(1, chunk_count) * (variant.constants["PARTS"] == 1)
             together = max(1, min(most, span_count * span_groups // _FEWEST_GROUPS))
             given |= {"together": together, "last_chunk": max(0, chunk_count - 1)}
         groups = ceil_div(span_count, together) * span_groups
