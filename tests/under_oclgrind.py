@@ -1,11 +1,12 @@
 """Run by test_oclgrind.py under Oclgrind: takes each OpenCL kernel through one case. Prints their names.
 
-The first argument is "gpu", "cpu", or a number of lanes for the kernels that use subgroups.
+The first argument is "gpu", "cpu", a number of lanes for the kernels that use subgroups, or "nvidia"
+for the products that no other device here would choose.
 """
 
-import re
 import sys
 
+import ptx_in_c
 from attention_support import draw
 from delta_data import rule_inputs
 
@@ -17,20 +18,6 @@ from linattn.check.trial import announce
 from linattn.check.variants import launches, variants
 from linattn.runtime import sources
 from linattn.runtime.buffers import Buffer, Memory, Pool
-
-# Stands in for the PTX of opencl.h. Oclgrind reports a call that only some of a group make.
-SHUFFLES = """
-INLINE float exchanged(__local float* lanes, float x, int from) {
-    lanes[LOCAL_ID] = x;
-    BARRIER();
-    x = from >= 0 && from < SUBGROUP ? lanes[LOCAL_ID / SUBGROUP * SUBGROUP + from] : NAN;
-    BARRIER();
-    return x;
-}
-#define shuffle_from(x, lane) exchanged(shuffled, x, lane)
-#define shuffle_xor(x, mask) exchanged(shuffled, x, LOCAL_ID % SUBGROUP ^ (mask))
-#define SUBGROUP_BARRIER() BARRIER()
-"""
 
 # Heads that spread over all the lanes of a wide subgroup.
 WIDE = [
@@ -47,19 +34,6 @@ class ExactPool(Pool):
         return Buffer(Memory.new(self.driver.allocate(size), size), 0, nbytes, recurs=False)
 
 
-def with_shuffles_in_shared_memory(*arguments, source=sources.opencl_source):
-    text = source(*arguments)
-    for pattern, replacement in (
-        (r"(?s)#ifdef HAS_SUBGROUP\n[^#]*shfl\.sync.*?#endif", SHUFFLES),
-        (r"#define KERNEL_SHARED .*", r"\g<0> __local float shuffled[GROUP];"),
-        (r"#define CONTEXT_PARAMETERS .*", r"\g<0>, __local float* shuffled"),
-        (r"#define CONTEXT_ARGUMENTS .*", r"\g<0>, shuffled"),
-    ):
-        text, count = re.subn(pattern, replacement, text, count=1)
-        assert count, pattern
-    return text
-
-
 def assert_right(case, device):
     inputs = case.inputs()
     outputs, tolerance = case.run(inputs, device), announce(case, "", device).tolerance
@@ -68,14 +42,30 @@ def assert_right(case, device):
         assert relative_error(output, expected[name]) <= case.tolerances().get(name, tolerance), case.name
 
 
+def as_nvidia(device):
+    sources.opencl_source = ptx_in_c.opencl_source
+    features = frozenset({"subgroup", "matrix", "dot"})
+    device = device.variant(
+        {"linear_cores": 1}, features=features, subgroup_size=32, matrix_tile=16, max_shared_bytes=48 * 1024
+    )
+    cases = [
+        case for case in CASES if case.name in ("rounded-q6_k", "half-f16", "split-fused", "many-mixing")
+    ]
+    for case in cases:
+        assert_right(case, device)
+    print(*{x.kernel.name for case in cases for x in launches(case, case.inputs(), device)})
+
+
 def main(family, *ops):
     device = linattn.device("opencl:oclgrind")
     device.runtime.pool = ExactPool(device.runtime.driver)
+    if family == "nvidia":
+        return as_nvidia(device)
     features = frozenset({"gpu": [], "cpu": ["cpu"]}.get(family, ["subgroup"]))
     device = device.variant(features=features)
     if family.isdecimal():
         device = device.variant(subgroup_size=int(family))
-        sources.opencl_source = with_shuffles_in_shared_memory
+        sources.opencl_source = ptx_in_c.opencl_source
     cases = {case: case.inputs() for case in CASES if not case.full and (case.op in ops or not ops)}
     smallest_first = sorted(cases, key=lambda case: sum(x.size for x in cases[case].values()))
     seen = set()

@@ -39,10 +39,8 @@ struct Feed {
     int chunk;               // the one whose matrices are held
     int first_token, count;  // of the chunk whose output is staged
 };
-#ifdef GLSL
-const int HELD = HELD_FACTORS + ROUNDS(OUTPUT_ITEMS);
-#else
-enum { HELD = HELD_FACTORS + ROUNDS(OUTPUT_ITEMS) };
+CONSTANT(HELD, HELD_FACTORS + ROUNDS(OUTPUT_ITEMS))
+#ifndef GLSL
 typedef struct Feed Feed;
 #endif
 

@@ -2,8 +2,10 @@
 
 INLINE float logistic(float x) {
     const float small = exp(-fabs(x));
-    return (x < 0.0f ? small : 1.0f) / (1.0f + small);
+    return (x < 0.0f ? small : 1.0f) * fast_recip(1.0f + small);
 }
+
+INLINE float4 logistic4(float4 x) { return make4(logistic(x.x), logistic(x.y), logistic(x.z), logistic(x.w)); }
 
 // log(1 + x) for x from -0.5 to 1, as 2 atanh(z). Vulkan's log has no relative accuracy near 1.
 INLINE float log_one_plus(float x) {
@@ -11,3 +13,5 @@ INLINE float log_one_plus(float x) {
     const float tail = 1.0f / 7.0f + s * (1.0f / 9.0f + s * (1.0f / 11.0f + s * (1.0f / 13.0f)));
     return 2.0f * z * (1.0f + s * (1.0f / 3.0f + s * (0.2f + s * tail)));
 }
+
+INLINE float softplus(float x) { return fmax(x, 0.0f) + log_one_plus(exp(-fabs(x))); }

@@ -8,6 +8,7 @@
 #define PASS CONTEXT_ARGUMENTS,
 #define CONTEXT_ONLY CONTEXT_PARAMETERS
 #define PASS_ONLY CONTEXT_ARGUMENTS
+#define CONSTANT(name, value) enum { name = value };  // for the length of an array parameter
 #define INOUT  // marks an array parameter that the function changes
 
 #define KERNEL INLINE void kernel_body(CONTEXT_ONLY)
@@ -100,6 +101,14 @@ INLINE float shuffle_xor(float x, int mask) {
     return y;
 }
 #define SUBGROUP_BARRIER() asm volatile("bar.warp.sync -1;" ::: "memory")
+#endif
+
+#ifdef HAS_DOT
+// `sum` plus the four products of signed bytes.
+INLINE int dot_bytes(uint a, uint b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
 #endif
 
 #include "buffers.h"

@@ -1,13 +1,17 @@
-// What the kernels of `linear` share:  result = x weight^T + bias + residual,  or with PAIRS
-//   result[j] = silu(y[2 j]) y[2 j + 1] + residual[j],  where y = x weight^T + bias.
+// What the kernels of `linear` share:  result = y + residual,  where y = x weight^T + bias,  or with PAIRS
+//   result[j] = silu(y[2 j]) y[2 j + 1] + residual[j].
 //
 //   x       [p.rows, p.depth], p.x_stride apart       weight  p.columns rows, as in weights.h
-//   result, residual  rows p.result_stride apart
+//   result, residual  [p.rows, p.width]. With SECTIONS, the columns are cut at p.cut1 to p.cut3, and the
+//           sections follow one another, each dense.
+//   g, beta [p.rows, p.heads], if there are `rates`: the columns a and b that follow the result's become
+//           rates * softplus(a) and sigmoid(b).
 //   routes  [tiles, 1 + ROWS], if given: each tile's expert, and its rows of result or -1. The expert
 //           has its own p.columns rows of weight, and a result row r is made from row r / p.share of x.
 //
-// A work-group owns a tile of ROWS rows and COLUMNS columns of y, and one of p.splits stretches of
-// p.stretch along the depth. Each stretch has its own p.rows rows of result, which linear_finish adds up.
+// The launch makes the columns of y from p.first on. A work-group owns a tile of ROWS rows and COLUMNS
+// columns, and one of p.splits stretches of p.stretch along the depth. Each stretch has its own p.rows
+// rows of result, which linear_finish adds up.
 
 #include "../include/activations.h"
 #include "weights.h"
@@ -24,13 +28,16 @@ typedef struct Tile Tile;
 
 // Neighbouring groups share weights, which then come from memory once.
 INLINE Tile find_tile(CONTEXT_ONLY) {
-    const int rest = GROUP_ID / p.tiles;
+    const int rest = p.tiles == 1 ? GROUP_ID : GROUP_ID / p.tiles, across = p.splits == 1 ? rest : rest / p.splits;
     Tile t;
-    t.index = GROUP_ID % p.tiles;
-    t.split = rest % p.splits;
-    t.first_column = rest / p.splits * COLUMNS;
-    const int expert = HAS(routes) ? LDI(routes, t.index * (1 + ROWS)) - p.first_expert : 0;
-    t.first_weight = expert < 0 || expert >= p.experts ? -1 : expert * p.columns;
+    t.index = GROUP_ID - rest * p.tiles;
+    t.split = rest - across * p.splits;
+    t.first_column = across * COLUMNS;
+    t.first_weight = 0;
+    if (HAS(routes)) {
+        const int expert = LDI(routes, t.index * (1 + ROWS)) - p.first_expert;
+        t.first_weight = expert < 0 || expert >= p.experts ? -1 : expert * p.columns;
+    }
     return t;
 }
 
@@ -46,22 +53,45 @@ INLINE int x_start(CONTEXT Tile t, int m) {
     return (HAS(routes) ? row / p.share : row) * p.x_stride;
 }
 
-INLINE int weight_row(CONTEXT Tile t, int n) { return t.first_weight + min(t.first_column + n, p.columns - 1); }
+INLINE int weight_row(CONTEXT Tile t, int n) { return max(t.first_weight, 0) + min(t.first_column + n, p.columns - 1); }
 
+// The results that four columns of y make, and how many of them exist from a column of this launch on.
+// With WHOLE_QUADS that is all or none, and they are aligned.
+#define RESULTS (PAIRS != 0 ? 2 : 4)
+#define RESULTS_FROM(column) ((p.columns - (column)) / (4 / RESULTS))
 #define LD_SOME(b, i, n) make4(LD(b, i), (n) > 1 ? LD(b, (i) + 1) : 0.0f, (n) > 2 ? LD(b, (i) + 2) : 0.0f, (n) > 3 ? LD(b, (i) + 3) : 0.0f)
 
+// It is apart from `finish`, so that it can be loaded early.
+INLINE float4 residual_of(CONTEXT int row, int column) {
+    if (!HAS(residual) || row < 0 || column >= p.columns) return splat4(0.0f);
+    const int at = row * p.width + (p.first + column) / (4 / RESULTS);
+    return WHOLE_QUADS != 0 && PAIRS == 0 ? LD4(residual, at) : LD_SOME(residual, at, min(RESULTS, RESULTS_FROM(column)));
+}
+
 // Takes four columns of y, from a multiple of 4 on, to the result.
-INLINE void finish(CONTEXT int row, int column, float4 y) {
-    const int left = p.columns - column;
-    if (left <= 0) return;
-    if (HAS(bias)) y += LD_SOME(bias, column, left);
+INLINE void finish(CONTEXT int row, int column, float4 y, float4 added) {
+    if (row < 0 || column >= p.columns) return;
+    const int own = (p.first + column) / (4 / RESULTS);
+    if (HAS(bias)) y += LD_SOME(bias, p.first + column, p.columns - column);
+    if (HAS(rates) && own >= p.width) {
+        NO_UNROLL for (int i = 0; i < min(4, p.columns - column); i++) {
+            const int head = own + i - p.width;
+            if (head < p.heads) ST(g, row * p.heads + head, LD(rates, head) * softplus(part4(y, i)));
+            else ST(beta, (row - 1) * p.heads + head, logistic(part4(y, i)));
+        }
+        return;
+    }
+    if (!HAS(result)) return;
     if (PAIRS != 0) y = make4(y.x * logistic(y.x) * y.y, y.z * logistic(y.z) * y.w, 0.0f, 0.0f);
-    const int width = PAIRS != 0 ? 2 : 4, count = min(width, PAIRS != 0 ? left / 2 : left);
-    const int at = row * p.result_stride + (PAIRS != 0 ? column / 2 : column);
-    const bool is_whole = count == width && ((p.result_at | p.residual_at | p.result_stride) & (width - 1)) == 0;
-    if (HAS(residual)) y += is_whole && PAIRS == 0 ? LD4(residual, at) : LD_SOME(residual, at, count);
-    if (!is_whole) {
-        EACH(i, width) if (i < count) ST(result, at + i, part4(y, i));
+    if (HAS(residual)) y += added;
+    int at = row * p.width + own;
+    if (SECTIONS != 0) {
+        const int start = own >= p.cut3 ? p.cut3 : own >= p.cut2 ? p.cut2 : own >= p.cut1 ? p.cut1 : 0;
+        const int end = own < p.cut1 ? p.cut1 : own < p.cut2 ? p.cut2 : own < p.cut3 ? p.cut3 : p.width;
+        at = p.rows * start + row * (end - start) + own - start;
+    }
+    if (WHOLE_QUADS == 0) {
+        EACH(i, RESULTS) if (i < RESULTS_FROM(column)) ST(result, at + i, part4(y, i));
     } else if (PAIRS == 0) {
         ST4(result, at, y);
     } else if (result_type == TYPE_F32) {
@@ -71,7 +101,11 @@ INLINE void finish(CONTEXT int row, int column, float4 y) {
     }
 }
 
-INLINE void finish_in_tile(CONTEXT Tile t, int m, int n, float4 y) {
+INLINE float4 residual_in_tile(CONTEXT Tile t, int m, int n) {
+    return HAS(residual) ? residual_of(PASS result_row(PASS t, m), t.first_column + n) : splat4(0.0f);
+}
+
+INLINE void finish_in_tile(CONTEXT Tile t, int m, int n, float4 y, float4 added) {
     const int row = result_row(PASS t, m);
-    if (row >= 0) finish(PASS t.split * p.rows + row, t.first_column + n, y);
+    finish(PASS row < 0 ? -1 : t.split * p.rows + row, t.first_column + n, y, added);
 }

@@ -52,10 +52,15 @@ KERNEL {
         EACH(i, WEIGHT_LOADS) {
             const int at = i * GROUP + LOCAL_ID, part = at % ROW_ITEMS;
             if (at < COLUMNS * ROW_ITEMS) EACH(q, ITEM_QUADS)
-                stage[PLACE(at / ROW_ITEMS) * PITCH + part * ITEM_QUADS + q] = item_weights(items[i], k / ITEM + part, q, 1.0f);
+                stage[PLACE(at / ROW_ITEMS) * PITCH + part * ITEM_QUADS + q] = item_weights(items[i], k / ITEM + part, q);
         }
         BARRIER();
     }
     if (t.first_weight < 0) return;
-    EACH(m, OWN_ROWS) EACH(n, OWN_QUADS) finish_in_tile(PASS t, m * DOWN + down, 4 * (n * ACROSS + across), acc[m * OWN_QUADS + n]);
+    NO_UNROLL for (int i = 0; i < OWN_ROWS * OWN_QUADS; i++) {
+        const int m = i / OWN_QUADS * DOWN + down, n = 4 * (i % OWN_QUADS * ACROSS + across);
+        float4 y = acc[0];
+        EACH(j, OWN_ROWS * OWN_QUADS) y = i == j ? acc[j] : y;
+        finish_in_tile(PASS t, m, n, y, residual_in_tile(PASS t, m, n));
+    }
 }

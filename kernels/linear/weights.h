@@ -38,14 +38,14 @@ INLINE uint2 load_scales(CONTEXT int start, int index) {
     return make_uint2(LDW(weight, at + (index >> 1)), SCALES == HALF_SCALE ? 0u : LDW(weight, at + items / 2 + (index >> 3)));
 }
 
-// An item past the row's end is all zeros.
+// Past the row's end it is the last item again, whose products with zeros are zero.
 INLINE Item load_item(CONTEXT int row, int index) {
+    index = min(index, (p.depth - 1) / ITEM);
     Item item;
     item.first = item.second = make_uint4(0u, 0u, 0u, 0u);
     item.high = make_uint2(0u, 0u);
     item.scales = item.block = 0u;
     const int start = row * p.weight_stride, left = p.depth - index * ITEM;
-    if (left <= 0) return item;
     if (!QUANTISED) {
         const int at = start + 8 * index;
         if (ALIGNED == 0) {
@@ -96,17 +96,23 @@ INLINE uint level_of(uint code) { return LEVEL_WORD(code) >> (8u * (code & 3u)) 
 // Quad q of a plane of `bits` bits, as the low bits of four bytes.
 #define PLANE_QUAD(word, bits, q) ((word) >> ((bits) * ((q) / (bits))) & ((1u << (bits)) - 1u) * 0x01010101u)
 
-INLINE float4 item_codes(Item item, int q) {
-    if (!QUANTISED) {
-        if (weight_type == TYPE_F32 || ALIGNED == 0) return as_float4(q == 0 ? item.first : item.second);
-        return unpack4(weight_type, q == 0 ? item.first.xy : item.first.zw);
-    }
+// Quad q of a quantised item, as bytes that are ZERO too large.
+INLINE uint item_bytes(Item item, int q) {
     const int low = max(LOW, 1), high = max(HIGH, 1);
     uint bytes = PLANE_QUAD(word_of(q % low < 4 ? item.first : item.second, q % low & 3), low, q);
     if (HIGH != 0) bytes |= PLANE_QUAD(q % high == 0 ? item.high.x : item.high.y, high, q) << LOW;
     if (TABLE != 0) {
         bytes = level_of(bytes & 15u) | level_of(bytes >> 8 & 15u) << 8 | level_of(bytes >> 16 & 15u) << 16 | level_of(bytes >> 24) << 24;
     }
+    return bytes;
+}
+
+INLINE float4 item_codes(Item item, int q) {
+    if (!QUANTISED) {
+        if (weight_type == TYPE_F32 || ALIGNED == 0) return as_float4(q == 0 ? item.first : item.second);
+        return unpack4(weight_type, q == 0 ? item.first.xy : item.first.zw);
+    }
+    const uint bytes = item_bytes(item, q);
     if (MANTISSAS == 0) return unpack_bytes(TYPE_U8, bytes) - to_float(ZERO);
     // Where conversions are slow, a byte becomes the last bits of 2^23 or of 2^15, which is then taken away.
     const uint upper = bytes >> 16;
@@ -116,9 +122,9 @@ INLINE float4 item_codes(Item item, int q) {
     return codes;
 }
 
-// Quad q of item `index`, times a power of two.
-INLINE float4 item_weights(Item item, int index, int q, float factor) {
-    const float2 scaling = item_scaling(item, index, q / 4) * factor;
+// Quad q of item `index`.
+INLINE float4 item_weights(Item item, int index, int q) {
+    const float2 scaling = item_scaling(item, index, q / 4);
     const float4 scaled = item_codes(item, q) * scaling.x;
     return HAS_OFFSETS ? scaled + scaling.y : scaled;
 }

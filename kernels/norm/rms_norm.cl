@@ -16,15 +16,9 @@ INLINE float4 summed(CONTEXT int at, int left) {
 
 KERNEL {
     const int row = min(GLOBAL_ID / TEAM, p.rows - 1), start = row * p.width;
-    float4 squares = splat4(0.0f), shrunk = splat4(0.0f);
-    for (int k = 4 * TEAM_LANE; k < p.width; k += 4 * TEAM) {
-        const float4 values = summed(PASS start + k, p.width - k);
-        // Smaller values do not count where this sum is used, and subnormal squares are slow on a CPU.
-        const float4 small = fmax(fabs(values), splat4(1e6f)) * RMS_SHRINK;
-        squares = fma(values, values, squares);
-        shrunk = fma(small, small, shrunk);
-    }
-    const float2 totals = team_sum(make2(sum4(squares), sum4(shrunk)));
+    float2 squares = make2(0.0f, 0.0f);
+    for (int k = 4 * TEAM_LANE; k < p.width; k += 4 * TEAM) squares += rms_squares(summed(PASS start + k, p.width - k));
+    const float2 totals = team_sum(squares);
     if (GLOBAL_ID / TEAM >= p.rows) return;
     const float2 factors = rms_factors(totals.x, totals.y, p.width, p.eps);
     const int head = row % p.heads, place = row - head + head % p.interleave * (p.heads / p.interleave) + head / p.interleave;
@@ -36,7 +30,7 @@ KERNEL {
         if (HAS(weight)) values *= LD_QUAD(weight, k, left);
         if (HAS(gate)) {
             const float4 z = LD_QUAD(gate, start + k, left);
-            values *= z * make4(logistic(z.x), logistic(z.y), logistic(z.z), logistic(z.w));
+            values *= z * logistic4(z);
         }
         ST_QUAD(result, place * p.width + k, left, values);
     }

@@ -53,43 +53,44 @@ INLINE float4 channels(CONTEXT bool is_key, int start, int i, int left, bool wei
     return HAS(q_weight) && weighted ? LD_QUAD(q, start + i, left) * LD_QUAD(q_weight, i, left) : LD_QUAD(q, start + i, left);
 }
 
+// Channels `first` to `first` + 3 of the result, but for the norm's factor.
+INLINE float4 rotated(CONTEXT bool is_key, int start, int first, int position) {
+    const float4 own = channels(PASS is_key, start, first, p.width - first, true);
+    if (first >= 2 * p.pairs) return own;
+    float4 others = own.yxwz;
+    if (p.interleaved == 0 && ALIGNED != 0) others = channels(PASS is_key, start, first + (first < p.pairs ? p.pairs : -p.pairs), 4, true);
+    float rates[4], turned[4];
+#define IS_SECOND(i) (p.interleaved != 0 ? ((i) & 1) != 0 : (i) >= p.pairs)
+#define PAIR_OF(i) min(p.interleaved != 0 ? (i) >> 1 : IS_SECOND(i) ? (i) - p.pairs : (i), p.pairs - 1)
+    EACH(j, 4) rates[j] = LD(frequencies, PAIR_OF(first + j));
+    EACH(j, 4) {
+        const int i = first + j;
+        float other = part4(others, j);
+        if (p.interleaved == 0 && ALIGNED == 0) other = channels(PASS is_key, start, IS_SECOND(i) ? PAIR_OF(i) : i + p.pairs, 1, true).x;
+        const float2 turn = cosine_and_sine(phase_of(position, rates[j])) * p.scale;
+        turned[j] = i < 2 * p.pairs ? fma(part4(own, j), turn.x, (IS_SECOND(i) ? other : -other) * turn.y) : part4(own, j);
+    }
+    return make4(turned[0], turned[1], turned[2], turned[3]);
+}
+
 KERNEL {
     const int heads = p.q_heads + p.k_heads, row = min(GLOBAL_ID / TEAM, p.rows - 1), token = row / heads, head = row % heads;
     const bool is_key = head >= p.q_heads;
     const int start = (is_key ? token * p.k_heads + head - p.q_heads : token * p.q_heads + head) * p.width;
     const int position = LDI(positions, token);
+    // On a GPU an invocation has just this quad, and all its loads wait together.
+    float4 values = rotated(PASS is_key, start, 4 * TEAM_LANE, position);
     float2 factors = make2(1.0f, 1.0f);
     if (HAS(q_weight) || HAS(k_weight)) {
         float2 squares = make2(0.0f, 0.0f);
-        for (int i = 4 * TEAM_LANE; i < p.width; i += 4 * TEAM) {
-            const float4 values = channels(PASS is_key, start, i, p.width - i, false), small = fmax(fabs(values), splat4(1e6f)) * RMS_SHRINK;
-            squares += make2(dot(values, values), dot(small, small));
-        }
+        for (int i = 4 * TEAM_LANE; i < p.width; i += 4 * TEAM) squares += rms_squares(channels(PASS is_key, start, i, p.width - i, false));
         squares = team_sum(squares);
         if (is_key ? HAS(k_weight) : HAS(q_weight)) factors = rms_factors(squares.x, squares.y, p.width, p.eps);
     }
     if (GLOBAL_ID / TEAM >= p.rows) return;
-    for (int first = 4 * TEAM_LANE; first < p.width; first += 4 * TEAM) {
-        const float4 own = channels(PASS is_key, start, first, p.width - first, true) * factors.x * factors.y;
-        float turned[4];
-        EACH(j, 4) turned[j] = part4(own, j);
-        if (first < 2 * p.pairs) {
-            float4 others = own.yxwz;
-            if (p.interleaved == 0 && ALIGNED != 0) {
-                others = channels(PASS is_key, start, first + (first < p.pairs ? p.pairs : -p.pairs), 4, true) * factors.x * factors.y;
-            }
-            EACH(j, 4) if (first + j < 2 * p.pairs) {
-                const int i = first + j;
-                const bool is_second = p.interleaved != 0 ? (i & 1) != 0 : i >= p.pairs;
-                const int pair = p.interleaved != 0 ? i >> 1 : is_second ? i - p.pairs : i;
-                float other = part4(others, j);
-                if (p.interleaved == 0 && ALIGNED == 0) other = channels(PASS is_key, start, is_second ? pair : i + p.pairs, 1, true).x * factors.x * factors.y;
-                const float2 turn = cosine_and_sine(phase_of(position, LD(frequencies, pair))) * p.scale;
-                turned[j] = fma(turned[j], turn.x, (is_second ? other : -other) * turn.y);
-            }
-        }
-        const float4 values = make4(turned[0], turned[1], turned[2], turned[3]);
-        if (HAS(k) && is_key) ST_QUAD(k_result, start + first, p.width - first, values)
-        else ST_QUAD(q_result, start + first, p.width - first, values)
+    NO_UNROLL for (int first = 4 * TEAM_LANE; first < p.width; first += 4 * TEAM) {
+        if (first >= 4 * TEAM) values = rotated(PASS is_key, start, first, position);
+        if (HAS(k) && is_key) ST_QUAD(k_result, start + first, p.width - first, values * factors.x * factors.y)
+        else ST_QUAD(q_result, start + first, p.width - first, values * factors.x * factors.y)
     }
 }

@@ -95,6 +95,8 @@ def _capabilities(device: Any, kind: str) -> Capabilities:
     ptx = device.compute_capability_major_nv if is_nvidia else 0
     if ptx >= 5:
         features.add("subgroup")
+    if ptx >= 7:
+        features.add("dot")
     if ptx >= 8:
         features |= {"matrix", "bfloat"}
     return Capabilities(

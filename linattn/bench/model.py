@@ -129,7 +129,7 @@ class ModelBench:
                 return Attention(**sizes, q_heads=query, kv_heads=kv, head=width)
             if isinstance(mixer, mixers.GatedDeltaNet):
                 return DeltaLayer(
-                    **sizes, k_heads=mixer.key_heads, v_heads=mixer.rate.shape[0], head=mixer.key_width
+                    **sizes, k_heads=mixer.key_heads, v_heads=mixer.value_heads, head=mixer.key_width
                 )
             return ShortConv(**sizes, channels=mixer.conv_weight.shape[0])
 

@@ -5,7 +5,6 @@ Each block adds its result to the residual stream that it is given.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,37 +14,31 @@ from linattn.api.arrays import Array
 from linattn.models.forward import Forward
 from linattn.models.weights import Rows, Weights, alternating, joined
 
-_FEW_ROWS = 3  # whose products take a norm in their stride
+_FLOAT32_ROWS = 64  # up to which values between two products take too little memory to be worth rounding
 
 
-class Norm:
-    def __init__(self, weights: Weights, values: np.ndarray, eps: float) -> None:
-        self.weight, self.eps = weights.put(values), eps
-        # A normalised row is at most this large.
-        self._fits_float16 = 2**-3 < math.sqrt(values.size) * float(np.abs(values).max()) < 2**15
-
-    def __call__(self, f: Forward, x: Array, dtype: str = "float32") -> Array:
-        return f("rms_norm", {"x": x, "weight": self.weight}, eps=self.eps, dtype=dtype)
-
-    def feeding(self, f: Forward, x: Array) -> Feed:
-        if x.shape[0] <= _FEW_ROWS:
-            return Feed(x, self)
-        return Feed(self(f, x, "float16" if f.precision.rounds and self._fits_float16 else "float32"))
+class Norm(NamedTuple):
+    weight: Array
+    eps: float
 
 
 class Feed(NamedTuple):
-    """The input of products, and the norm that they still have to apply."""
+    """The input of products, and the norm that they apply to it."""
 
     x: Array
     norm: Norm | None = None
 
-    def times(
-        self, f: Forward, weight: Array, bias: Any = None, residual: Any = None, **params: Any
-    ) -> Array:
-        inputs = {"x": self.x, "weight": weight, "bias": bias, "residual": residual}
+    def times(self, f: Forward, inputs: dict[str, Any], **params: Any) -> dict[str, Array]:
+        """`inputs` and `params` are those of `linear`."""
         if self.norm:
-            inputs["norm_weight"], params["eps"] = self.norm.weight, self.norm.eps
-        return f("linear", inputs, **{"dtype": "float32", "round_x": f.precision.rounds} | params)
+            inputs, params["eps"] = inputs | {"norm_weight": self.norm.weight}, self.norm.eps
+        params = {"dtype": "float32", "round_x": f.precision.rounds} | params
+        params = {"dtype": "float32", "round_x": f.precision.rounds} | params
+        return f.run("linear", {"x": self.x} | inputs, **params)
+
+    def dtype(self, f: Forward) -> str:
+        """Of a product's result that is not the residual stream."""
+        return f.precision.unbounded if self.x.shape[0] > _FLOAT32_ROWS else "float32"
 
 
 class Dense(NamedTuple):
@@ -72,41 +65,47 @@ class Output:
     """A block's last product, which also adds the residual."""
 
     def __init__(self, weights: Weights, dense: Dense) -> None:
-        self._weight, self._bias = map(weights.put, dense)
+        self._inputs = dict(zip(("weight", "bias"), map(weights.put, dense), strict=True))
 
-    def __call__(self, f: Forward, x: Array, residual: Array | None) -> Array:
-        return Feed(x.reshape(-1, self._weight.shape[1])).times(f, self._weight, self._bias, residual)
+    def __call__(
+        self, f: Forward, feed: Feed, residual: Array | None, gate: Array | None = None, **params: Any
+    ) -> Array:
+        feed = feed._replace(x=feed.x.reshape(-1, self._inputs["weight"].shape[1]))
+        return feed.times(f, self._inputs | {"residual": residual, "gate": gate}, **params)["out"]
 
 
 class Projections:
-    """Linear layers of one input.
+    """Linear layers of one input. Those of one format are one matrix, and so one launch.
 
-    Those of one format are one matrix, which a single row goes through at once.
+    With `rates`, the last has the rows a and b of Gated DeltaNet, and gives two results: g and beta.
     """
 
-    def __init__(self, weights: Weights, *parts: Dense) -> None:
-        groups: dict[Any, list[Dense]] = {}
-        self._places = []  # each part's group and rows
-        for part in parts:
-            group = groups.setdefault(part.rows[:2], [])
-            first = sum(other.rows.size for other in group)
-            self._places.append((part.rows[:2], slice(first, first + part.rows.size)))
-            group.append(part)
-        self._matrices = {}
-        for key, group in groups.items():
-            biases = _biases(group)
-            bias = None if biases is None else np.concatenate(biases)
-            self._matrices[key] = weights.put(joined([part.rows for part in group])), weights.put(bias)
+    def __init__(self, weights: Weights, *parts: Dense, rates: np.ndarray | None = None) -> None:
+        self._products = []
+        for format in dict.fromkeys(part.rows[:2] for part in parts):
+            group = {index: part for index, part in enumerate(parts) if part.rows[:2] == format}
+            biases = _biases(list(group.values()))
+            inputs = {"weight": weights.put(joined([part.rows for part in group.values()]))}
+            inputs["bias"] = weights.put(None if biases is None else np.concatenate(biases))
+            if rates is not None and len(parts) - 1 in group:
+                del group[len(parts) - 1]
+                inputs["rates"] = weights.put(rates)
+            self._products.append((inputs, {index: part.rows.size for index, part in group.items()}))
 
-    def __call__(self, f: Forward, feed: Feed, dtypes: Sequence[str], **params: Any) -> list[Array]:
-        """Each result has its type among `dtypes`, or float32."""
-        if feed.x.shape[0] == 1:
-            whole = {key: feed.times(f, *matrix, **params) for key, matrix in self._matrices.items()}
-            return [whole[key][:, rows] for key, rows in self._places]
-        return [
-            feed.times(f, *(x and x[rows] for x in self._matrices[key]), dtype=dtype, **params)
-            for (key, rows), dtype in zip(self._places, dtypes, strict=True)
-        ]
+    def __call__(self, f: Forward, feed: Feed, **params: Any) -> list[Array]:
+        rows, results, gates = feed.x.shape[0], {}, list[Array]()
+        for inputs, widths in self._products:
+            sections = tuple(widths.values()) or None
+            out, *more = feed.times(
+                f, inputs, **{"sections": sections, "dtype": feed.dtype(f)} | params
+            ).values()
+            gates, start = gates + more, 0
+            for index, width in widths.items():
+                results[index], start = (
+                    out[start : start + rows * width].reshape(rows, width),
+                    start + rows * width,
+                )
+        return [results[index] for index in sorted(results)] + gates
 
 
 class GatedMLP:
@@ -126,22 +125,19 @@ class GatedMLP:
         if gate.rows.joins(up.rows):
             biases = _biases([gate, up])
             bias = None if biases is None else np.stack(biases, axis=1).ravel()
-            self._paired = weights.put(alternating(gate.rows, up.rows)), weights.put(bias)
+            self._paired = {"weight": weights.put(alternating(gate.rows, up.rows)), "bias": weights.put(bias)}
         else:
             self._apart = Projections(weights, gate, up)
         self._down = Output(weights, Dense.read(weights, modules[2], width, inner, has_bias))
 
     def __call__(self, f: Forward, x: Array) -> Array:
         """Without a norm it is part of another block, and adds no residual."""
-        feed = self._norm.feeding(f, x) if self._norm else Feed(x)
-        dtype = f.precision.unbounded if x.shape[0] > _FEW_ROWS else "float32"
+        feed, residual = Feed(x, self._norm), x if self._norm else None
         if self._apart:
-            hidden = f(
-                "gated_activation", dict(zip(("gate", "up"), self._apart(f, feed, [dtype] * 2), strict=True))
-            )
-        else:
-            hidden = feed.times(f, *self._paired, activation="silu", dtype=dtype)
-        return self._down(f, hidden, x if self._norm else None)
+            gate, up = self._apart(f, feed)
+            return self._down(f, Feed(up), residual, gate)
+        hidden = feed.times(f, self._paired, activation="silu", dtype=feed.dtype(f))["out"]
+        return self._down(f, Feed(hidden), residual)
 
 
 def projections(module: str) -> list[str]:
@@ -187,8 +183,8 @@ class Experts:
         self._weights = {name: weights.put(own) for name, own in rows.items()}
 
     def __call__(self, f: Forward, x: Array) -> Array:
-        h = self._norm(f, x)
-        logits, gate = self._routers(f, Feed(h), ["float32"] * 2, round_x=False)
+        h = f("rms_norm", {"x": x, "weight": self._norm.weight}, eps=self._norm.eps)
+        logits, gate = self._routers(f, Feed(h), dtype="float32", round_x=False)
         inputs = {
             "x": h,
             "router_logits": logits,

@@ -15,14 +15,14 @@ class Precision(NamedTuple):
 
     mixer: str  # the type of q, k and v, and of the cache
     unbounded: str  # of other values between two products; never float16, whose range they can leave
-    rounds: bool  # whether products may round x, for matrix units
+    rounds: bool  # whether products may round x, for matrix units and integer dot products
 
     @classmethod
     def of(cls, dtype: str | None, device: Device) -> Precision:
         has_matrix_units = bool(matrix.layout(device))
         dtype = dtype or ("bfloat16" if device.kind == "gpu" or has_matrix_units else "float32")
-        rounds = dtype != "float32" and has_matrix_units
-        return cls(dtype, "bfloat16" if rounds else "float32", rounds)
+        rounds = dtype != "float32"
+        return cls(dtype, "bfloat16" if rounds and has_matrix_units else "float32", rounds)
 
 
 class Forward(ABC):

@@ -12,7 +12,7 @@ from linattn.api.arrays import Array
 from linattn.api.kv_cache import KVCache
 from linattn.api.recurrent_state import RecurrentState
 from linattn.memory.page_format import MAX_WIDTH
-from linattn.models.blocks import Dense, Norm, Output, Projections
+from linattn.models.blocks import Dense, Feed, Norm, Output, Projections
 from linattn.models.files.checkpoint import Settings
 from linattn.models.forward import Forward
 from linattn.models.rotary import Rotary
@@ -74,43 +74,34 @@ class Attention:
         return KVCache(**options, window=self.window, history=history if self.window else 0)
 
     def __call__(self, f: Forward, x: Array) -> Array:
-        rows, wide, narrow, rotary = x.shape[0], f.precision.unbounded, f.precision.mixer, self.rotary
-        q, k, v, *gate = self.projections(
-            f, self.norm.feeding(f, x), ["float32", "float32", narrow, wide][: 3 + self.is_gated]
-        )
+        rows, rotary = x.shape[0], self.rotary
+        q, k, v, *gate = self.projections(f, Feed(x, self.norm))
         q, k, v = (each.reshape(1, rows, -1, self.heads.width) for each in (q, k, v))
         inputs = {"q": q, "k": k, "positions": f.positions, "frequencies": rotary.frequencies}
         inputs |= {
             name: norm.weight for name, norm in zip(("q_weight", "k_weight"), self.qk_norms, strict=False)
         }
-        turned = f.run(
-            "rope",
-            inputs,
-            interleaved=rotary.interleaved,
-            scale=rotary.scale,
-            eps=self.norm.eps,
-            dtype=narrow,
-        )
-        out = f("attention", turned | {"v": v}, has_state=True, causal=True, window=self.window).reshape(
-            rows, -1
-        )
-        if gate:
-            out = f("gated_activation", {"gate": gate[0], "up": out}, activation="sigmoid")
-        return self.output(f, out, x)
+        params: dict[str, Any] = {
+            "interleaved": rotary.interleaved,
+            "scale": rotary.scale,
+            "eps": self.norm.eps,
+        }
+        turned = f.run("rope", inputs, dtype=f.precision.mixer, **params)
+        out = f("attention", turned | {"v": v}, has_state=True, causal=True, window=self.window)
+        return self.output(f, Feed(out), x, *gate, gate_activation="sigmoid")
 
 
 @dataclass
 class GatedDeltaNet:
-    """`projections` gives q, k and v together, the output gate z, and a and b together."""
+    """`projections` gives q, k and v together, the output gate z, g and beta."""
 
     norm: Norm
     projections: Projections
     output: Output
     conv_weight: Array
-    rate: Array
-    dt_bias: Array
     out_norm: Norm
     key_heads: int
+    value_heads: int
     key_width: int
     interleave: int  # of the value heads, as `output` takes them
 
@@ -118,15 +109,11 @@ class GatedDeltaNet:
         return RecurrentState(history)
 
     def __call__(self, f: Forward, x: Array) -> Array:
-        rows, wide = x.shape[0], f.precision.unbounded
-        qkv, z, ab = self.projections(f, self.norm.feeding(f, x), [wide, wide, "float32"])
-        gates = f.run("delta_gates", {"ab": ab.reshape(1, rows, -1), "rate": self.rate, "bias": self.dt_bias})
-        inputs = {"qkv": qkv.reshape(1, rows, -1), **gates, "conv_weight": self.conv_weight}
-        out = f(
-            "linear_attention", inputs, has_state=True, num_k_heads=self.key_heads, head_k_dim=self.key_width
-        )
-        inputs = {"x": out, "weight": self.out_norm.weight, "gate": z.reshape(out.shape)}
-        return self.output(f, f("rms_norm", inputs, eps=self.out_norm.eps, interleave=self.interleave), x)
+        qkv, z, g, beta = self.projections(f, Feed(x, self.norm))
+        inputs = {name: y.reshape(1, *y.shape) for name, y in {"qkv": qkv, "g": g, "beta": beta}.items()}
+        sizes: dict[str, Any] = {"num_k_heads": self.key_heads, "head_k_dim": self.key_width}
+        out = f("linear_attention", inputs | {"conv_weight": self.conv_weight}, has_state=True, **sizes)
+        return self.output(f, Feed(out, self.out_norm), x, z, interleave=self.interleave)
 
 
 @dataclass
@@ -143,10 +130,10 @@ class ShortConvolution:
         return RecurrentState(history)
 
     def __call__(self, f: Forward, x: Array) -> Array:
-        (bcx,) = self.projections(f, self.norm.feeding(f, x), [f.precision.unbounded])
+        (bcx,) = self.projections(f, Feed(x, self.norm))
         inputs = {
             "bcx": bcx.reshape(1, x.shape[0], -1),
             "conv_weight": self.conv_weight,
             "conv_bias": self.conv_bias,
         }
-        return self.output(f, f("short_conv", inputs, has_state=True), x)
+        return self.output(f, Feed(f("short_conv", inputs, has_state=True)), x)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from linattn.api.arrays import Array
-from linattn.models.blocks import Experts, GatedMLP, Norm
+from linattn.models.blocks import Experts, Feed, GatedMLP, Norm
 from linattn.models.files.checkpoint import Settings
 from linattn.models.files.gguf_model import MAX_LAYERS
 from linattn.models.forward import Forward
@@ -50,4 +50,4 @@ class Network:
         return x
 
     def logits(self, f: Forward, x: Array) -> Array:
-        return self._norm.feeding(f, x).times(f, self._head)
+        return Feed(x, self._norm).times(f, {"weight": self._head})["out"]

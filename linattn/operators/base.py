@@ -75,7 +75,7 @@ CU_SEQLENS = Input(
 
 @dataclass(frozen=True)
 class Param:
-    """`kind` is bool, int (1 or more), float (`low` to `high`), or a range or tuple of the values allowed."""
+    """`kind` is bool, int (1 or more), list (of those), float (`low` to `high`), or the values allowed."""
 
     kind: Any
     default: Any
@@ -87,6 +87,10 @@ class Param:
         if value is None and self.default is None:
             return None
         is_bool = isinstance(value, bool | np.bool_)
+        if self.kind is list:
+            if not isinstance(value, list | tuple):
+                raise InputError(f"{name} is {value!r}; expected a list of positive integers")
+            return tuple(Param(int, 1, "").check(f"an item of {name}", item) for item in value)
         if self.kind is bool:
             valid, expected = is_bool, "True or False"
         elif self.kind is int:

@@ -14,7 +14,7 @@ from linattn.runtime.kernel import Kernel
 from linattn.runtime.program import Program
 
 _SAME_OPERAND = 1 << 24
-_PTX_LAYOUT = _SAME_OPERAND | 0o17652430  # fixed by the instruction set
+PTX_LAYOUT = _SAME_OPERAND | 0o17652430  # fixed by the instruction set
 
 # The shared array of kernels that include matrix_operand.h.
 OPERAND_TILES = {"operand_tiles": ("uint4", "0 if LAYOUT >> 24 else GROUP // SUBGROUP * TILE * TILE // 8")}
@@ -75,6 +75,11 @@ def layout(device: Device) -> int:
         return 0
     key = (device.info, caps.matrix_piece)
     if key not in _probed:
-        _probed[key] = _PTX_LAYOUT if caps.language == "opencl" else probe(device)
+        _probed[key] = PTX_LAYOUT if caps.language == "opencl" else probe(device)
     found = _probed[key]
     return found if device.knobs.get(IN_REGISTERS, 1) else found & ~_SAME_OPERAND
+
+
+def is_like_ptx(device: Device) -> bool:
+    """Whether tiles lie in registers as those of NVIDIA's mma.sync do."""
+    return layout(device) == PTX_LAYOUT and "pieces" not in device.caps.features

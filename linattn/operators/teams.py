@@ -22,7 +22,7 @@ def whole_team(device: Device, wanted: int) -> int:
 
 def launch_teams(graph: Graph, kernel: Kernel, rows: int, length: int, **given: Any) -> None:
     """Launches a team for each row of `length` elements. The kernel's scalar `rows` gets their count."""
-    team = whole_team(graph.device, 32 if length <= 512 else 256)
+    team = whole_team(graph.device, 32 if length <= 128 else 64 if length <= 512 else 256)
     group = max(team, whole_team(graph.device, 128))
     graph.launch(
         kernel, ceil_div(rows * team, group), group, 8.0 * rows * length, rows=rows, TEAM=team, **given

@@ -7,6 +7,10 @@
 #extension GL_KHR_shader_subgroup_shuffle : require
 #extension GL_KHR_shader_subgroup_arithmetic : require
 #endif
+#ifdef HAS_DOT
+#extension GL_EXT_integer_dot_product : require
+#define dot_bytes(a, b, sum) (dotPacked4x8EXT(int(a), int(b)) + (sum))
+#endif
 #ifdef HAS_MATRIX
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
@@ -22,6 +26,7 @@ layout(local_size_x_id = 0) in;
 #define PASS
 #define CONTEXT_ONLY
 #define PASS_ONLY
+#define CONSTANT(name, value) const int name = value;
 #define INOUT inout
 
 #define KERNEL void kernel_body()

@@ -14,30 +14,41 @@ layout(constant_id = 9) const int TABLE = 1;
 layout(constant_id = 10) const int ALIGNED = 1;
 layout(constant_id = 11) const int MANTISSAS = 1;
 layout(constant_id = 12) const int PAIRS = 1;
-layout(constant_id = 13) const int ROWS = 1;
-layout(constant_id = 14) const int COLUMNS = 1;
-layout(constant_id = 15) const int x_type = 1;
-layout(constant_id = 16) const int weight_type = 1;
-layout(constant_id = 17) const int bias_type = 1;
-layout(constant_id = 18) const int residual_type = 1;
-layout(constant_id = 19) const int norm_weight_type = 1;
-layout(constant_id = 20) const int routes_type = 1;
-layout(constant_id = 21) const int result_type = 1;
+layout(constant_id = 13) const int SECTIONS = 1;
+layout(constant_id = 14) const int WHOLE_QUADS = 1;
+layout(constant_id = 15) const int ROWS = 1;
+layout(constant_id = 16) const int COLUMNS = 1;
+layout(constant_id = 17) const int x_type = 1;
+layout(constant_id = 18) const int weight_type = 1;
+layout(constant_id = 19) const int bias_type = 1;
+layout(constant_id = 20) const int residual_type = 1;
+layout(constant_id = 21) const int rates_type = 1;
+layout(constant_id = 22) const int routes_type = 1;
+layout(constant_id = 23) const int result_type = 1;
+layout(constant_id = 24) const int g_type = 1;
+layout(constant_id = 25) const int beta_type = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
     int weight_at;
     int bias_at;
     int residual_at;
-    int norm_weight_at;
+    int rates_at;
     int routes_at;
     int result_at;
+    int g_at;
+    int beta_at;
     int depth;
     int weight_stride;
     int rows;
+    int first;
     int columns;
     int x_stride;
-    int result_stride;
+    int width;
+    int cut1;
+    int cut2;
+    int cut3;
+    int heads;
     int tiles;
     int splits;
     int stretch;
@@ -50,9 +61,11 @@ READS(0, x)
 READS(1, weight)
 READS(2, bias)
 READS(3, residual)
-READS(4, norm_weight)
+READS(4, rates)
 READS(5, routes)
 WRITES(6, result)
+WRITES(7, g)
+WRITES(8, beta)
 
 #include "../../kernels/linear/linear_finish.cl"
 KERNEL_ENTRY

@@ -11,6 +11,7 @@ def oclgrind(tmp_path):
     """Runs kernels under Oclgrind. Returns the process and the findings."""
     log = tmp_path / "oclgrind.log"
     under = [machine.tool("oclgrind"), "--data-races", "--uniform-writes", "--max-errors", "5", "--log", log]
+    under += ["--local-mem-size", "65536"]  # NVIDIA's 48 KiB, and room for ptx_in_c.py
 
     def run(family, *ops):
         # Oclgrind cannot interpret what its compiler makes of the vector kernels when it optimises.
@@ -41,6 +42,13 @@ def test_subgroups_wider_than_any_driver_here_give_the_same_result(oclgrind, lan
     assert done.returncode == 0, done.stderr
     shuffling = {name for name, x in KERNELS.items() if x.needs | x.uses == {"subgroup"}}
     assert set(done.stdout.split()) == shuffling
+
+
+def test_the_products_for_nvidias_instructions_are_right(oclgrind):
+    done, findings = oclgrind("nvidia")
+    assert not findings, findings
+    assert done.returncode == 0, done.stderr
+    assert {"linear_direct", "linear_dots"} <= set(done.stdout.split())
 
 
 @pytest.mark.parametrize(

@@ -95,10 +95,10 @@ def test_a_model_is_checked_layer_by_layer(api, folder):
 
 
 def test_the_first_op_that_differs_is_named(folder, plant):
-    plant("gated_activation", "ST_QUAD(result,", "if (GLOBAL_ID != 1) ST_QUAD(result,", "vulkan")
+    plant("rope", "(IS_SECOND(i) ? other : -other)", "other", "vulkan")
     *right, wrong = check_model(folder, "vulkan", 1)["results"]
     assert all(result["ok"] for result in right)
-    assert (wrong["op"], wrong["case"], wrong["status"]) == ("gated_activation", "prompt/layer-1", "mismatch")
+    assert (wrong["op"], wrong["case"], wrong["status"]) == ("rope", "prompt/layer-1", "mismatch")
 
 
 def test_a_model_that_cannot_be_read_is_a_problem_of_the_check():

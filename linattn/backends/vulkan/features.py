@@ -80,6 +80,8 @@ class Features:
         self._extensions = {text(item.extensionName) for item in listed}
         if version >= VERSION_1_3 or _WIDTH_EXTENSION in self._extensions:
             self._find_subgroups()
+        if "subgroup" in self.names and version >= VERSION_1_3:
+            self._find_dot_products()
         if self._votes and version >= VERSION_1_3 and _MATRIX_EXTENSION in self._extensions:
             self._find_matrices()
 
@@ -105,6 +107,19 @@ class Features:
         if control.subgroupSizeControl and widths.requiredSubgroupSizeStages & _COMPUTE:
             self.subgroup_size = min(max(32, widths.minSubgroupSize), widths.maxSubgroupSize)
             self.max_subgroups = widths.maxComputeWorkgroupSubgroups
+
+    def _find_dot_products(self) -> None:
+        """A software driver's count though they are not accelerated, so that the kernels get checked."""
+        root, speeds = (
+            vk.VkPhysicalDeviceProperties2(),
+            vk.VkPhysicalDeviceShaderIntegerDotProductProperties(),
+        )
+        lib.vkGetPhysicalDeviceProperties2(self._physical, chain(root, speeds))
+        is_software = root.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
+        if self._query(vk.VkPhysicalDeviceShaderIntegerDotProductFeatures()).shaderIntegerDotProduct and (
+            speeds.integerDotProduct4x8BitPackedSignedAccelerated or is_software
+        ):
+            self.names.add("dot")
 
     def _find_matrices(self) -> None:
         core = self._query(vk.VkPhysicalDeviceVulkan12Features())
@@ -136,6 +151,8 @@ class Features:
                     subgroupSizeControl=int(self.max_subgroups > 0), computeFullSubgroups=1
                 )
             )
+        if "dot" in self.names:
+            structures.append(vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(shaderIntegerDotProduct=1))
         if "matrix" in self.names:
             extensions.append(_MATRIX_EXTENSION)
             structures += [

@@ -37,13 +37,9 @@ class WeightCase(Case):
         )
 
     def tolerances(self) -> dict[str, float]:
-        if self.params.get("dtype"):
-            return {"out": TOLERANCES[np.dtype(self.params["dtype"])]}
-        return (
-            {"out": TOLERANCES[FLOAT16 if self.params.get("round_x") else FLOAT32]}
-            if self.op == "embedding" or self.params.get("round_x")
-            else {}
-        )
+        if self.op != "embedding" and not self.params.get("round_x"):
+            return {}
+        return dict.fromkeys(("out", "g", "beta"), TOLERANCES[FLOAT32 if self.op == "embedding" else FLOAT16])
 
 
 def _normal(dtype: np.dtype = FLOAT32, scale: float = 1, **shapes: tuple[int, ...]) -> Maker:
@@ -61,13 +57,18 @@ def _linear(
     columns: int = 70,
     depth: int = 512,
     extras: bool = False,
+    mixes: bool = False,
     full: bool = False,
     **params: Any,
 ) -> Case:
+    """`extras` are what an MLP fuses with a product, and `mixes` what stands around a mixer."""
     width = columns // 2 if "activation" in params else columns
     shapes: dict[str, Any] = {"x": (rows, depth)} | ({} if format else {"weight": (columns, depth)})
     if extras:
         shapes |= {"bias": (columns,), "residual": (rows, width), "norm_weight": (depth,)}
+    if mixes:
+        shapes |= {"bias": (columns,), "norm_weight": (depth // 8,), "gate": (rows, depth), "rates": (3,)}
+        params |= {"interleave": 2, "sections": (8, 16, columns - 30)}
 
     def make(rng: np.random.Generator) -> Arrays:
         weight = {"weight": random_blocks(rng, format, columns, depth)} if format else {}
@@ -146,11 +147,17 @@ CASES = [
     Case("rms_norm", "gated", _normal(x=(3, 4, 24), weight=(24,), gate=(3, 4, 24)), {"interleave": 2}),
     Case("rms_norm", "huge-sum", _normal(scale=1e25, x=(2, 601), residual=(2, 601))),
     Case("gated_activation", "silu", _normal(scale=8, gate=(3, 50), up=(3, 50))),
-    Case("delta_gates", "f32", _normal(scale=4, ab=(5, 6), rate=(3,), bias=(3,))),
     _rope("partial", 32, 8, scale=1.1),
     _rope("interleaved-odd", 14, 5, interleaved=True),
     *(_embedding(format, format != "q6_k") for format in FORMATS),
     *(_linear(f"one-{format}", 1, format) for format in FORMATS),
+    *(
+        _linear(f"rounded-{format}", 1, format, round_x=True, full=format not in ("q4_k", "q6_k"))
+        for format in FORMATS
+    ),
+    _linear("one-mixing", 1, "f16", mixes=True),
+    _linear("few-mixing", 2, "q8_0", mixes=True, round_x=True, depth=2**14),
+    _linear("many-mixing", 20, "q6_k", mixes=True, round_x=True, full=True),
     _linear("few-fused", 3, "q4_k", extras=True, activation="silu"),
     _linear("few-odd", 2, None, BFLOAT16, columns=9, depth=77, extras=True),
     *(_linear(f"many-{format}", 70, format, full=format != "q4_k", **_MANY) for format in FORMATS),

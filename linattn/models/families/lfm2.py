@@ -27,7 +27,7 @@ def build(weights: Weights) -> Network:
     rotary = read_rotary(weights, heads.width, base=1e6)
 
     def norm(module: str, size: int = width) -> Norm:
-        return Norm(weights, weights.values(f"{module}.weight", size), config.number("norm_eps", 1e-5))
+        return Norm(weights.put(weights.values(f"{module}.weight", size)), config.number("norm_eps", 1e-5))
 
     def convolution(at: str, first: Norm) -> ShortConvolution:
         return ShortConvolution(

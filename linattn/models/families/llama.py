@@ -31,7 +31,7 @@ def build(weights: Weights) -> Network:
     first_window = config.count("max_window_layers", 28, least=0)
 
     def norm(module: str, size: int = width) -> Norm:
-        return Norm(weights, weights.values(f"{module}.weight", size), eps)
+        return Norm(weights.put(weights.values(f"{module}.weight", size)), eps)
 
     def layer(at: str, kind: str) -> Layer:
         attention = Attention(

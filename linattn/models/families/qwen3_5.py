@@ -46,20 +46,17 @@ def _delta_net(weights: Weights, at: str, norm: Norm) -> GatedDeltaNet:
     else:
         a, b = (rows(name, heads).chosen(order).rows for name in "ab")
         ab = Dense(joined([a, b] if a.joins(b) else [a.as_floats(), b.as_floats()]))
-    rate = weights.values(f"{at}.A_log", heads)[order]
+    rates, shifts = (weights.values(f"{at}.{name}", heads)[order] for name in ("A_log", "dt_bias"))
+    ab = ab._replace(bias=np.concatenate([shifts, np.zeros(heads)]))
+    taps = config.count("linear_conv_kernel_dim", 4, most=16)
     return GatedDeltaNet(
         norm,
-        Projections(weights, qkv, z, ab),
+        Projections(weights, qkv, z, ab, rates=rates if weights.is_gguf else -np.exp(rates)),
         Output(weights, Dense.read(weights, f"{at}.out_proj", width, values)),
-        weights.put(
-            weights.values(
-                f"{at}.conv1d.weight", keys + values, config.count("linear_conv_kernel_dim", 4, most=16)
-            )[channels]
-        ),
-        weights.put(rate if weights.is_gguf else -np.exp(rate)),
-        weights.put(weights.values(f"{at}.dt_bias", heads)[order]),
-        Norm(weights, weights.values(f"{at}.norm.weight", V), norm.eps),
+        weights.put(weights.values(f"{at}.conv1d.weight", keys + values, taps)[channels]),
+        Norm(weights.put(weights.values(f"{at}.norm.weight", V)), norm.eps),
         key_heads,
+        heads,
         K,
         interleave,
     )
@@ -73,7 +70,7 @@ def build(weights: Weights) -> Network:
     def norm(module: str, size: int = width) -> Norm:
         """These weights are centred on zero, but in GGUF."""
         values = weights.values(f"{module}.weight", size) + (not weights.is_gguf)
-        return Norm(weights, values, config.number("rms_norm_eps", 1e-6))
+        return Norm(weights.put(values), config.number("rms_norm_eps", 1e-6))
 
     def attention(at: str, first: Norm) -> Attention:
         return Attention(

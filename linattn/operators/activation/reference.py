@@ -17,10 +17,9 @@ def silu(x: np.ndarray) -> np.ndarray:
     return x * sigmoid(x)
 
 
+def softplus(x: np.ndarray) -> np.ndarray:
+    return np.logaddexp(0, x)
+
+
 def gated_activation(gate: Any, up: Any, activation: str = "silu", **_: Any) -> Outputs:
     return {"out": (silu if activation == "silu" else sigmoid)(exact(gate)) * exact(up)}
-
-
-def delta_gates(ab: Any, rate: Any, bias: Any) -> Outputs:
-    a, b = np.split(exact(ab), 2, axis=-1)
-    return {"g": exact(rate) * np.logaddexp(0, a + exact(bias)), "beta": sigmoid(b)}

@@ -11,8 +11,9 @@ from linattn import dtypes
 from linattn.integers import ceil_div
 from linattn.operators.activation.ops import add_gated_activation
 from linattn.operators.experts import reference
-from linattn.operators.linear.launches import MOST_ROWS, Product, Routes, add_routed
+from linattn.operators.linear.launches import MOST_ROWS, Ending, Routes, add_routed
 from linattn.operators.linear.matrix import Matrix
+from linattn.operators.linear.operand import PADDING, Operand
 from linattn.operators.linear.tiling import choose
 from linattn.operators.teams import TEAM_VALUES, row_runs, rows_of, whole_team
 from linattn.runtime.graph import Graph
@@ -128,7 +129,7 @@ def _add_run(
             grouped[tiling.rows] = _grouped(graph, chosen, experts, tiling.rows)
         result = graph.scratch(dtypes.FLOAT32, rows, columns >> pairs)
         routes = Routes(*grouped[tiling.rows], experts, share)
-        add_routed(graph, Product(source, weights[name], result, pairs, routes=routes), tiling)
+        add_routed(graph, Operand(source), weights[name], Ending(result, pairs), routes, tiling)
         return result
 
     if "up_weight" in weights:
@@ -150,7 +151,7 @@ def add_experts(
     width, experts, top = tensors["x"].shape[-1], tensors["router_logits"].shape[-1], params["top_k"]
     inner, widths = weights["down_weight"].depth, {"router_logits": experts, "shared_gate": 1}
     most = min(MOST_ROWS, int(graph.caps.max_work / (4.0 * top * width * inner)))
-    widest = max(experts, top * (max(width, 2 * inner) + 66))
+    widest = max(experts, top * (max(width, 2 * inner) + PADDING))
     for run in row_runs(graph.device, tensors["x"].size // width, widest, most):
         names = ("x", "router_logits", "shared", "shared_gate", "residual", "result")
         own = {name: rows_of(tensors.get(name), run, widths.get(name, width)) for name in names}

@@ -8,9 +8,9 @@ import numpy as np
 
 from linattn import dtypes
 from linattn.integers import ceil_div
+from linattn.operators.activation.reference import sigmoid, softplus
+from linattn.operators.linear import reference
 from linattn.operators.linear.layout import ITEM, Layout, Scales
-from linattn.operators.linear.reference import gated_pairs
-from linattn.operators.norm.reference import normalised
 
 _DECODED_AT_ONCE = 2**22
 
@@ -31,12 +31,46 @@ def _decoded(a: Any, first: int, count: int) -> np.ndarray:
     return values * _units(rows) if is_in_units else values
 
 
+def _operand(a: Any, rows: np.ndarray, stride: int) -> np.ndarray:
+    """As operand.h has it."""
+    gate, weight = getattr(a, "gate", None), getattr(a, "norm_weight", None)
+    return reference.operand(
+        _strided(a.x, rows, a.depth, stride),
+        None if weight is None else weight[: a.depth // getattr(a, "HEADS", 1)],
+        None if gate is None else _strided(gate, rows, a.depth, stride),
+        "sigmoid" if getattr(a, "SIGMOID", 0) else "silu",
+        getattr(a, "INTERLEAVE", 1),
+        a.eps,
+    )
+
+
+def _spread(count: int, item: int) -> np.ndarray:
+    """Which element linear_prepare.cl puts in each place."""
+    if not item:
+        return np.arange(count)
+    quads = np.arange(count).reshape(-1, 4, item // 4, 2, 2)
+    return quads.transpose(0, 2, 4, 1, 3).ravel() if item == ITEM else quads.transpose(0, 2, 3, 1, 4).ravel()
+
+
 def _finish(a: Any, rows: np.ndarray, y: np.ndarray) -> None:
     if a.bias is not None:
-        y = y + a.bias[: a.columns].astype(np.float64)
-    y = gated_pairs(y) if a.PAIRS else y
-    places = rows[:, None] * a.result_stride + np.arange(y.shape[1])
-    a.result[places] = y if a.residual is None else y + a.residual[places].astype(np.float64)
+        y = y + a.bias[a.first :][: a.columns].astype(np.float64)
+    y, rows = reference.gated_pairs(y) if a.PAIRS else y, rows[:, None]
+    columns = (a.first >> a.PAIRS) + np.arange(y.shape[1])
+    if a.rates is not None:
+        heads = columns - a.width
+        decays, strengths = (heads >= 0) & (heads < a.heads), heads >= a.heads
+        a.g[rows * a.heads + heads[decays]] = a.rates[heads[decays]].astype(np.float64) * softplus(
+            y[:, decays]
+        )
+        a.beta[(rows - 1) * a.heads + heads[strengths]] = sigmoid(y[:, strengths])
+        y, columns = y[:, heads < 0], columns[heads < 0]
+    if a.result is not None:
+        cuts = np.array([0, a.cut1, a.cut2, a.cut3, a.width])
+        section = np.searchsorted(cuts, columns, side="right")
+        start, end = cuts[section - 1], cuts[section]
+        places = a.rows * start + rows * (end - start) + columns - start
+        a.result[places] = y if a.residual is None else y + a.residual[places].astype(np.float64)
 
 
 def linear(a: Any) -> None:
@@ -49,10 +83,12 @@ def linear(a: Any) -> None:
     step = max(1, _DECODED_AT_ONCE // a.depth)
     for expert, listed in by_expert.items():
         rows = listed[listed >= 0]
-        stored = _strided(a.x, rows // a.share, a.x_stride, a.x_stride)
-        x = stored[:, : a.depth].astype(np.float64) * (_units(stored) if getattr(a, "X_UNITS", 0) else 1)
-        if a.norm_weight is not None:
-            x = normalised(x, a.eps) * a.norm_weight[: a.depth].astype(np.float64)
+        if getattr(a, "X_UNITS", 0):
+            stored = _strided(a.x, rows // a.share, a.x_stride, a.x_stride)
+            order = _spread(a.x_stride - 16, (ITEM if a.LOW else 8) * hasattr(a, "DEEP"))
+            x = stored[:, order.argsort()[: a.depth]].astype(np.float64) * _units(stored)
+        else:
+            x = _operand(a, rows // a.share, a.x_stride)
         y = np.empty((a.splits, len(rows), a.columns))
         for first in range(0, a.columns, step):
             weights = _decoded(a, expert * a.columns + first, min(step, a.columns - first))
@@ -69,12 +105,16 @@ def linear_finish(a: Any) -> None:
 
 
 def linear_prepare(a: Any) -> None:
-    x = a.x[: a.rows * a.depth].reshape(a.rows, -1).astype(np.float32)
-    exponents = np.abs(x).max(axis=1, keepdims=True).view(np.int32) >> 23
-    units = np.ldexp(np.float32(1), np.clip(exponents - 140, -126, 126))
-    result = a.result[: a.rows * a.result_stride].reshape(a.rows, -1)
+    x = np.pad(_operand(a, np.arange(a.groups), a.depth), ((0, 0), (0, a.width - 16 - a.depth)))
+    factors = np.ones((a.groups, 1))
+    if a.norm_weight is not None and a.HEADS == 1:  # it goes into the unit
+        plain = a.x[: a.groups * a.depth].reshape(a.groups, -1).astype(np.float64)
+        factors = ((plain * plain).mean(axis=1, keepdims=True) + a.eps) ** -0.5
+    exponents = np.abs(x / factors).max(axis=1, keepdims=True).astype(np.float32).view(np.int32) >> 23
+    units = np.ldexp(factors, np.clip(exponents - 140, -126, 126))
+    result = a.result[: a.groups * a.width].reshape(a.groups, -1)
     result[:] = 0
-    result[:, : a.depth] = x / units
+    result[:, :-16] = (x / units)[:, _spread(a.width - 16, a.SPREAD)]
     result.view(np.float32)[:, -1:] = units
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from linattn import dtypes
 from linattn.operators.base import Spec
 from linattn.operators.linear.formats import FORMATS
-from linattn.operators.linear.layout import Layout
+from linattn.operators.linear.layout import ITEM, Layout
 from linattn.runtime.device import Device
 from linattn.runtime.tensor import Tensor
 
@@ -32,6 +32,21 @@ class Matrix(NamedTuple):
             return cls(tensor, Layout(dtype=spec.dtype), rows, depth, depth, False)
         layout = FORMATS[spec.format].layout
         return cls(tensor, layout, rows, depth, layout.stride(depth), layout.has_units)
+
+    @property
+    def bits(self) -> int:
+        """Of a weight, scales aside."""
+        return self.layout.low + self.layout.high or 8 * self.layout.dtype.itemsize
+
+    @property
+    def item(self) -> int:
+        """The weights that a kernel loads together."""
+        return ITEM if self.layout.low else 8
+
+    @property
+    def is_plain_halves(self) -> bool:
+        """Whether matrix units can take it as it is."""
+        return self.tensor.dtype == dtypes.FLOAT16 and self.stride % 8 == 0
 
     def part(self, first: int, count: int) -> Matrix:
         return self._replace(tensor=self.tensor.window(first * self.stride, count * self.stride), rows=count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +12,13 @@ import numpy as np
 from linattn import dtypes
 from linattn.errors import InputError
 from linattn.integers import ceil_div
+from linattn.operators.activation.ops import GATE_FUNCTION
 from linattn.operators.base import DTYPE, EPS, Input, Op, Param, Request, Spec
 from linattn.operators.call import OUTPUT, Batch, Call, Exact, Tensors
 from linattn.operators.linear import host, reference
-from linattn.operators.linear.launches import Product, add_linear
-from linattn.operators.linear.layout import ITEM
+from linattn.operators.linear.launches import Ending, add_linear
 from linattn.operators.linear.matrix import MAX_DEPTH, WEIGHT_CONSTANTS, WEIGHT_INTS, Matrix
+from linattn.operators.linear.operand import Operand
 from linattn.operators.teams import row_runs, rows_of
 from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
@@ -30,31 +32,65 @@ EMBEDDING = Kernel(
     host=host.embedding,
 )
 
-ROUND_X = Param(bool, False, "whether a float32 x may be rounded to 11 significant bits, for matrix units")
+ROUND_X = Param(bool, False, "whether a float32 x may be rounded to about 11 significant bits, for speed")
+
+
+def _check_operand(request: Request, shape: tuple[int, ...]) -> None:
+    specs, params = request.specs, request.params
+    request.match("gate", ",".join(map(str, shape)))
+    request.match("norm_weight")
+    width, interleave = request.dims.get("D", shape[-1]), params["interleave"]
+    if not width or shape[-1] % (width * interleave):
+        raise InputError(
+            f"norm_weight has D={width} and interleave is {interleave}; expected their product to divide "
+            f"K={shape[-1]}"
+        )
+    if interleave > 1 and "gate" in specs and params["gate_activation"] != "silu":
+        raise InputError("interleave is given with a sigmoid gate; expected silu")
+
+
+def _result_width(request: Request) -> int:
+    """The columns of `out`."""
+    specs, params, columns = request.specs, request.params, request.within("N", "weight", 1)
+    request.match("rates")
+    gates = 2 * request.within("H", "rates", 1, columns // 2) if "rates" in specs else 0
+    if (gates or params["sections"]) and (params["activation"] or "residual" in specs):
+        raise InputError("rates and sections cannot be given with an activation or a residual")
+    if params["activation"] and columns % 2:
+        raise InputError(
+            f"weight has N={columns} rows; with an activation, expected pairs of a gate and a value"
+        )
+    width = columns // 2 if params["activation"] else columns - gates
+    if params["sections"] and sum(params["sections"]) != width:
+        raise InputError(f"sections add up to {sum(params['sections'])}; expected the {width} columns of out")
+    return width
 
 
 def _linear(request: Request) -> Call:
-    specs, params, dims = request.specs, request.params, request.dims
+    specs, params = request.specs, request.params
     leading = request.match_rows("x", "K")
-    for name in ("weight", "bias", "norm_weight"):
-        request.match(name)
-    depth, pairs = request.within("K", "x", 1, MAX_DEPTH), params["activation"] is not None
-    if request.within("N", "weight", 1) % 2 and pairs:
-        raise InputError(
-            f"weight has N={dims['N']} rows; with an activation, expected pairs of a gate and a value"
-        )
-    rows, width = math.prod(leading), dims["N"] >> pairs
+    request.match("weight")
+    request.match("bias")
+    rows, depth, width = math.prod(leading), request.within("K", "x", 1, MAX_DEPTH), _result_width(request)
+    _check_operand(request, (*leading, depth))
     request.match("residual", ",".join(map(str, (*leading, width))))
 
     def launch(graph: Graph, tensors: Tensors) -> None:
-        x, result = tensors["x"].reshape(rows, depth), tensors[OUTPUT + "out"].reshape(rows, width)
-        optional = map(tensors.get, ("bias", "residual", "norm_weight"))
-        bias, residual, norm_weight = optional
-        weights = Matrix.of(specs["weight"], tensors["weight"])
-        product = Product(x, weights, result, pairs, bias, residual, norm_weight, params["eps"])
-        add_linear(graph, product, params["round_x"])
+        get, sigmoid = tensors.get, params["gate_activation"] == "sigmoid"
+        x = tensors["x"].reshape(rows, depth)
+        operand = Operand(x, get("norm_weight"), params["eps"], get("gate"), sigmoid, params["interleave"])
+        result, cuts = (
+            tensors[OUTPUT + "out"].reshape(rows, width),
+            tuple(itertools.accumulate(params["sections"] or ()))[:-1],
+        )
+        gates = get("rates"), get(OUTPUT + "g"), get(OUTPUT + "beta")
+        ending = Ending(result, bool(params["activation"]), get("bias"), get("residual"), cuts, *gates)
+        add_linear(graph, operand, Matrix.of(specs["weight"], tensors["weight"]), ending, params["round_x"])
 
-    return Call(request, {"out": Spec((*leading, width), request.dtype("x"))}, Batch(Exact(launch)))
+    outputs = {"out": Spec((rows * width,) if params["sections"] else (*leading, width), request.dtype("x"))}
+    if "rates" in specs:
+        outputs |= dict.fromkeys(("g", "beta"), Spec((*leading, request.dims["H"]), dtypes.FLOAT32))
+    return Call(request, outputs, Batch(Exact(launch)))
 
 
 class _Embedding(Call):
@@ -71,7 +107,7 @@ def _embedding(request: Request) -> Call:
 
     def launch(graph: Graph, tensors: Tensors) -> None:
         weights = Matrix.of(request.specs["weight"], tensors["weight"])
-        items = ceil_div(depth, ITEM if weights.layout.low else 8)
+        items = ceil_div(depth, weights.item)
         for run in row_runs(graph.device, ids.size, depth):
             own = {
                 "ids": rows_of(tensors["ids"], run, 1),
@@ -96,10 +132,23 @@ Op(
         "weight": Input("N,K", "an array, or one from asarray(..., format=)", takes_formats=True),
         "bias": Input("N", "added to the product", optional=True),
         "residual": Input("...,N", "added last; of out's shape", optional=True),
-        "norm_weight": Input("K", "if given, x first goes through rms_norm with this weight", optional=True),
+        "norm_weight": Input(
+            "D", "if given, every D elements of x first go through rms_norm with it", optional=True
+        ),
+        "gate": Input("...,K", "if given, its gate_activation then multiplies x", optional=True),
+        "rates": Input(
+            "H",
+            "the last 2H columns a, b leave out, as g = rates * softplus(a) and beta = sigmoid(b)",
+            optional=True,
+        ),
     },
-    {"out": "...,N"},
+    {"out": "...,N", "g": "...,H", "beta": "...,H"},
     {
+        "gate_activation": GATE_FUNCTION,
+        "interleave": Param(int, 1, "reorders the K / D heads of x, as in rms_norm"),
+        "sections": Param(
+            list, None, "widths that cut out's columns; it is then flat, with each [..., n] in turn"
+        ),
         "activation": Param(("silu",), None, "'silu' makes each two columns a, b into one: silu(a) * b"),
         "eps": EPS,
         "dtype": DTYPE,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from linattn.operators.activation.reference import silu
+from linattn.operators.activation.reference import gated_activation, sigmoid, silu, softplus
 from linattn.operators.norm.reference import normalised
 from linattn.operators.reference import Outputs, exact
 
@@ -27,20 +27,46 @@ def product(x: np.ndarray, weight: Any) -> np.ndarray:
     )
 
 
+def operand(
+    x: Any, norm_weight: Any, gate: Any, gate_activation: str, interleave: int, eps: float
+) -> np.ndarray:
+    x = exact(x)
+    opened = 1 if gate is None else gated_activation(gate, 1, gate_activation)["out"]
+    if norm_weight is None:
+        return x * opened
+    width = norm_weight.shape[0]
+    heads = (*x.shape[:-1], x.shape[-1] // width // interleave, interleave, width)
+    normed = (normalised(x.reshape(heads), eps) * exact(norm_weight)).reshape(x.shape)
+    return (normed * opened).reshape(heads).swapaxes(-2, -3).reshape(x.shape)
+
+
 def linear(
     x: Any,
     weight: Any,
     bias: Any = None,
     residual: Any = None,
     norm_weight: Any = None,
+    gate: Any = None,
+    rates: Any = None,
     activation: str | None = None,
+    gate_activation: str = "silu",
+    interleave: int = 1,
+    sections: tuple[int, ...] | None = None,
     eps: float = 1e-6,
     **_: Any,
 ) -> Outputs:
-    x = exact(x) if norm_weight is None else normalised(exact(x), eps) * exact(norm_weight)
-    y = product(x, weight) + (0 if bias is None else exact(bias))
+    y = product(operand(x, norm_weight, gate, gate_activation, interleave, eps), weight)
+    y, gates = y + (0 if bias is None else exact(bias)), {}
+    if rates is not None:
+        y, a, b = np.split(y, [-2 * rates.shape[0], -rates.shape[0]], axis=-1)
+        gates = {"g": exact(rates) * softplus(a), "beta": sigmoid(b)}
     y = gated_pairs(y) if activation else y
-    return {"out": y if residual is None else y + exact(residual)}
+    y = y if residual is None else y + exact(residual)
+    if sections:
+        y = np.concatenate(
+            [part.ravel() for part in np.split(y, np.cumsum(sections[:-1], dtype=int), axis=-1)]
+        )
+    return {"out": y} | gates
 
 
 def embedding(ids: Any, weight: Any, **_: Any) -> Outputs:

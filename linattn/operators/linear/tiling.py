@@ -1,62 +1,32 @@
-"""Declares the kernels of `linear`, and chooses one for a product and fits its tiles to the device."""
+"""Chooses a kernel for a product, and fits its tiles to the device."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from linattn.integers import ceil_div, power_of_two
+from linattn.integers import ceil_div, power_of_two, round_up
 from linattn.operators import matrix
-from linattn.operators.linear import host
-from linattn.operators.linear.matrix import WEIGHT_CONSTANTS, WEIGHT_INTS, Matrix
+from linattn.operators.linear.kernels import CPU, DIRECT, DOTS, MATRIX, ROWS, TILED
+from linattn.operators.linear.matrix import Matrix
 from linattn.runtime.device import Device
 from linattn.runtime.kernel import Kernel
 from linattn.runtime.tuning import Knob
 
-
-def _kernel(name: str, constants: str = "", host: Any = host.linear, **declared: Any) -> Kernel:
-    return Kernel(
-        name,
-        reads="x weight bias residual norm_weight routes",
-        writes="result",
-        ints=f"{WEIGHT_INTS} rows columns x_stride result_stride tiles splits stretch share "
-        "first_expert experts",
-        floats="eps",
-        constants=f"{WEIGHT_CONSTANTS} PAIRS ROWS COLUMNS {constants}",
-        host=host,
-        **declared,
-    )
-
-
-ROWS = _kernel(
-    "linear_rows",
-    shared={"sums": ("float", "ROWS * (COLUMNS + 1) * (GROUP // (32 if SUBGROUP >= 8 else 4) + 1)")},
-    uses="subgroup",
-)
-TILED = _kernel("linear_tiled", "OWN_QUADS", shared={"stage": ("float4", "(ROWS + COLUMNS) * 9")})
-_OPERANDS = "BUFFERS * (ROWS + COLUMNS) * (DEPTH // 8 + 1)"
-_STRIP = "(ROWS + COLUMNS) // 4 + ROWS // OWN_ROWS * (COLUMNS // 4 + 2)"
-MATRIX = _kernel(
-    "linear_matrix",
-    "DEPTH OWN_ROWS OWN_COLUMNS BUFFERS X_UNITS WEIGHT_UNITS LAYOUT",
-    shared={"stage": ("uint4", f"max({_OPERANDS}, {_STRIP})")},
-    **matrix.features(),
-)
-CPU = _kernel("linear_cpu", "WHOLE", needs="cpu")
-FINISH = _kernel("linear_finish", host=host.linear_finish)
-
-_ONE, _FEW, _MANY = (
-    ("linear-1-q4_k", "linear-1-f16"),
-    ("linear-32-q4_k",),
-    ("linear-many-q4_k", "linear-many-f16"),
-)
-# The work-groups that fill the device. A product with fewer takes smaller tiles, or splits its depth.
-ROWS_GROUPS = Knob("linear_rows_groups", 256, (64, 128, 256, 512, 1024), _ONE)
-TILE_GROUPS = Knob("linear_tile_groups", 64, (32, 64, 128, 256), _FEW)
-ROWS_GROUP = Knob("linear_rows_group", 128, (64, 128, 256), _ONE)
-ROWS_COLUMNS = Knob("linear_rows_columns", 16, (8, 16, 32), _ONE)
+_ONE = ("linear-1-q4_k", "linear-1-f16")
+_FEW = ("linear-32-q4_k",)
+_MANY = ("linear-many-q4_k", "linear-many-f16")
+# The work-groups of matrix tiles that the device runs at once. A product with fewer takes smaller tiles.
+CORES = Knob("linear_cores", 64, (16, 32, 48, 64, 84, 108, 132), _FEW + _MANY)
+# For a few rows: the work-groups that share the columns, their size, and their KiB of x in shared memory.
+ROWS_GROUPS = Knob("linear_rows_groups", 256, (64, 132, 256, 512, 1024), _ONE)
+ROWS_GROUP = Knob("linear_rows_group", 256, (128, 256, 512), _ONE)
+ROWS_SHARED = Knob("linear_rows_shared", 16, (8, 16, 32), _ONE)
 TILED_SIDE = Knob("linear_tiled_side", 64, (64, 128), ("linear-many-f32",))
-# The tile on matrix units, where those are 16 wide: for many rows, and then for few.
+# Whether weights go straight to matrix units, where their layout allows it.
+USES_DIRECT = Knob("linear_direct", 1, (0, 1), _FEW + _MANY, "matrix")
+# Otherwise, the tile on matrix units that are 16 wide: for many rows, and then for few.
 MATRIX_COLUMNS = Knob("linear_matrix_columns", 128, (128, 256), _MANY, "matrix")
 MATRIX_SUBGROUPS = Knob("linear_matrix_subgroups", 8, (4, 8), _MANY, "matrix")
 MATRIX_DEPTH = Knob("linear_matrix_depth", 64, (32, 64), _MANY, "matrix")
@@ -64,6 +34,8 @@ MATRIX_BUFFERS = Knob("linear_matrix_buffers", 1, (1, 2), _MANY, "matrix")
 FEW_COLUMNS = Knob("linear_few_columns", 64, (64, 128), _FEW, "matrix")
 FEW_DEPTH = Knob("linear_few_depth", 128, (64, 128, 256), _FEW, "matrix")
 
+MOST_HEADS = 64  # of a norm that a kernel applies to x on its way
+STRETCH = 256  # a depth is split at multiples of this
 _CPU_ROWS = 192
 _FEWEST_ON_MATRIX_UNITS = 4
 _FEWEST_TILED = 17
@@ -76,23 +48,82 @@ class Tiling(NamedTuple):
     columns: int
     constants: dict[str, int]
     loops: int = 0  # iterations for each unit of depth, if the kernel can split that
+    splits: int = 1  # of the depth, to fill the device
 
     def fits(self, device: Device) -> bool:
-        return device.fits(self.kernel, self.group, ROWS=self.rows, COLUMNS=self.columns, **self.constants)
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "HEADS": MOST_HEADS}
+        return device.fits(self.kernel, self.group, **sizes, **self.constants)
 
     def groups(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
+    def filling(self, device: Device, rows: int, columns: int) -> Tiling:
+        """With its depth split until it fills the device, which runs more groups of fewer rows at once."""
+        return self._replace(
+            splits=device.knob(CORES) * max(1, 64 // self.rows) // self.groups(rows, columns)
+        )
 
-def _in_registers(device: Device, rows: int, columns: int, weights: Matrix) -> Iterator[Tiling]:
-    rows, wanted = min(power_of_two(rows), 8), device.knob(ROWS_GROUPS)
-    width = min(device.knob(ROWS_COLUMNS), 64 // rows)
-    while width > 4 and columns < width * wanted:
-        width //= 2
-    is_long = weights.depth >= 2048 and columns < 2 * width * wanted
-    group = device.group_size(device.knob(ROWS_GROUP) * (2 if is_long else 1))
-    for size in (group, 64, 32):
-        yield Tiling(ROWS, size, rows, width, {})
+
+def _in_registers(
+    device: Device, rows: int, columns: int, weights: Matrix, kernel: Kernel
+) -> Iterator[Tiling]:
+    rows, items = rows if rows <= 4 else 8, ceil_div(weights.depth, 32)
+    wanted = min(ceil_div(columns, device.knob(ROWS_GROUPS)), 512 // rows)  # columns of a group
+    item_bytes = 80 if kernel is DOTS else 128
+    for group, shared in (
+        (device.group_size(device.knob(ROWS_GROUP)), 1024 * device.knob(ROWS_SHARED)),
+        (device.group_size(128), 8192),
+        (32, 4096),
+    ):
+        staged = max(1, min(shared // (rows * item_bytes), group))  # items of a row
+        along = min(32, power_of_two(items), 1 << staged.bit_length() - 1)
+        own = 4 if weights.bits < 8 and rows <= 2 else 2 if weights.bits <= 16 else 1
+        # A batch of columns shrinks until a whole number of them is near what is wanted.
+        while (batch := group // along * own) > 4 and round_up(wanted, batch) > 1.15 * wanted:
+            if along < items and 2 * along <= staged:
+                along *= 2
+            elif own > 1:
+                own //= 2
+            else:
+                break
+        steps = ceil_div(items, along)
+        stage = 32 * along * ceil_div(steps, ceil_div(steps, staged // along))
+        width = round_up(min(wanted, 4 * group // rows), max(4, batch))
+        if rows * width <= 4 * group:
+            yield Tiling(kernel, group, rows, width, {"ALONG": along, "OWN": own, "STAGE": stage})
+
+
+def direct(own_rows: int, own_columns: int, down: int, across: int, deep: int, splits: int = 1) -> Tiling:
+    """Subgroups of `own_rows` x `own_columns` tiles, `down` x `across` of them, in `deep` slices."""
+    constants = {"OWN_ROWS": own_rows, "OWN_COLUMNS": own_columns, "DEEP": deep, "LAYOUT": matrix.PTX_LAYOUT}
+    sides = 16 * down * own_rows, 16 * across * own_columns
+    return Tiling(DIRECT, 32 * down * across * deep, *sides, constants, 1, splits)
+
+
+def _straight_to_matrix_units(device: Device, rows: int, columns: int, weights: Matrix) -> Iterator[Tiling]:
+    cores = device.knob(CORES)
+    if rows > 64:
+
+        def cost(tiling: Tiling) -> float:
+            """Rounds of the device times the work of a tile, whose sides have to be loaded too."""
+            side = tiling.rows, tiling.columns
+            return ceil_div(tiling.groups(rows, columns), cores) * (math.prod(side) + 48 * sum(side))
+
+        shapes = [
+            (8, 2, 1, 8, 1),
+            (8, 2, 1, 6, 1),
+            (4, 2, 2, 4, 1),
+            (4, 2, 1, 4, 2),
+            (4, 1, 1, 4, 2),
+            (2, 1, 1, 4, 4),
+        ]
+        yield from sorted((direct(*shape) for shape in shapes), key=cost)
+        return
+    own_rows, tiles = power_of_two(ceil_div(rows, 16)), ceil_div(columns, 16 * cores)
+    own_columns = 2 if tiles >= 4 else 1
+    across = min(8, ceil_div(tiles, own_columns))
+    most = min(8 // own_rows, (12 if own_rows == 4 else 16) // across, ceil_div(weights.depth, 256))
+    yield direct(own_rows, own_columns, 1, across, 1 << most.bit_length() - 1)
 
 
 def _on_matrix_units(device: Device, rows: int, columns: int, layout: int) -> Iterator[Tiling]:
@@ -102,16 +133,17 @@ def _on_matrix_units(device: Device, rows: int, columns: int, layout: int) -> It
         down: int, across: int, own_rows: int, own_columns: int, depth: int, buffers: int = 1
     ) -> Tiling:
         constants = {"DEPTH": depth, "OWN_ROWS": own_rows, "OWN_COLUMNS": own_columns, "BUFFERS": buffers}
-        sides = down * own_rows * tile, across * own_columns * tile
-        return Tiling(
-            MATRIX, down * across * device.caps.subgroup_size, *sides, constants | {"LAYOUT": layout}, 2
+        sides, group = (
+            (down * own_rows * tile, across * own_columns * tile),
+            down * across * device.caps.subgroup_size,
         )
+        return Tiling(MATRIX, group, *sides, constants | {"LAYOUT": layout}, 2).filling(device, rows, columns)
 
     across = knob(MATRIX_SUBGROUPS) // 2
     large = tiling(
         2, across, 4, knob(MATRIX_COLUMNS) // 16 // across, knob(MATRIX_DEPTH), knob(MATRIX_BUFFERS)
     )
-    if rows > 4 * tile and 2 * large.groups(rows, columns) > knob(TILE_GROUPS):
+    if rows > 4 * tile and 2 * large.groups(rows, columns) > knob(CORES):
         yield large
         yield tiling(2, 4, 4, 2, 32)
     own_rows = min(4, power_of_two(ceil_div(rows, tile)))
@@ -121,28 +153,30 @@ def _on_matrix_units(device: Device, rows: int, columns: int, layout: int) -> It
 
 def _in_float32(device: Device, rows: int, columns: int) -> Iterator[Tiling]:
     large = Tiling(TILED, 256, 128, 128, {"OWN_QUADS": 2}, 12)
-    if (
-        device.knob(TILED_SIDE) == 128
-        and rows > 64
-        and large.groups(rows, columns) >= device.knob(TILE_GROUPS)
-    ):
+    if device.knob(TILED_SIDE) == 128 and rows > 64 and large.groups(rows, columns) >= device.knob(CORES):
         yield large
     if rows > 32:
-        yield Tiling(TILED, 128, 64, 64, {"OWN_QUADS": 1}, 12)
-    yield Tiling(TILED, 128, 32, 64, {"OWN_QUADS": 1}, 8)
+        yield Tiling(TILED, 128, 64, 64, {"OWN_QUADS": 1}, 12).filling(device, rows, columns)
+    yield Tiling(TILED, 128, 32, 64, {"OWN_QUADS": 1}, 8).filling(device, rows, columns)
 
 
 def choose(device: Device, rows: int, columns: int, weights: Matrix, may_round: bool) -> Tiling:
-    """For `rows` of x that share weights. With `may_round` x may become float16, as matrix units need."""
+    """For `rows` of x that share weights. With `may_round` x may become float16 or 16-bit integers."""
+    features = device.caps.features
     if device.caps.language == "host":
-        return Tiling(ROWS, 32, 8 if rows > 1 else 1, 4, {})
-    if "cpu" in device.caps.features:
+        return Tiling(ROWS, 32, 8 if rows > 1 else 1, 4, {"ALONG": 8, "OWN": 1, "STAGE": 256})
+    if "cpu" in features:
         tile = _CPU_ROWS if rows > 12 else min(power_of_two(rows), 4)
         return Tiling(CPU, 1, tile, 32, {"WHOLE": weights.depth % 32 == 0})
     families = []
     if may_round and rows >= _FEWEST_ON_MATRIX_UNITS and (layout := matrix.layout(device)):
+        is_ready = weights.has_units or weights.is_plain_halves
+        if matrix.is_like_ptx(device) and is_ready and weights.bits <= 16 and device.knob(USES_DIRECT):
+            families.append(_straight_to_matrix_units(device, rows, columns, weights))
         families.append(_on_matrix_units(device, rows, columns, layout))
     if rows >= _FEWEST_TILED:
         families.append(_in_float32(device, rows, columns))
-    families.append(_in_registers(device, rows, columns, weights))
+    if may_round and weights.layout.low and {"dot", "subgroup"} <= features:
+        families.append(_in_registers(device, rows, columns, weights, DOTS))
+    families.append(_in_registers(device, rows, columns, weights, ROWS))
     return next(tiling for family in families for tiling in family if tiling.fits(device))

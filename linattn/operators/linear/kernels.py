@@ -1,0 +1,69 @@
+"""Declares the kernels of `linear`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from linattn.operators import matrix
+from linattn.operators.linear import host
+from linattn.operators.linear.matrix import WEIGHT_CONSTANTS, WEIGHT_INTS
+from linattn.operators.teams import TEAM_VALUES
+from linattn.runtime.kernel import Kernel
+
+# Of kernels that include operand.h.
+_OPERAND_CONSTANTS = "HEADS HEAD INTERLEAVE SIGMOID"
+_HEAD_SQUARES = {"head_squares": ("float2", "8 * HEADS * (HEADS > 1)")}
+
+
+def _kernel(name: str, constants: str = "", reads: str = "", host: Any = host.linear, **more: Any) -> Kernel:
+    """Declares a kernel that includes linear.h."""
+    return Kernel(
+        name,
+        reads=f"x weight bias residual rates routes {reads}",
+        writes="result g beta",
+        ints=f"{WEIGHT_INTS} rows first columns x_stride width cut1 cut2 cut3 heads tiles splits stretch "
+        "share first_expert experts",
+        floats="eps",
+        constants=f"{WEIGHT_CONSTANTS} PAIRS SECTIONS WHOLE_QUADS ROWS COLUMNS {constants}",
+        host=host,
+        **more,
+    )
+
+
+def _in_registers(name: str, staged: str, **features: str) -> Kernel:
+    shared = {
+        "stage": ("uint4", f"ROWS * {staged}"),
+        "sums": ("float", "ROWS * COLUMNS * (ALONG // max(1, min(ALONG, SUBGROUP)) | 1)"),
+        "row_squares": ("float", "ROWS * GROUP // max(1, SUBGROUP)"),
+    }
+    constants = f"ALONG OWN STAGE {_OPERAND_CONSTANTS}"
+    return _kernel(name, constants, "norm_weight gate", shared=shared | _HEAD_SQUARES, **features)
+
+
+def _on_matrix_units(name: str, constants: str, operands: str, slices: str = "1") -> Kernel:
+    strip = f"(ROWS + COLUMNS) // 4 + {slices} * ROWS // OWN_ROWS * (COLUMNS // 4 + 1)"
+    return _kernel(
+        name,
+        f"{constants} OWN_ROWS OWN_COLUMNS X_UNITS WEIGHT_UNITS LAYOUT",
+        shared={"stage": ("uint4", f"max({operands}, {strip})")},
+        **matrix.features(),
+    )
+
+
+ROWS = _in_registers("linear_rows", "(STAGE // 4 + 8)", uses="subgroup")
+DOTS = _in_registers("linear_dots", "5 * (STAGE // 32 + 2)", needs="subgroup dot")
+TILED = _kernel("linear_tiled", "OWN_QUADS", shared={"stage": ("float4", "(ROWS + COLUMNS) * 9")})
+MATRIX = _on_matrix_units("linear_matrix", "DEPTH BUFFERS", "BUFFERS * (ROWS + COLUMNS) * (DEPTH // 8 + 1)")
+DIRECT = _on_matrix_units("linear_direct", "DEEP", "2 * ROWS * (8 * DEEP + 1)", "DEEP")
+CPU = _kernel("linear_cpu", "WHOLE", "norm_weight", needs="cpu")
+FINISH = _kernel("linear_finish", host=host.linear_finish)
+PREPARE = Kernel(
+    "linear_prepare",
+    reads="x norm_weight gate",
+    writes="result",
+    ints="depth width",
+    floats="eps",
+    constants=f"ALIGNED TEAM SPREAD {_OPERAND_CONSTANTS}",
+    shared=TEAM_VALUES | _HEAD_SQUARES,
+    host=host.linear_prepare,
+)
