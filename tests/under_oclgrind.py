@@ -48,12 +48,14 @@ def as_nvidia(device):
     device = device.variant(
         {"linear_cores": 1}, features=features, subgroup_size=32, matrix_tile=16, max_shared_bytes=48 * 1024
     )
-    cases = [
-        case for case in CASES if case.name in ("rounded-q6_k", "half-f16", "split-fused", "many-mixing")
-    ]
-    for case in cases:
-        assert_right(case, device)
-    print(*{x.kernel.name for case in cases for x in launches(case, case.inputs(), device)})
+    plain = device.variant(features=frozenset({"half"}))
+    named = {f"{case.op}/{case.name}": case for case in CASES}
+    linear = ("rounded-q6_k", "half-f16", "split-fused", "many-mixing")
+    runs = [(named[f"linear/{name}"], device) for name in linear]
+    runs += [(named[name], plain) for name in ("linear/many-mixing",)]
+    for case, form in runs:
+        assert_right(case, form)
+    print(*{x.kernel.name for case, form in runs for x in launches(case, case.inputs(), form)})
 
 
 def main(family, *ops):

@@ -1,7 +1,7 @@
 // Activations, to float32's precision on every driver.
 
 INLINE float logistic(float x) {
-    const float small = exp(-fabs(x));
+    const float small = fast_exp2(-1.4426950408889634f * fabs(x));
     return (x < 0.0f ? small : 1.0f) * fast_recip(1.0f + small);
 }
 

@@ -1,6 +1,5 @@
-// Decodes weights (weights.h) to float16 for matrix units, two at a time.
+// Decodes weights (weights.h) to float16, two at a time.
 
-#include "../include/matrix.h"
 #include "weights.h"
 
 #ifdef GLSL
@@ -9,6 +8,10 @@ uint subtract_halves(uint a, uint b) {
     return packFloat2x16(difference);
 }
 uint fma_halves(uint a, uint b, uint c) { return packFloat2x16(fma(unpackFloat2x16(a), unpackFloat2x16(b), unpackFloat2x16(c))); }
+#elif defined(cl_khr_fp16) && !defined(__NV_CL_C_VERSION)
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define subtract_halves(a, b) as_uint(as_half2(a) - as_half2(b))
+#define fma_halves(a, b, c) as_uint(fma(as_half2(a), as_half2(b), as_half2(c)))
 #else
 INLINE uint subtract_halves(uint a, uint b) {
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -23,7 +26,7 @@ INLINE uint fma_halves(uint a, uint b, uint c) {
 // The scale and the offset of 16 weights, times a power of two, each twice in a word.
 INLINE uint2 half_scaling(Item item, int index, int side, float factor) {
     const float2 scaling = item_scaling(item, index, side) * factor;
-    return make_uint2(pack_operands(scaling.x, scaling.x), pack_operands(scaling.y, scaling.y));
+    return make_uint2(pack_halves(scaling.x, scaling.x), pack_halves(scaling.y, scaling.y));
 }
 
 // Quad q of an item. Floats are in their order; quantised weights come as the pairs (0, 2) and (1, 3).
@@ -31,7 +34,7 @@ INLINE uint2 item_halves(Item item, int q, uint2 scaling, float factor) {
     if (!QUANTISED) {
         if (weight_type == TYPE_F16) return q == 0 ? item.first.xy : item.first.zw;
         const float4 values = item_codes(item, q) * factor;
-        return make_uint2(pack_operands(values.x, values.y), pack_operands(values.z, values.w));
+        return make_uint2(pack_halves(values.x, values.y), pack_halves(values.z, values.w));
     }
     // A code in the last bits of 1024 is added to it.
     const uint bytes = item_bytes(item, q), raised_zero = (0x6400u + to_uint(ZERO)) * 0x10001u;

@@ -61,29 +61,39 @@ INLINE int weight_row(CONTEXT Tile t, int n) { return max(t.first_weight, 0) + m
 #define RESULTS_FROM(column) ((p.columns - (column)) / (4 / RESULTS))
 #define LD_SOME(b, i, n) make4(LD(b, i), (n) > 1 ? LD(b, (i) + 1) : 0.0f, (n) > 2 ? LD(b, (i) + 2) : 0.0f, (n) > 3 ? LD(b, (i) + 3) : 0.0f)
 
-// It is apart from `finish`, so that it can be loaded early.
-INLINE float4 residual_of(CONTEXT int row, int column) {
-    if (!HAS(residual) || row < 0 || column >= p.columns) return splat4(0.0f);
+#define HAS_EARLY (HAS(residual) || (HAS(bias) && PAIRS == 0))
+
+// The bias and the residual, as far as they are added last. It is apart from `finish`, so that it can be
+// loaded early.
+INLINE float4 early_of(CONTEXT int row, int column) {
+    float4 added = splat4(0.0f);
+    if (row < 0 || column >= p.columns) return added;
+    if (HAS(bias) && PAIRS == 0) added = LD_SOME(bias, p.first + column, p.columns - column);
+    if (!HAS(residual)) return added;
     const int at = row * p.width + (p.first + column) / (4 / RESULTS);
-    return WHOLE_QUADS != 0 && PAIRS == 0 ? LD4(residual, at) : LD_SOME(residual, at, min(RESULTS, RESULTS_FROM(column)));
+    const float4 own = WHOLE_QUADS != 0 && PAIRS == 0 ? LD4(residual, at) : LD_SOME(residual, at, min(RESULTS, RESULTS_FROM(column)));
+    return HAS(bias) ? added + own : own;
 }
 
 // Takes four columns of y, from a multiple of 4 on, to the result.
 INLINE void finish(CONTEXT int row, int column, float4 y, float4 added) {
     if (row < 0 || column >= p.columns) return;
     const int own = (p.first + column) / (4 / RESULTS);
-    if (HAS(bias)) y += LD_SOME(bias, p.first + column, p.columns - column);
+    if (PAIRS != 0) {
+        if (HAS(bias)) y += LD_SOME(bias, p.first + column, p.columns - column);
+        y = make4(y.x * logistic(y.x) * y.y, y.z * logistic(y.z) * y.w, 0.0f, 0.0f);
+    }
+    if (HAS_EARLY) y += added;
     if (HAS(rates) && own >= p.width) {
+        const float4 own_rates = own - p.width < p.heads ? LD_SOME(rates, own - p.width, p.heads + p.width - own) : splat4(0.0f);
         NO_UNROLL for (int i = 0; i < min(4, p.columns - column); i++) {
             const int head = own + i - p.width;
-            if (head < p.heads) ST(g, row * p.heads + head, LD(rates, head) * softplus(part4(y, i)));
+            if (head < p.heads) ST(g, row * p.heads + head, part4(own_rates, i) * softplus(part4(y, i)));
             else ST(beta, (row - 1) * p.heads + head, logistic(part4(y, i)));
         }
         return;
     }
     if (!HAS(result)) return;
-    if (PAIRS != 0) y = make4(y.x * logistic(y.x) * y.y, y.z * logistic(y.z) * y.w, 0.0f, 0.0f);
-    if (HAS(residual)) y += added;
     int at = row * p.width + own;
     if (SECTIONS != 0) {
         const int start = own >= p.cut3 ? p.cut3 : own >= p.cut2 ? p.cut2 : own >= p.cut1 ? p.cut1 : 0;
@@ -101,8 +111,8 @@ INLINE void finish(CONTEXT int row, int column, float4 y, float4 added) {
     }
 }
 
-INLINE float4 residual_in_tile(CONTEXT Tile t, int m, int n) {
-    return HAS(residual) ? residual_of(PASS result_row(PASS t, m), t.first_column + n) : splat4(0.0f);
+INLINE float4 early_in_tile(CONTEXT Tile t, int m, int n) {
+    return HAS_EARLY ? early_of(PASS result_row(PASS t, m), t.first_column + n) : splat4(0.0f);
 }
 
 INLINE void finish_in_tile(CONTEXT Tile t, int m, int n, float4 y, float4 added) {

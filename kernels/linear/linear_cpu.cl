@@ -80,7 +80,7 @@ INLINE void along_the_depth(CONTEXT Tile t) {
         }
         EACH(m, ROWS) {
             const float4 y = make4(sum16(acc[m][0]), sum16(acc[m][1]), sum16(acc[m][2]), sum16(acc[m][3]));
-            finish_in_tile(PASS t, m, first, HAS(norm_weight) ? normed(PASS y, squares[m], starts[m]) : y, residual_in_tile(PASS t, m, first));
+            finish_in_tile(PASS t, m, first, HAS(norm_weight) ? normed(PASS y, squares[m], starts[m]) : y, early_in_tile(PASS t, m, first));
         }
     }
 }
@@ -118,7 +118,7 @@ INLINE void along_the_columns(CONTEXT Tile t) {
         }
     }
     NO_UNROLL for (int m = 0; m < count; m++) NO_UNROLL for (int n = 0; n < 32; n += 4)
-        finish_in_tile(PASS t, m, n, vload4(0, (const float*)sums[m] + n), residual_in_tile(PASS t, m, n));
+        finish_in_tile(PASS t, m, n, vload4(0, (const float*)sums[m] + n), early_in_tile(PASS t, m, n));
 }
 
 KERNEL {

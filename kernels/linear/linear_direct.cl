@@ -6,7 +6,10 @@
 // of a row that the lanes hold at once, and a phase is 64 of them.
 //
 // A subgroup owns OWN_ROWS tiles of x's rows and OWN_COLUMNS of weights, and takes every DEEP-th round.
-// The next round of weights and the next phase of x are loaded meanwhile.
+// A lane has LINES adjacent rows of weights, so that it ends with adjacent results.
+//
+// The next round of weights is loaded meanwhile, and so is the next phase of x. Loads arrive in order, so
+// x waits behind the weights; with few rows, where registers allow it, its whole next round goes ahead of them.
 
 #include "halves.h"
 #include "strips.h"
@@ -20,12 +23,15 @@
 #define QUADS (8 * DEEP)
 #define PITCH (QUADS + 1)
 #define X_LOADS CEIL_DIV(ROWS * QUADS, GROUP)
+#define X_SETS (OWN_ROWS * OWN_COLUMNS <= 8 && X_LOADS <= 4 ? PHASES : 1)
+// The element with a lane's j-th row of x, and the first or the second of a tile's two rows of weights.
+#define ELEMENT_AT(j, second) (((j) & 1) | (j) >> 1 << LAYOUT_DIGIT(3) | (second) << LAYOUT_DIGIT(7))
 
 // The words are the top left, bottom left, top right and bottom right pairs.
 INLINE MatrixA matrix_of_words(uint4 words) {
 #ifdef GLSL
     MatrixA a;
-    EACH(e, ELEMENTS) OPERAND_ELEMENT(a, e) = unpackFloat2x16(word_of(words, e / 2))[e % 2];
+    EACH(e, ELEMENTS) OPERAND_ELEMENT(a, e) = unpackFloat2x16(word_of(words, layout_index(e, 4) / 8 + layout_index(e, 0) / 4))[e % 2];
     return a;
 #else
     return words;
@@ -35,33 +41,35 @@ INLINE MatrixA matrix_of_words(uint4 words) {
 KERNEL {
     const Tile t = find_tile(PASS_ONLY);
     if (t.first_weight < 0) return;
-    const int first_column = SUBGROUP_ID % ACROSS * OWN_COLUMNS * TILE, down = SUBGROUP_ID / ACROSS % DOWN;
+    const int first_column = SUBGROUP_ID % ACROSS * OWN_COLUMNS * TILE + LANE_ID / 4 * LINES, down = SUBGROUP_ID / ACROSS % DOWN;
     const int slice = SUBGROUP_ID / (ACROSS * DOWN), first = t.split * p.stretch, end = min(p.depth, first + p.stretch);
     MatrixC acc[OWN_ROWS * OWN_COLUMNS];
-    uint4 values[X_LOADS];
+    uint4 values[X_SETS * X_LOADS];
     Item next[LINES * LOADS];
     int starts[X_LOADS], rows[LINES];
     float factors[LINES];
     EACH(i, OWN_ROWS * OWN_COLUMNS) acc[i] = matrix_fill(0.0f);
     EACH(i, X_LOADS) starts[i] = x_start(PASS t, min((i * GROUP + LOCAL_ID) / QUADS, ROWS - 1));
-    EACH(i, LINES) rows[i] = weight_row(PASS t, first_column + 8 * i + LANE_ID / 4);
+    EACH(i, LINES) rows[i] = weight_row(PASS t, first_column + i);
 
 #define INDEX(k) (((k) + slice * ROUND) / ITEM + LANE_ID % 4)
 #define LOAD_WEIGHTS(k) EACH(i, LINES) EACH(load, LOADS) next[i * LOADS + load] = load_item(PASS rows[i], INDEX(k) + 4 * load)
-#define LOAD_X(k, phase)                                                                                         \
-    EACH(i, X_LOADS) {                                                                                           \
-        const int quad = (i * GROUP + LOCAL_ID) % QUADS, own = (k) + quad / 8 * ROUND;                           \
-        values[i] = own < end ? LDW4(x, starts[i] + own + 64 * (phase) + quad % 8 * 8) : make_uint4(0u, 0u, 0u, 0u); \
+#define LOAD_X(k, phase)                                                                                   \
+    EACH(i, X_LOADS) {                                                                                     \
+        const int quad = (i * GROUP + LOCAL_ID) % QUADS, own = (k) + quad / 8 * ROUND;                     \
+        values[(phase) % X_SETS * X_LOADS + i] =                                                           \
+            own < end ? LDW4(x, starts[i] + own + 64 * (phase) + quad % 8 * 8) : make_uint4(0u, 0u, 0u, 0u); \
     }
-#define STORE_X(buffer)                                                                                          \
-    EACH(i, X_LOADS) {                                                                                           \
-        const int at = i * GROUP + LOCAL_ID;                                                                     \
-        if (ROWS * QUADS % GROUP == 0 || at < ROWS * QUADS) stage[(buffer) + at / QUADS * PITCH + at % QUADS] = values[i]; \
+#define STORE_X(buffer, phase)                                                                             \
+    EACH(i, X_LOADS) {                                                                                     \
+        const int at = i * GROUP + LOCAL_ID;                                                               \
+        if (ROWS * QUADS % GROUP == 0 || at < ROWS * QUADS)                                                \
+            stage[(buffer) + at / QUADS * PITCH + at % QUADS] = values[(phase) % X_SETS * X_LOADS + i];    \
     }
+    EACH(phase, X_SETS) LOAD_X(first, phase)
     LOAD_WEIGHTS(first);
-    LOAD_X(first, 0)
     EACH(i, LINES) factors[i] = weight_factor(PASS rows[i]);
-    STORE_X(0)
+    STORE_X(0, 0)
     BARRIER();
 
     int current = 0;
@@ -70,7 +78,12 @@ KERNEL {
         uint2 scalings[LINES];
         EACH(i, LINES * LOADS) items[i] = next[i];
         EACH(phase, PHASES) {
-            LOAD_X(phase == PHASES - 1 ? k + DEEP * ROUND : k, (phase + 1) % PHASES)
+            if (X_SETS == 1) {
+                LOAD_X(phase == PHASES - 1 ? k + DEEP * ROUND : k, (phase + 1) % PHASES)
+            } else if (phase == 0) {
+                STORE_X(ROWS * PITCH, 1)
+                EACH(later, PHASES) LOAD_X(k + DEEP * ROUND, later)
+            }
             if (phase == 0) { LOAD_WEIGHTS(k + DEEP * ROUND); }
             if (phase == 0 || SCALED_IN_HALVES) EACH(i, LINES) scalings[i] = half_scaling(items[i * LOADS], INDEX(k), phase, factors[i]);
             EACH(step, 4) {
@@ -88,15 +101,34 @@ KERNEL {
                 }
             }
             current = ROWS * PITCH - current;
-            STORE_X(current)
+            if (X_SETS == 1 || phase == 1) STORE_X(current, 0)
             BARRIER();
         }
     }
 
+#define SUM(m, j, line) ELEMENT(acc[(m) * OWN_COLUMNS + (line) / 2], ELEMENT_AT(j, (line) % 2))
     share_units(PASS t);
+    if (DEEP > 1 || LINES != 4) {
+        NO_UNROLL for (int strip = 0; strip < OWN_ROWS; strip++) {
+            EACH(m, OWN_ROWS) if (m == strip) EACH(i, LINES) EACH(j, 4)
+                STRIP_WORD(slice, down * TILE + matrix_column(ELEMENT_AT(j, 0)), first_column + i) = as_uint(SUM(m, j, i));
+            finish_strip(PASS t, strip);
+        }
+        return;
+    }
+
+    float4 added[4];
+#define ROW_AT(m, j) ((down * OWN_ROWS + (m)) * TILE + matrix_column(ELEMENT_AT(j, 0)))
+    EACH(j, 4) added[j] = early_in_tile(PASS t, ROW_AT(0, j), first_column);
+    BARRIER();
+    const float4 units = as_float4(stage[(ROWS + first_column) / 4]);
     NO_UNROLL for (int strip = 0; strip < OWN_ROWS; strip++) {
-        EACH(m, OWN_ROWS) if (m == strip) EACH(n, OWN_COLUMNS) EACH(e, ELEMENTS)
-            STRIP_WORD(slice, down * TILE + matrix_column(e), first_column + n * TILE + matrix_row(e)) = as_uint(ELEMENT(acc[m * OWN_COLUMNS + n], e));
-        finish_strip(PASS t, strip);
+        float4 y[4], own[4];
+        EACH(m, OWN_ROWS) if (m == 0 || m == strip) EACH(j, 4) y[j] = make4(SUM(m, j, 0), SUM(m, j, 1), SUM(m, j, 2 % LINES), SUM(m, j, 3 % LINES));
+        EACH(j, 4) {
+            own[j] = added[j];
+            if (strip + 1 < OWN_ROWS) added[j] = early_in_tile(PASS t, ROW_AT(strip + 1, j), first_column);
+        }
+        EACH(j, 4) finish_in_tile(PASS t, ROW_AT(strip, j), first_column, y[j] * units * as_float(QUAD_WORD(stage, 0, ROW_AT(strip, j))), own[j]);
     }
 }

@@ -163,7 +163,7 @@ KERNEL {
         PASS weight_row(PASS t, ((batch) * SETS + set) * OWN + n), (first) / ITEM + ((step) * LOADS + load) * ALONG + along)
     LOAD_STEP(0, 0, 0);
     const int own_row = min(LOCAL_ID / CEIL_DIV(COLUMNS, 4), ROWS - 1), own_column = LOCAL_ID % CEIL_DIV(COLUMNS, 4) * 4;
-    const float4 added = residual_in_tile(PASS t, own_row, own_column);
+    const float4 added = early_in_tile(PASS t, own_row, own_column);
 
     NO_UNROLL for (int first = 0; first < p.depth; first += STAGE) {
         NO_UNROLL for (int m = 0; m < ROWS; m++) stage_row(PASS m, x_start(PASS t, m), first);

@@ -61,6 +61,6 @@ KERNEL {
         const int m = i / OWN_QUADS * DOWN + down, n = 4 * (i % OWN_QUADS * ACROSS + across);
         float4 y = acc[0];
         EACH(j, OWN_ROWS * OWN_QUADS) y = i == j ? acc[j] : y;
-        finish_in_tile(PASS t, m, n, y, residual_in_tile(PASS t, m, n));
+        finish_in_tile(PASS t, m, n, y, early_in_tile(PASS t, m, n));
     }
 }

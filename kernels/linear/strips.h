@@ -1,9 +1,8 @@
 // How the kernels on matrix units end. `stage` then has the units of the tile's rows and columns, and a
-// strip: one row of every subgroup's matrix tiles, as DEEP slices that are added up. A unit is a float32
-// at the end of a row of x (with X_UNITS) or of weights (with WEIGHT_UNITS), which multiplies that row.
+// strip: one row of every subgroup's matrix tiles, as DEEP slices that are added up.
 
 #include "../include/matrix.h"
-#include "linear.h"
+#include "units.h"
 
 #define STRIP ((ROWS + COLUMNS) / 4)
 #define STRIP_LINES (ROWS / OWN_ROWS)
@@ -11,29 +10,13 @@
 #define STRIP_QUADS (STRIP_LINES * CEIL_DIV(COLUMNS, 4))
 #define STRIP_WORD(slice, line, column) QUAD_WORD(stage, STRIP + ((slice) * STRIP_LINES + (line)) * STRIP_PITCH, column)
 
-INLINE float weight_unit(CONTEXT int row) {
-    return WEIGHT_UNITS == 0 ? 1.0f : as_float(LDW(weight, (row + 1) * p.weight_stride - 4 / TYPE_BYTES(weight_type)));
-}
-
-// What brings a row of weights into float16's range.
-INLINE float weight_factor(CONTEXT int row) { return as_float(0x7f000000u - as_uint(weight_unit(PASS row))); }
-
-INLINE void share_units(CONTEXT Tile t) {
-    for (int i = LOCAL_ID; i < ROWS + COLUMNS; i += GROUP) {
-        float unit = 1.0f;
-        if (i >= ROWS) unit = weight_unit(PASS weight_row(PASS t, i - ROWS));
-        else if (X_UNITS != 0) unit = as_float(LDW(x, x_start(PASS t, i) + p.x_stride - 2));
-        QUAD_WORD(stage, 0, i) = as_uint(unit);
-    }
-}
-
 // The whole group calls it, once each has written its part of the strip of the subgroups' m-th rows.
 INLINE void finish_strip(CONTEXT Tile t, int m) {
 #define STRIP_ITEM(n) min((n) * GROUP + LOCAL_ID, STRIP_QUADS - 1)
 #define ROW_OF(line) (((line) / TILE * OWN_ROWS + m) * TILE + (line) % TILE)
     float4 added[CEIL_DIV(STRIP_QUADS, GROUP)];
     EACH(n, CEIL_DIV(STRIP_QUADS, GROUP))
-        added[n] = residual_in_tile(PASS t, ROW_OF(STRIP_ITEM(n) / CEIL_DIV(COLUMNS, 4)), STRIP_ITEM(n) % CEIL_DIV(COLUMNS, 4) * 4);
+        added[n] = early_in_tile(PASS t, ROW_OF(STRIP_ITEM(n) / CEIL_DIV(COLUMNS, 4)), STRIP_ITEM(n) % CEIL_DIV(COLUMNS, 4) * 4);
     BARRIER();
     EACH(n, CEIL_DIV(STRIP_QUADS, GROUP)) {
         const int line = STRIP_ITEM(n) / CEIL_DIV(COLUMNS, 4), quad = STRIP_ITEM(n) % CEIL_DIV(COLUMNS, 4);

@@ -1,5 +1,5 @@
 // Reads the buffer `weight`: rows of p.depth weights, p.weight_stride elements apart.
-// linattn/operators/linear/layout.py draws a row and writes it.
+// linattn/operators/linear/layout.py draws a row.
 //
 // A kernel takes a row in items: 32 quantised weights, or 8 floats. load_item only loads, so that it can
 // be issued long before its use. Weight i of an item is

@@ -2,7 +2,8 @@
 //
 //   settings [rows, 6]  temperature, top_k, top_p, min_p, presence penalty, repetition penalty
 //   scores   [rows, 64 * p.blocks]  the logits after the penalties, and then -inf
-//   peaks    [rows, p.blocks]       each block's largest score; +inf if one is NaN
+//   peaks    [rows, p.blocks, 4]    each block's largest score, or +inf if one is NaN; its next largest; and
+//                                   the first token with the largest, as a float
 //
 // Block b is the quads b, b + p.blocks and so on, so that neighbouring blocks are read together.
 

@@ -12,19 +12,30 @@
 #define LOWEST (-3.4028234e38f)
 #define NEGLIGIBLE (-40.0f)  // in score / temperature: no noise makes up for it
 
-// Runs the statement that follows for each `score` of this invocation's blocks that is at least `least`.
-#define EACH_FROM(least)                                                            \
-    NO_UNROLL for (int block = LOCAL_ID; block < p.blocks; block += GROUP)           \
-        if (LD(peaks, GROUP_ID * p.blocks + block) >= (least)) {                     \
-            float4 quads[BLOCK_QUADS];                                               \
-            EACH(j, BLOCK_QUADS) quads[j] = LD4(scores, GROUP_ID * 64 * p.blocks + TOKEN_AT(block, j)); \
-            EACH(j, BLOCK_QUADS) {                                                   \
-                const float2 pair = fmax(quads[j].xy, quads[j].zw);                  \
-                if (fmax(pair.x, pair.y) >= (least)) NO_UNROLL for (int i = 0; i < 4; i++) { \
-                    const float score = part4(quads[j], i);                          \
-                    const int token = TOKEN_AT(block, j) + i;                        \
+// The four peaks from `first` on that this invocation owns. Loading them together hides their latency.
+#define LOAD_PEAKS(first) \
+    float4 own_peaks[4];  \
+    EACH(j, 4) own_peaks[j] = (first) + j * GROUP < p.blocks ? LD4(peaks, 4 * (GROUP_ID * p.blocks + (first) + j * GROUP)) : splat4(-INFINITE)
+
+// Runs the statement that follows for each `score` of this invocation's blocks that is at least `least`,
+// which is finite. A block's scores are read only if it has two of those.
+#define EACH_FROM(least)                                                                                      \
+    NO_UNROLL for (int first = LOCAL_ID; first < p.blocks; first += 4 * GROUP) {                              \
+        LOAD_PEAKS(first);                                                                                    \
+        if (fmax(fmax(own_peaks[0].x, own_peaks[1].x), fmax(own_peaks[2].x, own_peaks[3].x)) < (least)) continue; \
+        NO_UNROLL for (int j = 0; j < 4; j++) {                                                               \
+            const float4 peak = j == 0 ? own_peaks[0] : j == 1 ? own_peaks[1] : j == 2 ? own_peaks[2] : own_peaks[3]; \
+            const int block = first + j * GROUP, count = peak.y >= (least) ? BLOCK_QUADS : peak.x >= (least) ? 1 : 0; \
+            float4 following = make4(peak.x, -INFINITE, -INFINITE, -INFINITE);                                \
+            if (count > 1) following = LD4(scores, GROUP_ID * 64 * p.blocks + TOKEN_AT(block, 0));            \
+            NO_UNROLL for (int quad = 0; quad < count; quad++) {                                              \
+                const float4 four = following;                                                                \
+                if (quad + 1 < count) following = LD4(scores, GROUP_ID * 64 * p.blocks + TOKEN_AT(block, quad + 1)); \
+                if (fmax(fmax(four.x, four.y), fmax(four.z, four.w)) >= (least)) NO_UNROLL for (int i = 0; i < 4; i++) { \
+                    const float score = part4(four, i);                                                       \
+                    const int token = count == 1 ? to_int(peak.z) : TOKEN_AT(block, quad) + i;                \
                     if (score >= (least))
-#define END_EACH }}}
+#define END_EACH }}}}
 
 // The number of scores from `least` up, and the sum of their weights.
 INLINE float2 tally(CONTEXT float least, float top, float temperature) {
@@ -50,11 +61,21 @@ INLINE float gumbel(uint key, int token) {
     return -log(waited);
 }
 
+// Keeps the largest value in `best`, and its first token in `winner`.
+#define OFFER(value, token)                                                          \
+    {                                                                                \
+        if ((value) > best || ((value) == best && (token) < winner)) winner = token; \
+        best = fmax(best, value);                                                    \
+    }
+
 KERNEL {
     const float temperature = SETTING(GROUP_ID, 0), top_k = SETTING(GROUP_ID, 1), top_p = SETTING(GROUP_ID, 2), min_p = SETTING(GROUP_ID, 3);
-    float top = -INFINITE;
-    for (int block = LOCAL_ID; block < p.blocks; block += GROUP) top = fmax(top, LD(peaks, GROUP_ID * p.blocks + block));
-    top = team_max(make2(top, 0.0f)).x;
+    float best = -INFINITE, winner = 1e9f;
+    NO_UNROLL for (int first = LOCAL_ID; first < p.blocks; first += 4 * GROUP) {
+        LOAD_PEAKS(first);
+        EACH(j, 4) OFFER(own_peaks[j].x, own_peaks[j].z)
+    }
+    float top = team_max(make2(best, 0.0f)).x;
     const bool is_sound = (as_uint(top) & 0x7fffffffu) < 0x7f800000u, is_random = is_sound && temperature > 1e-30f;
     float least = is_random ? fmax(top + NEGLIGIBLE * temperature, LOWEST) : top;
 
@@ -82,17 +103,17 @@ KERNEL {
             }
         }
     }
-    if (is_random && min_p > 0.0f) least = fmin(top, fmax(least, top + temperature * log(min_p)));
-
-    const int at = GROUP_ID * 3;
-    const uint key = mixed(mixed(mixed(LDW(seeds, at) ^ 0x9e3779b9u) ^ LDW(seeds, at + 1)) ^ LDW(seeds, at + 2));
-    float best = LOWEST, winner = 1e9f;
-    EACH_FROM(least) {
-        const float value = is_random ? (score - top) / temperature + gumbel(key, token) : 0.0f;
-        if (value > best || (value == best && to_float(token) < winner)) winner = to_float(token);
-        best = fmax(best, value);
-    } END_EACH
-    const float overall = team_max(make2(best, 0.0f)).x;
-    winner = -team_max(make2(best == overall ? -winner : -1e9f, 0.0f)).x;
+    if (is_random) {
+        if (min_p > 0.0f) least = fmin(top, fmax(least, top + temperature * log(min_p)));
+        const int at = GROUP_ID * 3;
+        const uint key = mixed(mixed(mixed(LDW(seeds, at) ^ 0x9e3779b9u) ^ LDW(seeds, at + 1)) ^ LDW(seeds, at + 2));
+        best = LOWEST;
+        EACH_FROM(least) {
+            const float value = (score - top) / temperature + gumbel(key, token);
+            OFFER(value, to_float(token))
+        } END_EACH
+    }
+    top = team_max(make2(best, 0.0f)).x;
+    winner = -team_max(make2(best == top ? -winner : -1e9f, 0.0f)).x;
     if (LOCAL_ID == 0) STW(result, GROUP_ID, to_uint(is_sound ? to_int(winner) : -1));
 }

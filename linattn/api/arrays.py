@@ -238,9 +238,7 @@ def to_host(name: str, value: Any, saturate: bool = False) -> np.ndarray:
 
 def matrix(target: Device, format: str, shape: tuple[int, int], read: weights.Reader) -> Array:
     """A matrix of weights on a device, from a source of its rows' bytes in a file's format."""
-    return Array(
-        target, weights.upload(target.runtime, format, *shape, read), shape, dtypes.FLOAT32, None, format
-    )
+    return Array(target, weights.upload(target, format, *shape, read), shape, dtypes.FLOAT32, None, format)
 
 
 def asarray(x: Any, backend: Backend = "auto", *, format: str | None = None) -> Array:

@@ -11,14 +11,19 @@ import numpy as np
 
 from linattn import dtypes
 from linattn.errors import InputError
-from linattn.operators.linear.formats import FORMATS
+from linattn.integers import power_of_two
+from linattn.operators.linear.formats import FORMATS, Format
+from linattn.operators.linear.packing import add_packing
 from linattn.runtime.buffers import Buffer
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Graph
+from linattn.runtime.program import Program
 from linattn.runtime.runtime import Runtime
 
 Reader = Callable[[slice], np.ndarray]  # gives rows as bytes; it is called on several threads
 
-_AT_ONCE = 2**21  # weights
-_THREADS = min(12, os.cpu_count() or 1)
+_AT_ONCE = 2**22  # weights
+_THREADS = min(6, os.cpu_count() or 1)
 
 
 def shape_of(blocks: np.ndarray, format: str) -> tuple[int, int]:
@@ -35,24 +40,40 @@ def shape_of(blocks: np.ndarray, format: str) -> tuple[int, int]:
     return blocks.shape[0], blocks.shape[1] // nbytes * block
 
 
-def _runs(rows: int, depth: int) -> list[slice]:
-    step = max(1, _AT_ONCE // depth)
+def _runs(rows: int, depth: int, most: int = _AT_ONCE) -> list[slice]:
+    step = max(1, min(most, _AT_ONCE // depth))
     return [slice(first, min(rows, first + step)) for first in range(0, rows, step)]
 
 
-def upload(runtime: Runtime, format: str, rows: int, depth: int, read: Reader) -> Buffer:
-    """NumPy rearranges rows on other threads, while this one writes those that are ready."""
-    own, runs = FORMATS[format], _runs(rows, depth)
-    row_bytes = own.layout.row_bytes(depth)
+def _place(device: Device, format: Format, depth: int, data: np.ndarray, target: Buffer) -> None:
+    """Takes some of a file's rows to the start of `target`."""
+    runtime, row_bytes = device.runtime, format.layout.row_bytes(depth)
+    if not format.layout.has_units and data.shape[1] == row_bytes:
+        runtime.write(target, data)
+        return
+    graph = Graph(device)
+    blocks = graph.external(dtypes.FLOAT16, len(data), data.shape[1] // 2)
+    add_packing(graph, format, depth, blocks, graph.external(dtypes.INT32, len(data), row_bytes // 4))
     with runtime.lock:
-        buffer = runtime.pool.take(rows * row_bytes, exact=True)
+        source = runtime.pool.take(power_of_two(data.nbytes))  # so that few sizes are left idle
+        runtime.write(source, data)
+        runtime.submit(runtime.record(Program(graph), [source, target], None))
+
+
+def upload(device: Device, format: str, rows: int, depth: int, read: Reader) -> Buffer:
+    """Other threads read rows ahead, while this one gives the device those that are there."""
+    own, waiting = FORMATS[format], deque[tuple[int, Future[np.ndarray]]]()
+    row_bytes = own.layout.row_bytes(depth)
+    with device.runtime.lock:
+        buffer = device.runtime.pool.take(rows * row_bytes, exact=True)
     with ThreadPoolExecutor(_THREADS) as workers:
-        waiting: deque[tuple[int, Future[np.ndarray]]] = deque()
-        for run in runs:
-            waiting.append((run.start, workers.submit(lambda run: own.pack(read(run)), run)))
+        for run in _runs(rows, depth, device.capacity(dtypes.UINT8) // row_bytes):
+            waiting.append((run.start, workers.submit(read, run)))
             while len(waiting) > (_THREADS if run.stop < rows else 0):
-                first, packed = waiting.popleft()
-                runtime.write(buffer, packed.result(), first * row_bytes)
+                first, data = waiting.popleft()
+                _place(
+                    device, own, depth, np.ascontiguousarray(data.result()), buffer.after(first * row_bytes)
+                )
     return buffer
 
 

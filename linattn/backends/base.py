@@ -38,7 +38,7 @@ class Capabilities:
     vendor: str = ""
     # "cpu": wide-vector OpenCL kernels; "subgroup": shuffles; "matrix": matrix units for float16;
     # "bfloat": those take bfloat16 too, at the same tile; "pieces": a tile is several of the device's own.
-    # "dot": dot products of four bytes, in one instruction.
+    # "dot": dot products of four bytes, in one instruction; "half": arithmetic on pairs of float16.
     features: frozenset[str] = frozenset()
     subgroup_size: int = 0
     matrix_tile: int = 0  # side of the square float16 tile, with float32 sums

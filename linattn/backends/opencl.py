@@ -96,7 +96,9 @@ def _capabilities(device: Any, kind: str) -> Capabilities:
     if ptx >= 5:
         features.add("subgroup")
     if ptx >= 7:
-        features.add("dot")
+        features |= {"dot", "half"}
+    if "cl_khr_fp16" in device.extensions.split() and "cpu" not in features and not is_nvidia:
+        features.add("half")
     if ptx >= 8:
         features |= {"matrix", "bfloat"}
     return Capabilities(

@@ -32,8 +32,8 @@ class Feed(NamedTuple):
         """`inputs` and `params` are those of `linear`."""
         if self.norm:
             inputs, params["eps"] = inputs | {"norm_weight": self.norm.weight}, self.norm.eps
-        params = {"dtype": "float32", "round_x": f.precision.rounds} | params
-        params = {"dtype": "float32", "round_x": f.precision.rounds} | params
+        params.setdefault("dtype", "float32")
+        params.setdefault("round_x", f.precision.rounds)
         return f.run("linear", {"x": self.x} | inputs, **params)
 
     def dtype(self, f: Forward) -> str:

@@ -15,6 +15,7 @@ from linattn.runtime.program import Program
 
 _SAME_OPERAND = 1 << 24
 PTX_LAYOUT = _SAME_OPERAND | 0o17652430  # fixed by the instruction set
+PTX_BY_ROWS = _SAME_OPERAND | 0o27651430  # the same, with a lane's second and third pairs swapped
 
 # The shared array of kernels that include matrix_operand.h.
 OPERAND_TILES = {"operand_tiles": ("uint4", "0 if LAYOUT >> 24 else GROUP // SUBGROUP * TILE * TILE // 8")}
@@ -81,5 +82,5 @@ def layout(device: Device) -> int:
 
 
 def is_like_ptx(device: Device) -> bool:
-    """Whether tiles lie in registers as those of NVIDIA's mma.sync do."""
-    return layout(device) == PTX_LAYOUT and "pieces" not in device.caps.features
+    """Whether each lane has the elements that it has in NVIDIA's mma.sync."""
+    return layout(device) in (PTX_LAYOUT, PTX_BY_ROWS) and "pieces" not in device.caps.features

@@ -15,6 +15,8 @@
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #pragma use_vulkan_memory_model
+#endif
+#if defined(HAS_MATRIX) || defined(HAS_HALF)
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #endif
 

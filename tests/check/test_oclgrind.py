@@ -48,7 +48,7 @@ def test_the_products_for_nvidias_instructions_are_right(oclgrind):
     done, findings = oclgrind("nvidia")
     assert not findings, findings
     assert done.returncode == 0, done.stderr
-    assert {"linear_direct", "linear_dots"} <= set(done.stdout.split())
+    assert {"linear_direct", "linear_dots", "linear_packed"} <= set(done.stdout.split())
 
 
 @pytest.mark.parametrize(

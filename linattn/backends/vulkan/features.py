@@ -6,6 +6,7 @@ from typing import Any
 
 from linattn.backends.vulkan.calls import (
     NULL,
+    VERSION_1_2,
     VERSION_1_3,
     chain,
     enumerate_all,
@@ -82,6 +83,8 @@ class Features:
             self._find_subgroups()
         if "subgroup" in self.names and version >= VERSION_1_3:
             self._find_dot_products()
+        if version >= VERSION_1_2 and self._query(vk.VkPhysicalDeviceVulkan12Features()).shaderFloat16:
+            self.names.add("half")
         if self._votes and version >= VERSION_1_3 and _MATRIX_EXTENSION in self._extensions:
             self._find_matrices()
 
@@ -155,12 +158,14 @@ class Features:
             structures.append(vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(shaderIntegerDotProduct=1))
         if "matrix" in self.names:
             extensions.append(_MATRIX_EXTENSION)
-            structures += [
-                vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=1),
+            structures.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=1))
+        if "half" in self.names:
+            model = int("matrix" in self.names)
+            structures.append(
                 vk.VkPhysicalDeviceVulkan12Features(
-                    shaderFloat16=1, vulkanMemoryModel=1, vulkanMemoryModelDeviceScope=1
-                ),
-            ]
+                    shaderFloat16=1, vulkanMemoryModel=model, vulkanMemoryModelDeviceScope=model
+                )
+            )
         if "bfloat" in self.names:
             extensions.append(_BFLOAT_EXTENSION)
             structures.append(_bfloat_features(1))

@@ -53,6 +53,9 @@ def _on_matrix_units(name: str, constants: str, operands: str, slices: str = "1"
 ROWS = _in_registers("linear_rows", "(STAGE // 4 + 8)", uses="subgroup")
 DOTS = _in_registers("linear_dots", "5 * (STAGE // 32 + 2)", needs="subgroup dot")
 TILED = _kernel("linear_tiled", "OWN_QUADS", shared={"stage": ("float4", "(ROWS + COLUMNS) * 9")})
+PACKED = _kernel(
+    "linear_packed", "X_UNITS WEIGHT_UNITS", shared={"stage": ("uint4", "(ROWS + COLUMNS) * 5")}, needs="half"
+)
 MATRIX = _on_matrix_units("linear_matrix", "DEPTH BUFFERS", "BUFFERS * (ROWS + COLUMNS) * (DEPTH // 8 + 1)")
 DIRECT = _on_matrix_units("linear_direct", "DEEP", "2 * ROWS * (8 * DEEP + 1)", "DEEP")
 CPU = _kernel("linear_cpu", "WHOLE", "norm_weight", needs="cpu")

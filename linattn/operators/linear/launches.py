@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from linattn import dtypes
 from linattn.integers import ceil_div, round_up
-from linattn.operators.linear.kernels import DIRECT, FINISH, MATRIX
+from linattn.operators.linear.kernels import DIRECT, FINISH, MATRIX, PACKED
 from linattn.operators.linear.layout import Layout
 from linattn.operators.linear.matrix import Matrix
 from linattn.operators.linear.operand import PADDING, Operand
@@ -127,7 +127,7 @@ def _multiply(
             "first_expert": start // columns,
             "experts": part.rows // columns,
         }
-        if kernel in (MATRIX, DIRECT):
+        if "X_UNITS" in kernel.constants:
             own |= {"X_UNITS": x.x.shape[1] > weights.depth, "WEIGHT_UNITS": part.has_units, "ALIGNED": 1}
         graph.launch(
             kernel, groups, tiling.group, work * part.rows / weights.rows / _speed(tiling), **given | own
@@ -140,7 +140,9 @@ def _multiply(
 
 
 def _needs_preparing(tiling: Tiling, weights: Matrix) -> bool:
-    return tiling.kernel is MATRIX and not (weights.has_units or weights.is_plain_halves)
+    if tiling.kernel is MATRIX and weights.is_plain_halves:
+        return False
+    return tiling.kernel in (MATRIX, PACKED) and not weights.has_units
 
 
 def _bindable(graph: Graph, tiling: Tiling, weights: Matrix, unit: int) -> Iterator[tuple[int, Matrix]]:

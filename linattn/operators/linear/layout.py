@@ -1,4 +1,4 @@
-"""How a matrix of weights lies on a device. `kernels/linear/weights.h` reads it.
+"""How a matrix of weights lies on a device. linear_pack.cl writes it, and weights.h reads it.
 
 Each row stands alone, so matrices are cut, joined and reordered by whole rows. A quantised row is
 
@@ -68,41 +68,6 @@ class Layout(NamedTuple):
     def constants(self) -> dict[str, int]:
         return dict(zip(("LOW", "HIGH", "SCALES", "ZERO", "TABLE"), map(int, self[:5]), strict=True))
 
-    def pack(self, rows: int, codes: np.ndarray, scales: np.ndarray, blocks: np.ndarray | None) -> np.ndarray:
-        """Rows of bytes, from a file's blocks taken apart.
-
-        `codes` is [quads of a block, blocks], with a code in each byte. `scales` and `blocks` are bytes, by
-        block.
-        """
-        depth = 4 * codes.size // rows
-        out = np.zeros((rows, self.row_bytes(depth) // 4), np.uint32)
-        low, high, scaled, end = self.ends(depth)
-        for start, stop, bits, shift in ((0, low, self.low, 0), (low, high, self.high, self.low)):
-            if bits:
-                fields = codes >> shift & ((1 << bits) - 1) * 0x01010101 if self.high else codes
-                words, *others = fields.reshape(-1, 8 // bits, bits, codes.shape[1]).swapaxes(0, 1)
-                for index, other in enumerate(others, 1):
-                    words = words | other << bits * index
-                by_row = words.reshape(-1, rows, codes.shape[1] // rows).transpose(1, 2, 0)
-                out[:, start:stop].reshape(by_row.shape)[:] = by_row
-        out[:, high:scaled].view(np.uint8)[:, : scales.size // rows] = scales.reshape(rows, -1)
-        if blocks is not None:
-            out[:, scaled:end].view(np.uint8)[:] = blocks.reshape(rows, -1)
-        # A bound on the row's weights, from the largest float16 scale and the largest that it can be
-        # multiplied by.
-        halves = out[:, high:scaled] if blocks is None else out[:, scaled:end]
-        largest = (halves.view(np.uint16) & 0x7FFF).max(axis=1).view(np.float16).astype(np.float32)
-        return _with_units(out, largest * (256 if blocks is None else 8192))
-
-    def pack_floats(self, values: np.ndarray) -> np.ndarray:
-        out = np.zeros((len(values), self.stride(values.shape[1])), self.dtype)
-        out[:, : values.shape[1]] = values
-        if not self.has_units:
-            return out.view(np.uint8)
-        bits = out.view(f"i{self.dtype.itemsize}")
-        largest = (bits & np.iinfo(bits.dtype).max).max(axis=1).view(self.dtype).astype(np.float32)
-        return _with_units(out.view(np.uint32), largest)
-
     def decode(self, rows: np.ndarray, depth: int) -> np.ndarray:
         """The float32 weights of rows of bytes."""
         if not self.low:
@@ -138,9 +103,3 @@ class Layout(NamedTuple):
         if self.scales == Scales.TWO_NIBBLE_PAIRS:
             return scale * (own & 15), minimum * (own >> 4)
         return scale * own.view(np.int8)[..., :1], None if self.table else minimum * own[..., 1:]
-
-
-def _with_units(words: np.ndarray, largest: np.ndarray) -> np.ndarray:
-    exponents = np.frexp(np.nan_to_num(largest, nan=1, posinf=1))[1]
-    words[:, -1] = np.clip(exponents - 15 + 127, 1, 253).astype(np.uint32) << 23
-    return words.view(np.uint8)

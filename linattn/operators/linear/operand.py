@@ -8,7 +8,7 @@ from linattn import dtypes
 from linattn.integers import ceil_div, power_of_two, round_up
 from linattn.operators.activation.ops import add_gated_activation
 from linattn.operators.copy import add_view_copy
-from linattn.operators.linear.kernels import CPU, DIRECT, MATRIX, PREPARE
+from linattn.operators.linear.kernels import CPU, DIRECT, MATRIX, PACKED, PREPARE
 from linattn.operators.linear.tiling import MOST_HEADS, Tiling
 from linattn.operators.norm.op import add_rms_norm
 from linattn.operators.teams import rows_of, whole_team
@@ -80,7 +80,7 @@ class Operand(NamedTuple):
         """What the kernel can read, beside weights in items of this many."""
         kernel, depth = tiling.kernel, self.x.shape[1]
         is_simple = self.heads == 1 or (self.heads <= MOST_HEADS and depth % (8 * self.heads) == 0)
-        if kernel in (MATRIX, DIRECT):
+        if kernel in (MATRIX, DIRECT, PACKED):
             own = self if is_simple else self.applied(graph)
             is_plain = not (own.norm_weight or own.gate) and own.x.dtype == dtypes.FLOAT16 and depth % 8 == 0
             return (

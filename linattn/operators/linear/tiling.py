@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from linattn.integers import ceil_div, power_of_two, round_up
 from linattn.operators import matrix
-from linattn.operators.linear.kernels import CPU, DIRECT, DOTS, MATRIX, ROWS, TILED
+from linattn.operators.linear.kernels import CPU, DIRECT, DOTS, MATRIX, PACKED, ROWS, TILED
 from linattn.operators.linear.matrix import Matrix
 from linattn.runtime.device import Device
 from linattn.runtime.kernel import Kernel
@@ -24,6 +24,8 @@ ROWS_GROUPS = Knob("linear_rows_groups", 256, (64, 132, 256, 512, 1024), _ONE)
 ROWS_GROUP = Knob("linear_rows_group", 256, (128, 256, 512), _ONE)
 ROWS_SHARED = Knob("linear_rows_shared", 16, (8, 16, 32), _ONE)
 TILED_SIDE = Knob("linear_tiled_side", 64, (64, 128), ("linear-many-f32",))
+# Without matrix units: the rows of a tile of float16 products, or 0 to multiply in float32.
+PACKED_ROWS = Knob("linear_packed_rows", 128, (0, 64, 128), _MANY, "half")
 # Whether weights go straight to matrix units, where their layout allows it.
 USES_DIRECT = Knob("linear_direct", 1, (0, 1), _FEW + _MANY, "matrix")
 # Otherwise, the tile on matrix units that are 16 wide: for many rows, and then for few.
@@ -38,6 +40,8 @@ MOST_HEADS = 64  # of a norm that a kernel applies to x on its way
 STRETCH = 256  # a depth is split at multiples of this
 _CPU_ROWS = 192
 _FEWEST_ON_MATRIX_UNITS = 4
+_FEWEST_PACKED = 9
+_FEWEST_PREPARED = 128  # for weights that are given units in each call
 _FEWEST_TILED = 17
 
 
@@ -93,15 +97,17 @@ def _in_registers(
             yield Tiling(kernel, group, rows, width, {"ALONG": along, "OWN": own, "STAGE": stage})
 
 
-def direct(own_rows: int, own_columns: int, down: int, across: int, deep: int, splits: int = 1) -> Tiling:
+def direct(
+    layout: int, own_rows: int, own_columns: int, down: int, across: int, deep: int, splits: int = 1
+) -> Tiling:
     """Subgroups of `own_rows` x `own_columns` tiles, `down` x `across` of them, in `deep` slices."""
-    constants = {"OWN_ROWS": own_rows, "OWN_COLUMNS": own_columns, "DEEP": deep, "LAYOUT": matrix.PTX_LAYOUT}
+    constants = {"OWN_ROWS": own_rows, "OWN_COLUMNS": own_columns, "DEEP": deep, "LAYOUT": layout}
     sides = 16 * down * own_rows, 16 * across * own_columns
     return Tiling(DIRECT, 32 * down * across * deep, *sides, constants, 1, splits)
 
 
 def _straight_to_matrix_units(device: Device, rows: int, columns: int, weights: Matrix) -> Iterator[Tiling]:
-    cores = device.knob(CORES)
+    cores, layout = device.knob(CORES), matrix.layout(device)
     if rows > 64:
 
         def cost(tiling: Tiling) -> float:
@@ -117,13 +123,13 @@ def _straight_to_matrix_units(device: Device, rows: int, columns: int, weights: 
             (4, 1, 1, 4, 2),
             (2, 1, 1, 4, 4),
         ]
-        yield from sorted((direct(*shape) for shape in shapes), key=cost)
+        yield from sorted((direct(layout, *shape) for shape in shapes), key=cost)
         return
     own_rows, tiles = power_of_two(ceil_div(rows, 16)), ceil_div(columns, 16 * cores)
     own_columns = 2 if tiles >= 4 else 1
     across = min(8, ceil_div(tiles, own_columns))
     most = min(8 // own_rows, (12 if own_rows == 4 else 16) // across, ceil_div(weights.depth, 256))
-    yield direct(own_rows, own_columns, 1, across, 1 << most.bit_length() - 1)
+    yield direct(layout, own_rows, own_columns, 1, across, 1 << most.bit_length() - 1)
 
 
 def _on_matrix_units(device: Device, rows: int, columns: int, layout: int) -> Iterator[Tiling]:
@@ -160,6 +166,15 @@ def _in_float32(device: Device, rows: int, columns: int) -> Iterator[Tiling]:
     yield Tiling(TILED, 128, 32, 64, {"OWN_QUADS": 1}, 8).filling(device, rows, columns)
 
 
+def _in_float16(device: Device, rows: int, columns: int, weights: Matrix) -> Iterator[Tiling]:
+    side = min(power_of_two(rows), device.knob(PACKED_ROWS))
+    if not side or not (weights.has_units or (rows >= _FEWEST_PREPARED and weights.stride == weights.depth)):
+        return
+    if side > 64 and ceil_div(rows, side) * ceil_div(columns, 64) >= 2 * device.knob(CORES):
+        yield Tiling(PACKED, 256, side, 64, {}, 4)
+    yield Tiling(PACKED, 128, min(side, 64), 64, {}, 4).filling(device, rows, columns)
+
+
 def choose(device: Device, rows: int, columns: int, weights: Matrix, may_round: bool) -> Tiling:
     """For `rows` of x that share weights. With `may_round` x may become float16 or 16-bit integers."""
     features = device.caps.features
@@ -174,6 +189,8 @@ def choose(device: Device, rows: int, columns: int, weights: Matrix, may_round: 
         if matrix.is_like_ptx(device) and is_ready and weights.bits <= 16 and device.knob(USES_DIRECT):
             families.append(_straight_to_matrix_units(device, rows, columns, weights))
         families.append(_on_matrix_units(device, rows, columns, layout))
+    if may_round and rows >= _FEWEST_PACKED and "half" in features:
+        families.append(_in_float16(device, rows, columns, weights))
     if rows >= _FEWEST_TILED:
         families.append(_in_float32(device, rows, columns))
     if may_round and weights.layout.low and {"dot", "subgroup"} <= features:

@@ -32,8 +32,11 @@ def _scores(a: Any) -> None:
             a.logits[own].astype(np.float64), seen, *_settings(a, row)[4:]
         )
         a.scores[row * scores.size :][: scores.size] = scores
-        peaks = scores.reshape(-1, a.blocks, 4).max(axis=(0, 2))
-        a.peaks[row * a.blocks :][: a.blocks] = np.where(np.isnan(peaks), np.inf, peaks)
+        tokens = np.arange(scores.size).reshape(-1, a.blocks, 4).swapaxes(0, 1).reshape(a.blocks, -1)
+        blocks = np.where(np.isnan(scores), np.inf, scores)[tokens]
+        peaks = a.peaks[4 * row * a.blocks :][: 4 * a.blocks].reshape(-1, 4)
+        peaks[:, :2] = np.sort(blocks)[:, :-3:-1]
+        peaks[:, 2] = tokens[np.arange(a.blocks), blocks.argmax(axis=1)]
 
 
 def _draw(a: Any) -> None:
@@ -91,7 +94,7 @@ def _sample(request: Request) -> Call:
             given: dict[str, Any] = {"blocks": blocks, "settings_stride": stride}
             given["settings"] = rows_of(settings, run, stride) if stride else settings
             given["scores"] = graph.scratch(dtypes.FLOAT32, count * _BLOCK * blocks)
-            given["peaks"] = graph.scratch(dtypes.FLOAT32, count * blocks)
+            given["peaks"] = graph.scratch(dtypes.FLOAT32, count * blocks, 4)
             own = {name: rows_of(tensors.get(name), run, tokens) for name in ("logits", "seen")}
             graph.launch_items(SCORES, count * blocks, tokens=tokens, ALIGNED=tokens % 4 == 0, **own, **given)
             own = {"seeds": rows_of(seeds, run, 3), "result": rows_of(tensors[OUTPUT + "out"], run, 1)}
