@@ -57,10 +57,16 @@ INLINE MatrixC multiplied(__local uint* lanes, MatrixA a, MatrixB b, MatrixC c) 
 }
 """
 
+COPIES = """
+#define START_COPY(place, at, exists) stage[place] = (exists) ? LDW4(x, at) : (uint4)(0u)
+#define END_COPIES()
+"""
+
 REPLACEMENTS = (
+    (r"(?s)(?<=#define COPIES \(!IS_ROOMY\)\n).*?(?=#endif)", COPIES),
     (r"(?s)(?<=#ifdef HAS_SUBGROUP\n)[^#]*shfl\.sync.*?(?=#endif)", SHUFFLES),
     (r"(?s)INLINE int dot_bytes.*?\n}", DOT),
-    (r"(?s)INLINE uint subtract_halves.*?(?=#endif)", HALVES),
+    (r"(?s)#elif defined\(cl_khr_fp16\).*?(?=#endif)", "#else" + HALVES),
     (r"(?s)INLINE MatrixC matrix_mad.*?(?=#endif)", MMA),
     # No kernel that runs here calls these.
     (r"(?s)INLINE \w+ (row_max|row_sum|subgroup_largest|any_lane|matrix_pair)\(.*?\n}", ""),

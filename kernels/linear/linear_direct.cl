@@ -8,8 +8,9 @@
 // A subgroup owns OWN_ROWS tiles of x's rows and OWN_COLUMNS of weights, and takes every DEEP-th round.
 // A lane has LINES adjacent rows of weights, so that it ends with adjacent results.
 //
-// The next round of weights is loaded meanwhile, and so is the next phase of x. Loads arrive in order, so
-// x waits behind the weights; with few rows, where registers allow it, its whole next round goes ahead of them.
+// The next round of weights is loaded meanwhile, and so are the next X_SETS phases of x. Loads stand before a
+// barrier, since a compiler would otherwise move them down to their use. Where sums fill the registers,
+// OpenCL copies x without any.
 
 #include "halves.h"
 #include "strips.h"
@@ -23,9 +24,22 @@
 #define QUADS (8 * DEEP)
 #define PITCH (QUADS + 1)
 #define X_LOADS CEIL_DIV(ROWS * QUADS, GROUP)
-#define X_SETS (OWN_ROWS * OWN_COLUMNS <= 8 && X_LOADS <= 4 ? PHASES : 1)
+#define IS_ROOMY (OWN_ROWS * OWN_COLUMNS <= 8 && X_LOADS <= 4)
+#define X_SETS (IS_ROOMY ? PHASES : 1)
 // The element with a lane's j-th row of x, and the first or the second of a tile's two rows of weights.
 #define ELEMENT_AT(j, second) (((j) & 1) | (j) >> 1 << LAYOUT_DIGIT(3) | (second) << LAYOUT_DIGIT(7))
+
+#ifdef GLSL
+#define COPIES false
+#define START_COPY(place, at, exists)
+#define END_COPIES()
+#else
+#define COPIES (!IS_ROOMY)
+#define START_COPY(place, at, exists)                                                                       \
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SHARED_ADDRESS(stage, place)),      \
+                 "l"(ADDRESS(x, (exists) ? (at) : 0)), "r"((exists) ? 16 : 0) : "memory")
+#define END_COPIES() asm volatile("cp.async.wait_all;" ::: "memory")
+#endif
 
 // The words are the top left, bottom left, top right and bottom right pairs.
 INLINE MatrixA matrix_of_words(uint4 words) {
@@ -54,37 +68,38 @@ KERNEL {
 
 #define INDEX(k) (((k) + slice * ROUND) / ITEM + LANE_ID % 4)
 #define LOAD_WEIGHTS(k) EACH(i, LINES) EACH(load, LOADS) next[i * LOADS + load] = load_item(PASS rows[i], INDEX(k) + 4 * load)
-#define LOAD_X(k, phase)                                                                                   \
-    EACH(i, X_LOADS) {                                                                                     \
-        const int quad = (i * GROUP + LOCAL_ID) % QUADS, own = (k) + quad / 8 * ROUND;                     \
-        values[(phase) % X_SETS * X_LOADS + i] =                                                           \
-            own < end ? LDW4(x, starts[i] + own + 64 * (phase) + quad % 8 * 8) : make_uint4(0u, 0u, 0u, 0u); \
-    }
-#define STORE_X(buffer, phase)                                                                             \
-    EACH(i, X_LOADS) {                                                                                     \
-        const int at = i * GROUP + LOCAL_ID;                                                               \
-        if (ROWS * QUADS % GROUP == 0 || at < ROWS * QUADS)                                                \
-            stage[(buffer) + at / QUADS * PITCH + at % QUADS] = values[(phase) % X_SETS * X_LOADS + i];    \
-    }
-    EACH(phase, X_SETS) LOAD_X(first, phase)
+// Runs the statement that follows for this invocation's quads of x, `ahead` phases after the round at k starts.
+#define EACH_OF_X(k, ahead)                                                                                  \
+    EACH(i, X_LOADS) {                                                                                       \
+        const int item = i * GROUP + LOCAL_ID, own = (k) + ((ahead) / PHASES * DEEP + item % QUADS / 8) * ROUND; \
+        const int at = starts[i] + own + 64 * ((ahead) % PHASES) + item % 8 * 8, held = (ahead) % X_SETS * X_LOADS + i; \
+        const int place = ROWS * PITCH - current + item / QUADS * PITCH + item % QUADS;                      \
+        if (ROWS * QUADS % GROUP == 0 || item < ROWS * QUADS)
+#define LOAD_X(k, ahead) EACH_OF_X(k, ahead) values[held] = own < end ? LDW4(x, at) : make_uint4(0u, 0u, 0u, 0u); }
+#define STORE_X(k, ahead) EACH_OF_X(k, ahead) stage[place] = values[held]; }
+#define COPY_X(k, ahead) EACH_OF_X(k, ahead) START_COPY(place, at, own < end); }
+    int current = ROWS * PITCH;  // the buffer that is being read; x goes to the other
+    if (COPIES) COPY_X(first, 0)
+    else EACH(phase, X_SETS) LOAD_X(first, phase)
     LOAD_WEIGHTS(first);
     EACH(i, LINES) factors[i] = weight_factor(PASS rows[i]);
-    STORE_X(0, 0)
-    BARRIER();
 
-    int current = 0;
     NO_UNROLL for (int k = first; k < end; k += DEEP * ROUND) {
         Item items[LINES * LOADS];
         uint2 scalings[LINES];
-        EACH(i, LINES * LOADS) items[i] = next[i];
         EACH(phase, PHASES) {
-            if (X_SETS == 1) {
-                LOAD_X(phase == PHASES - 1 ? k + DEEP * ROUND : k, (phase + 1) % PHASES)
-            } else if (phase == 0) {
-                STORE_X(ROWS * PITCH, 1)
-                EACH(later, PHASES) LOAD_X(k + DEEP * ROUND, later)
+            if (!COPIES) {
+                STORE_X(k, phase)
+                LOAD_X(k, phase + X_SETS)
             }
-            if (phase == 0) { LOAD_WEIGHTS(k + DEEP * ROUND); }
+            if (phase == 0) {
+                EACH(i, LINES * LOADS) items[i] = next[i];
+                LOAD_WEIGHTS(k + DEEP * ROUND);
+            }
+            if (COPIES) END_COPIES();
+            BARRIER();
+            current = ROWS * PITCH - current;
+            if (COPIES) COPY_X(k, phase + 1)
             if (phase == 0 || SCALED_IN_HALVES) EACH(i, LINES) scalings[i] = half_scaling(items[i * LOADS], INDEX(k), phase, factors[i]);
             EACH(step, 4) {
                 const int load = QUANTISED ? 0 : step / 2, q = QUANTISED ? 4 * phase + step : step % 2;
@@ -100,11 +115,10 @@ KERNEL {
                     EACH(n, OWN_COLUMNS) acc[m * OWN_COLUMNS + n] = matrix_mad(a[n], b, acc[m * OWN_COLUMNS + n]);
                 }
             }
-            current = ROWS * PITCH - current;
-            if (X_SETS == 1 || phase == 1) STORE_X(current, 0)
-            BARRIER();
         }
     }
+    if (COPIES) END_COPIES();
+    BARRIER();
 
 #define SUM(m, j, line) ELEMENT(acc[(m) * OWN_COLUMNS + (line) / 2], ELEMENT_AT(j, (line) % 2))
     share_units(PASS t);
