@@ -23,7 +23,7 @@ TARGETS = {
     "vulkan-matrix": lambda: machine.lavapipe(matrix=True),
     "kompute": lambda: machine.open_device("kompute"),
 }
-_PEERS = ("torch", "transformers", "onnx")
+_PEERS = ("torch", "transformers", "onnx", "model_files")
 _KOMPUTE = pytest.param("kompute", marks=pytest.mark.kompute)
 
 

@@ -24,7 +24,7 @@
 #define QUADS (8 * DEEP)
 #define PITCH (QUADS + 1)
 #define X_LOADS CEIL_DIV(ROWS * QUADS, GROUP)
-#define IS_ROOMY (OWN_ROWS * OWN_COLUMNS <= 8 && X_LOADS <= 4)
+#define IS_ROOMY (OWN_ROWS * OWN_COLUMNS / 9 + X_LOADS / 5 == 0)  // glslang cannot take && in an array's length
 #define X_SETS (IS_ROOMY ? PHASES : 1)
 // The element with a lane's j-th row of x, and the first or the second of a tile's two rows of weights.
 #define ELEMENT_AT(j, second) (((j) & 1) | (j) >> 1 << LAYOUT_DIGIT(3) | (second) << LAYOUT_DIGIT(7))

@@ -47,7 +47,8 @@ def announce(case: Case, variant: str, device: Device) -> Result:
     result = Result(case.op, device.spec, label(case, variant))
     inputs = case.inputs()
     first = next(inputs[name] for name in OPS[case.op].inputs if name in inputs)
-    result.tolerance = dtypes.TOLERANCES.get(first.dtype, dtypes.TOLERANCES[dtypes.FLOAT32])
+    dtype = dtypes.FLOAT16 if case.params.get("round_x") else first.dtype
+    result.tolerance = dtypes.TOLERANCES.get(dtype, dtypes.TOLERANCES[dtypes.FLOAT32])
     try:
         result.kernels = list(dict.fromkeys(x.kernel.name for x in launches(case, inputs, device)))
     except Error as error:

@@ -118,6 +118,10 @@ class Program:
                 bindings[index] = (handle, base, min(size, (start + (nbytes or 1) + 15) & -16) - base)
                 firsts[index] = (start - base) // itemsize
                 (writes if is_written else reads).add(serial)
+            if ranges and ranges[-1][-1]:
+                # An absent output gets another's range, so that a validation layer sees no race on it.
+                for index in range(len(launch.kernel.reads), len(bindings)):
+                    bindings[index] = bindings[ranges[-1][0] if bindings[index] is unused else index]
             if not submissions or total + launch.work > caps.max_work:
                 submissions.append(Submission([], []))
                 read, written, total = set(), set(), 0.0

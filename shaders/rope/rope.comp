@@ -8,15 +8,17 @@ layout(constant_id = 3) const int TILE = 16;
 layout(constant_id = 4) const int PIECE = 161616;
 layout(constant_id = 5) const int ALIGNED = 1;
 layout(constant_id = 6) const int TEAM = 1;
-layout(constant_id = 7) const int q_type = 1;
-layout(constant_id = 8) const int k_type = 1;
-layout(constant_id = 9) const int positions_type = 1;
-layout(constant_id = 10) const int frequencies_type = 1;
-layout(constant_id = 11) const int q_weight_type = 1;
-layout(constant_id = 12) const int k_weight_type = 1;
-layout(constant_id = 13) const int q_result_type = 1;
-layout(constant_id = 14) const int k_result_type = 1;
-layout(constant_id = 15) const int team_values_length = 1;
+layout(constant_id = 7) const int QUADS = 1;
+layout(constant_id = 8) const int q_type = 1;
+layout(constant_id = 9) const int k_type = 1;
+layout(constant_id = 10) const int positions_type = 1;
+layout(constant_id = 11) const int frequencies_type = 1;
+layout(constant_id = 12) const int q_weight_type = 1;
+layout(constant_id = 13) const int k_weight_type = 1;
+layout(constant_id = 14) const int q_result_type = 1;
+layout(constant_id = 15) const int k_result_type = 1;
+layout(constant_id = 16) const int team_values_length = 1;
+layout(constant_id = 17) const int heads_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int q_at;
@@ -45,6 +47,7 @@ READS(5, k_weight)
 WRITES(6, q_result)
 WRITES(7, k_result)
 shared float2 team_values[team_values_length];
+shared float4 heads[heads_length];
 
 #include "../../kernels/rope/rope.cl"
 KERNEL_ENTRY

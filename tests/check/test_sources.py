@@ -26,6 +26,8 @@ ALLOWED = {
         "VulkanMemoryModel",
         "VulkanMemoryModelDeviceScope",
     },
+    "dot": {"DotProduct", "DotProductInput4x8BitPacked"},
+    "half": {"Float16"},
     "pieces": set(),
     "bfloat": {"BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"},
 }

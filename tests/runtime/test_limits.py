@@ -20,7 +20,11 @@ from linattn.runtime.program import Program
 
 DEFAULT_CASES = [case for case in CASES if not case.full]
 GPU = {"max_group_size": 1024, "max_shared_bytes": 49152, "max_binding_bytes": 2**31, "max_buffers": 32}
-MATRIX = {"features": frozenset({"subgroup", "matrix", "bfloat"}), "subgroup_size": 32, "matrix_tile": 16}
+MATRIX = {
+    "features": frozenset({"subgroup", "dot", "half", "matrix", "bfloat"}),
+    "subgroup_size": 32,
+    "matrix_tile": 16,
+}
 PIECES = MATRIX | {"features": MATRIX["features"] | {"pieces"}, "matrix_piece": (8, 8, 16)}
 SUBGROUP = frozenset({"subgroup"})
 
@@ -31,7 +35,7 @@ PROFILES = {
         "gpu",
         Capabilities("spirv", "arm", SUBGROUP, 16, max_group_size=512, max_shared_bytes=32768),
     ),
-    "64 lanes": ("gpu", Capabilities("spirv", "amd", SUBGROUP, 64, **GPU)),
+    "64 lanes": ("gpu", Capabilities("spirv", "amd", SUBGROUP | {"dot", "half"}, 64, **GPU)),
     "128 lanes": ("gpu", Capabilities("spirv", "qualcomm", SUBGROUP, 128, **GPU)),
     "Vulkan matrices": ("gpu", Capabilities("spirv", "nvidia", **MATRIX, **GPU)),
     "matrices in pieces": ("gpu", Capabilities("spirv", "intel", **PIECES, **GPU)),
@@ -51,7 +55,7 @@ PROFILES = {
 def imagined(name):
     kind, caps = PROFILES[name]
     info = DeviceInfo(name, "opencl" if caps.language == "opencl" else "vulkan", name, kind)
-    matrix._probed[info, caps.matrix_piece] = matrix._PTX_LAYOUT
+    matrix._probed[info, caps.matrix_piece] = matrix.PTX_LAYOUT
     return Device(info, None, caps, tuning.load(info, caps))
 
 
@@ -77,7 +81,7 @@ def test_the_default_check_reaches_every_kernel_with_every_set_of_features():
     for kernel in KERNELS.values():
         if "probe" not in kernel.name:  # these measure a device and compute nothing for a user
             assert (kernel, kernel.needs) in reached
-            assert all((kernel, kernel.needs | {feature}) in reached for feature in kernel.uses)
+            assert all((kernel, kernel.needs | {feature}) in reached for feature in kernel.uses), kernel
 
 
 def test_the_default_check_reaches_both_matrix_scans():

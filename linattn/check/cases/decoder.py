@@ -169,6 +169,7 @@ CASES = [
     _linear("many-odd", 33, None, BFLOAT16, columns=37, depth=77, extras=True, full=True),
     _linear("many-plain", 130, None, FLOAT16, columns=20, depth=77, full=True),
     _linear("deep", 40, "q8_0", depth=2**14, full=True),
+    _linear("large-tiles", 128, "q4_k", FLOAT16, columns=4090, depth=256),
     _linear("wide", 300, "q4_k", FLOAT16, columns=4100, depth=256, full=True),
     _experts("one", 1, normalize=False, apart=True),
     _experts("many", 70, round_x=True),

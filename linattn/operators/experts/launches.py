@@ -120,6 +120,7 @@ def _add_run(
     )
 
     may_round, usual = params["round_x"] or x.dtype != dtypes.FLOAT32, max(1, rows // experts)
+    usual += usual // 2  # so that most experts need one tile
     grouped: dict[int, tuple[Tensor, int]] = {}
 
     def through(name: str, source: Tensor, share: int, pairs: bool = False) -> Tensor:

@@ -40,13 +40,13 @@ def _in_registers(name: str, staged: str, **features: str) -> Kernel:
     return _kernel(name, constants, "norm_weight gate", shared=shared | _HEAD_SQUARES, **features)
 
 
-def _on_matrix_units(name: str, constants: str, operands: str, slices: str = "1") -> Kernel:
+def _on_matrix_units(name: str, constants: str, operands: str, slices: str = "1", **more: str) -> Kernel:
     strip = f"(ROWS + COLUMNS) // 4 + {slices} * ROWS // OWN_ROWS * (COLUMNS // 4 + 1)"
     return _kernel(
         name,
         f"{constants} OWN_ROWS OWN_COLUMNS X_UNITS WEIGHT_UNITS LAYOUT",
         shared={"stage": ("uint4", f"max({operands}, {strip})")},
-        **matrix.features(),
+        **matrix.features() | more,
     )
 
 
@@ -57,7 +57,9 @@ PACKED = _kernel(
     "linear_packed", "X_UNITS WEIGHT_UNITS", shared={"stage": ("uint4", "(ROWS + COLUMNS) * 5")}, needs="half"
 )
 MATRIX = _on_matrix_units("linear_matrix", "DEPTH BUFFERS", "BUFFERS * (ROWS + COLUMNS) * (DEPTH // 8 + 1)")
-DIRECT = _on_matrix_units("linear_direct", "DEEP", "2 * ROWS * (8 * DEEP + 1)", "DEEP")
+DIRECT = _on_matrix_units(
+    "linear_direct", "DEEP", "2 * ROWS * (8 * DEEP + 1)", "DEEP", uses="", switches="OWN_ROWS"
+)
 CPU = _kernel("linear_cpu", "WHOLE", "norm_weight", needs="cpu")
 FINISH = _kernel("linear_finish", host=host.linear_finish)
 PREPARE = Kernel(

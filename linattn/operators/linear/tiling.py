@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,8 +23,8 @@ ROWS_GROUPS = Knob("linear_rows_groups", 256, (64, 132, 256, 512, 1024), _ONE)
 ROWS_GROUP = Knob("linear_rows_group", 256, (128, 256, 512), _ONE)
 ROWS_SHARED = Knob("linear_rows_shared", 16, (8, 16, 32), _ONE)
 TILED_SIDE = Knob("linear_tiled_side", 64, (64, 128), ("linear-many-f32",))
-# Without matrix units: the rows of a tile of float16 products, or 0 to multiply in float32.
-PACKED_ROWS = Knob("linear_packed_rows", 128, (0, 64, 128), _MANY, "half")
+# Without matrix units: whether products are of float16 pairs.
+USES_PACKED = Knob("linear_packed", 1, (0, 1), _FEW + _MANY, "half")
 # Whether weights go straight to matrix units, where their layout allows it.
 USES_DIRECT = Knob("linear_direct", 1, (0, 1), _FEW + _MANY, "matrix")
 # Otherwise, the tile on matrix units that are 16 wide: for many rows, and then for few.
@@ -39,8 +38,9 @@ FEW_DEPTH = Knob("linear_few_depth", 128, (64, 128, 256), _FEW, "matrix")
 MOST_HEADS = 64  # of a norm that a kernel applies to x on its way
 STRETCH = 256  # a depth is split at multiples of this
 _CPU_ROWS = 192
+_DIRECT_SHAPES = ((8, 2, 1, 8, 1), (4, 2, 1, 8, 1), (4, 2, 1, 4, 2), (4, 1, 1, 4, 2), (2, 1, 1, 4, 4))
 _FEWEST_ON_MATRIX_UNITS = 4
-_FEWEST_PACKED = 9
+_FEWEST_PACKED = 13
 _FEWEST_PREPARED = 128  # for weights that are given units in each call
 _FEWEST_TILED = 17
 
@@ -71,8 +71,9 @@ class Tiling(NamedTuple):
 def _in_registers(
     device: Device, rows: int, columns: int, weights: Matrix, kernel: Kernel
 ) -> Iterator[Tiling]:
-    rows, items = rows if rows <= 4 else 8, ceil_div(weights.depth, 32)
-    wanted = min(ceil_div(columns, device.knob(ROWS_GROUPS)), 512 // rows)  # columns of a group
+    tiles, items = ceil_div(rows, 4), ceil_div(weights.depth, 32)
+    rows = ceil_div(rows, tiles)
+    wanted = min(ceil_div(tiles * columns, device.knob(ROWS_GROUPS)), 512 // rows)  # columns of a group
     item_bytes = 80 if kernel is DOTS else 128
     for group, shared in (
         (device.group_size(device.knob(ROWS_GROUP)), 1024 * device.knob(ROWS_SHARED)),
@@ -106,30 +107,29 @@ def direct(
     return Tiling(DIRECT, 32 * down * across * deep, *sides, constants, 1, splits)
 
 
+def _cost(tiling: Tiling, rows: int, columns: int, depth: int, cores: int) -> float:
+    """The time of a product in multiply-adds of one core. The constants are fitted to an H100."""
+    rounds = ceil_div(tiling.groups(rows, columns) * tiling.splits, cores)
+    step = tiling.rows * tiling.columns + 72 * (
+        tiling.rows + tiling.columns
+    )  # the sides have to be loaded too
+    adding_up = 8e6 + 900 * rows * columns * tiling.splits / cores if tiling.splits > 1 else 0
+    return rounds * step * (depth / tiling.splits + 320) + adding_up
+
+
 def _straight_to_matrix_units(device: Device, rows: int, columns: int, weights: Matrix) -> Iterator[Tiling]:
     cores, layout = device.knob(CORES), matrix.layout(device)
     if rows > 64:
-
-        def cost(tiling: Tiling) -> float:
-            """Rounds of the device times the work of a tile, whose sides have to be loaded too."""
-            side = tiling.rows, tiling.columns
-            return ceil_div(tiling.groups(rows, columns), cores) * (math.prod(side) + 48 * sum(side))
-
-        shapes = [
-            (8, 2, 1, 8, 1),
-            (8, 2, 1, 6, 1),
-            (4, 2, 2, 4, 1),
-            (4, 2, 1, 4, 2),
-            (4, 1, 1, 4, 2),
-            (2, 1, 1, 4, 4),
-        ]
-        yield from sorted((direct(layout, *shape) for shape in shapes), key=cost)
+        options = [direct(layout, *shape, splits) for shape in _DIRECT_SHAPES for splits in (1, 2, 3, 4)]
+        yield from sorted(options, key=lambda tiling: _cost(tiling, rows, columns, weights.depth, cores))
         return
     own_rows, tiles = power_of_two(ceil_div(rows, 16)), ceil_div(columns, 16 * cores)
-    own_columns = 2 if tiles >= 4 else 1
-    across = min(8, ceil_div(tiles, own_columns))
-    most = min(8 // own_rows, (12 if own_rows == 4 else 16) // across, ceil_div(weights.depth, 256))
-    yield direct(layout, own_rows, own_columns, 1, across, 1 << most.bit_length() - 1)
+    own_columns, subgroups = 2 if tiles >= 4 else 1, 12 if own_rows == 4 else 16
+    across, most = min(8, ceil_div(tiles, own_columns)), min(8 // own_rows, ceil_div(weights.depth, 256))
+    # Shared memory bounds the slices of the depth, so long rows are also split among groups.
+    splits = 2 if 2 * across * most <= subgroups and weights.depth >= 8192 else 1
+    deep = 1 << min(most, subgroups // across).bit_length() - 1
+    yield direct(layout, own_rows, own_columns, 1, across * splits, deep, splits)
 
 
 def _on_matrix_units(device: Device, rows: int, columns: int, layout: int) -> Iterator[Tiling]:
@@ -167,12 +167,9 @@ def _in_float32(device: Device, rows: int, columns: int) -> Iterator[Tiling]:
 
 
 def _in_float16(device: Device, rows: int, columns: int, weights: Matrix) -> Iterator[Tiling]:
-    side = min(power_of_two(rows), device.knob(PACKED_ROWS))
-    if not side or not (weights.has_units or (rows >= _FEWEST_PREPARED and weights.stride == weights.depth)):
-        return
-    if side > 64 and ceil_div(rows, side) * ceil_div(columns, 64) >= 2 * device.knob(CORES):
-        yield Tiling(PACKED, 256, side, 64, {}, 4)
-    yield Tiling(PACKED, 128, min(side, 64), 64, {}, 4).filling(device, rows, columns)
+    can_prepare = rows >= _FEWEST_PREPARED and weights.stride == weights.depth
+    if (weights.has_units or can_prepare) and device.knob(USES_PACKED):
+        yield Tiling(PACKED, 128, min(power_of_two(rows), 64), 64, {}, 4).filling(device, rows, columns)
 
 
 def choose(device: Device, rows: int, columns: int, weights: Matrix, may_round: bool) -> Tiling:

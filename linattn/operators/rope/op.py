@@ -6,6 +6,7 @@ from typing import Any
 
 from linattn import dtypes
 from linattn.errors import InputError
+from linattn.integers import ceil_div
 from linattn.memory.page_format import MAX_WIDTH
 from linattn.operators.base import DTYPE, EPS, Input, Op, Param, Request, Spec
 from linattn.operators.call import OUTPUT, Batch, Call, Exact, Tensors
@@ -39,8 +40,8 @@ ROPE = Kernel(
     writes="q_result k_result",
     ints="rows q_heads k_heads width pairs interleaved",
     floats="scale eps",
-    constants="ALIGNED TEAM",
-    shared=TEAM_VALUES,
+    constants="ALIGNED TEAM QUADS",
+    shared=TEAM_VALUES | {"heads": ("float4", "GROUP // TEAM * QUADS")},
     host=_host,
 )
 
@@ -65,7 +66,9 @@ def _rope(request: Request) -> Call:
                 own[name] = rows_of(tensors.get(name), run, count * width)
                 own[f"{name}_result"] = rows_of(tensors.get(OUTPUT + name), run, count * width)
             rows = (run.stop - run.start) * sum(heads.values())
-            launch_teams(graph, ROPE, rows, width, ALIGNED=width % 4 == pairs % 4 == 0, **own, **given)
+            launch_teams(
+                graph, ROPE, rows, width, ALIGNED=width % 4 == 0, QUADS=ceil_div(width, 4), **own, **given
+            )
 
     outputs = {name: Spec(specs[name].shape, request.dtype(name)) for name in heads if name in specs}
     return Call(request, outputs, Batch(Exact(launch)))
