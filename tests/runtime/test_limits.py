@@ -13,10 +13,14 @@ from linattn.check.case import Case
 from linattn.check.cases import CASES
 from linattn.check.variants import launches, minimum_limits, schedule, variants
 from linattn.operators import matrix
+from linattn.operators.linear import tiling
+from linattn.operators.linear.formats import FORMATS
+from linattn.operators.linear.matrix import Matrix
 from linattn.runtime import sources, tuning
 from linattn.runtime.device import Device
 from linattn.runtime.kernel import KERNELS
 from linattn.runtime.program import Program
+from linattn.runtime.tensor import Tensor
 
 DEFAULT_CASES = [case for case in CASES if not case.full]
 GPU = {"max_group_size": 1024, "max_shared_bytes": 49152, "max_binding_bytes": 2**31, "max_buffers": 32}
@@ -208,3 +212,14 @@ def test_a_state_that_no_binding_holds_is_refused(api):
     case = find("gated_delta_rule", "chunked")
     with pytest.raises(linattn.Error, match="binds at most 1024"):
         case.run(case.inputs(), api.variant(max_binding_bytes=1024))
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_every_product_has_a_tiling_that_fits(profile):
+    device, rng = imagined(profile), np.random.default_rng(0)
+    for _ in range(1500):
+        rows, columns, blocks = (int(2 ** rng.uniform(0, most)) for most in (11, 20, 9))
+        format = FORMATS[rng.choice(list(FORMATS))]
+        depth, layout = blocks * rng.choice([format.block, 256]).item(), format.layout
+        weights = Matrix(Tensor.dense(0, layout.dtype, (1,)), layout, columns, depth, depth, layout.has_units)
+        assert tiling.choose(device, rows, columns, weights, bool(rng.integers(2))).fits(device)

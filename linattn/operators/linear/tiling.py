@@ -73,7 +73,7 @@ def _in_registers(
 ) -> Iterator[Tiling]:
     tiles, items = ceil_div(rows, 4), ceil_div(weights.depth, 32)
     rows = ceil_div(rows, tiles)
-    wanted = min(ceil_div(tiles * columns, device.knob(ROWS_GROUPS)), 512 // rows)  # columns of a group
+    wanted = min(ceil_div(tiles * columns, device.knob(ROWS_GROUPS)), 512, 1024 // rows)  # columns of a group
     item_bytes = 80 if kernel is DOTS else 128
     for group, shared in (
         (device.group_size(device.knob(ROWS_GROUP)), 1024 * device.knob(ROWS_SHARED)),
@@ -93,9 +93,10 @@ def _in_registers(
                 break
         steps = ceil_div(items, along)
         stage = 32 * along * ceil_div(steps, ceil_div(steps, staged // along))
-        width = round_up(min(wanted, 4 * group // rows), max(4, batch))
-        if rows * width <= 4 * group:
-            yield Tiling(kernel, group, rows, width, {"ALONG": along, "OWN": own, "STAGE": stage})
+        unit = max(4, batch)
+        width = min(round_up(wanted, unit), 4 * group // rows // unit * unit)
+        for side in filter(None, (width, width // (2 * unit) * unit)):
+            yield Tiling(kernel, group, rows, side, {"ALONG": along, "OWN": own, "STAGE": stage})
 
 
 def direct(
