@@ -58,12 +58,12 @@ INLINE MatrixC multiplied(__local uint* lanes, MatrixA a, MatrixB b, MatrixC c) 
 """
 
 COPIES = """
-#define START_COPY(place, at, exists) stage[place] = (exists) ? LDW4(x, at) : (uint4)(0u)
-#define END_COPIES()
+#define FETCH_X(k, ahead) EACH_OF_X(k, ahead) stage[place] = own < end ? LDW4(x, at) : (uint4)(0u); }
+#define LAND_X()
 """
 
 REPLACEMENTS = (
-    (r"(?s)(?<=#define COPIES \(!IS_ROOMY\)\n).*?(?=#endif)", COPIES),
+    (r"(?s)(?<=#define LOADS_EARLY true\n).*?(?=#endif)", COPIES),
     (r"(?s)(?<=#ifdef HAS_SUBGROUP\n)[^#]*shfl\.sync.*?(?=#endif)", SHUFFLES),
     (r"(?s)INLINE int dot_bytes.*?\n}", DOT),
     (r"(?s)#elif defined\(cl_khr_fp16\).*?(?=#endif)", "#else" + HALVES),

@@ -2,7 +2,8 @@
 """Times linattn and its peers in turn, checks that they agree, and holds each row to its target.
 
 On a CPU the peers are onnxruntime (with onnx) and PyTorch (with transformers). On an NVIDIA GPU they
-are flash-linear-attention and PyTorch's attention kernels. docs/performance.md gives the method.
+are flash-linear-attention and PyTorch's attention kernels. With --model they are llama.cpp and
+transformers. docs/performance.md gives the method.
 
 Exits with 1 if a contender failed or two disagreed; a missed target is only reported.
 """
@@ -67,6 +68,17 @@ def _write(report: dict[str, Any], path: Path | None) -> None:
         partial.replace(path)
 
 
+def _compare_models(options: dict[str, Any], devices: list[Any], report: dict[str, Any]) -> None:
+    from peers import models
+
+    report["kind"] = f"{devices[0].kind} models"
+    for source in options["model"]:
+        report["rows"].append(models.compare(source, devices, options))
+        _write(report, options["json"])
+        click.echo(models.lines(report["rows"][-1]))
+    sys.exit(any("failure" in each for row in report["rows"] for each in row["contenders"].values()))
+
+
 @click.command(help=__doc__, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--backend", multiple=True, metavar="SPEC", help="Default: each API's GPU, else CPU OpenCL.")
 @click.option("--row", multiple=True, metavar="NAME", help="Only this row; * matches any text.")
@@ -76,10 +88,21 @@ def _write(report: dict[str, Any], path: Path | None) -> None:
 @click.option("--seconds", type=click.FloatRange(0, 60), help="Time spent on each turn of a contender.")
 @click.option("--retune", is_flag=True, help="Tune flash-linear-attention for other head counts too.")
 @click.option("--small", is_flag=True, help="Small sizes, to try the tool. The targets do not apply.")
+@click.option("--model", multiple=True, metavar="SOURCE", help="Time this model; --row names its workloads.")
+@click.option(
+    "--llama-bench",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The peer for GGUF files.",
+)
+@click.option("--no-matrix-units", is_flag=True, help="For --model: neither side uses them.")
 def main(**options: Any) -> None:
     start = time.monotonic()
+    report: dict[str, Any] = {"date": datetime.date.today().isoformat(), "cores": cores()}
+    report |= {"small": options["small"], "contenders": {}, "rows": []}
     try:
         devices = _devices(options["backend"])
+        if options["model"]:
+            return _compare_models(options, devices, report)
         gpu = devices[0].kind == "gpu"
         sizes = catalogue.SOFTWARE if options["small"] else catalogue.GPU if gpu else catalogue.CPU
         known = rows(sizes, gpu, options["retune"])
@@ -93,8 +116,7 @@ def main(**options: Any) -> None:
         return
 
     seconds = options["seconds"] if options["seconds"] is not None else 0.08 if gpu else 0.2
-    report: dict[str, Any] = {"date": datetime.date.today().isoformat(), "kind": devices[0].kind}
-    report |= {"cores": cores(), "small": options["small"], "contenders": {}, "rows": []}
+    report["kind"] = devices[0].kind
     _write(report, options["json"])
     contest = Contest([info.spec for info in devices], chosen, gpu, seconds)
     try:

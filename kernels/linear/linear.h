@@ -85,11 +85,12 @@ INLINE void finish(CONTEXT int row, int column, float4 y, float4 added) {
     }
     if (HAS_EARLY) y += added;
     if (HAS(rates) && own >= p.width) {
-        const float4 own_rates = own - p.width < p.heads ? LD_SOME(rates, own - p.width, p.heads + p.width - own) : splat4(0.0f);
-        NO_UNROLL for (int i = 0; i < min(4, p.columns - column); i++) {
-            const int head = own + i - p.width;
-            if (head < p.heads) ST(g, row * p.heads + head, part4(own_rates, i) * softplus(part4(y, i)));
-            else ST(beta, (row - 1) * p.heads + head, logistic(part4(y, i)));
+        const int first = own - p.width;
+        const float4 own_rates = first < p.heads ? LD_SOME(rates, first, p.heads - first) : splat4(0.0f);
+        const float4 decays = own_rates * make4(softplus(y.x), softplus(y.y), softplus(y.z), softplus(y.w)), strengths = logistic4(y);
+        EACH(i, 4) {
+            if (first + i < min(p.heads, first + p.columns - column)) ST(g, row * p.heads + first + i, part4(decays, i));
+            else if (i < p.columns - column) ST(beta, (row - 1) * p.heads + first + i, part4(strengths, i));
         }
         return;
     }

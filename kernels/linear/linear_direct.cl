@@ -3,43 +3,53 @@
 //
 // A row of that operand is spread over four lanes. Each lane takes whole items, so the depth is taken in
 // another order, in which linear_prepare has written x. A round is the 64 floats or 128 quantised weights
-// of a row that the lanes hold at once, and a phase is 64 of them.
+// of a row that the lanes hold at once. Shared memory holds a phase of it, PHASE deep, and the next.
 //
 // A subgroup owns OWN_ROWS tiles of x's rows and OWN_COLUMNS of weights, and takes every DEEP-th round.
 // A lane has LINES adjacent rows of weights, so that it ends with adjacent results.
-//
-// The next round of weights is loaded meanwhile, and so are the next X_SETS phases of x. Loads stand before a
-// barrier, since a compiler would otherwise move them down to their use. Where sums fill the registers,
-// OpenCL copies x without any.
 
 #include "halves.h"
 #include "strips.h"
 
-#define PHASES (QUANTISED ? 2 : 1)
-#define ROUND (64 * PHASES)
-#define LOADS (2 / PHASES)           // items of each row of weights in a round
-#define LINES (2 * OWN_COLUMNS)      // a lane's rows of weights
+#define ROUND (QUANTISED ? 128 : 64)
+#define PHASES CEIL_DIV(ROUND, PHASE)
+#define STEPS CEIL_DIV(PHASE, 16)
+#define LOADS (QUANTISED ? 1 : 2)  // items of each row of weights in a round
+#define LINES (2 * OWN_COLUMNS)
 #define ACROSS CEIL_DIV(COLUMNS, OWN_COLUMNS * TILE)  // subgroups side by side
 #define DOWN CEIL_DIV(ROWS, OWN_ROWS * TILE)
-#define QUADS (8 * DEEP)
+#define QUADS (2 * STEPS * DEEP)
 #define PITCH (QUADS + 1)
 #define X_LOADS CEIL_DIV(ROWS * QUADS, GROUP)
-#define IS_ROOMY (OWN_ROWS * OWN_COLUMNS / 9 + X_LOADS / 5 == 0)  // glslang cannot take && in an array's length
-#define X_SETS (IS_ROOMY ? PHASES : 1)
 // The element with a lane's j-th row of x, and the first or the second of a tile's two rows of weights.
 #define ELEMENT_AT(j, second) (((j) & 1) | (j) >> 1 << LAYOUT_DIGIT(3) | (second) << LAYOUT_DIGIT(7))
 
+// Runs the statement that follows for this invocation's quads of x, `ahead` phases after the round at k starts.
+#define EACH_OF_X(k, ahead)                                                                                \
+    EACH(i, X_LOADS) {                                                                                     \
+        const int item = i * GROUP + LOCAL_ID, quad = item % QUADS;                                        \
+        const int own = (k) + ((ahead) / PHASES * DEEP + quad / (2 * STEPS)) * ROUND;                      \
+        const int at = starts[i] + own + PHASE * ((ahead) % PHASES) + quad % (2 * STEPS) * 8;              \
+        const int place = ROWS * PITCH - current + item / QUADS * PITCH + quad;                            \
+        if (ROWS * QUADS % GROUP == 0 || item < ROWS * QUADS)
+
+// The next weights are loaded a round ahead. On Vulkan a barrier waits for every load, so they follow one.
+// OpenCL's compiler moves a load down to its use unless a barrier is in the way, so there they precede one.
 #ifdef GLSL
-#define COPIES false
-#define START_COPY(place, at, exists)
-#define END_COPIES()
+#define LOADS_EARLY false
+#define FETCH_X(k, ahead) EACH_OF_X(k, ahead) values[i] = own < end ? LDW4(x, at) : make_uint4(0u, 0u, 0u, 0u); }
+#define LAND_X() EACH_OF_X(0, 0) stage[place] = values[i]; }
 #else
-#define COPIES (!IS_ROOMY)
-#define START_COPY(place, at, exists)                                                                       \
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SHARED_ADDRESS(stage, place)),      \
-                 "l"(ADDRESS(x, (exists) ? (at) : 0)), "r"((exists) ? 16 : 0) : "memory")
-#define END_COPIES() asm volatile("cp.async.wait_all;" ::: "memory")
+#define LOADS_EARLY true
+#define FETCH_X(k, ahead)                                                                                  \
+    EACH_OF_X(k, ahead) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SHARED_ADDRESS(stage, place)), \
+                                     "l"(ADDRESS(x, own < end ? at : 0)), "r"(own < end ? 16 : 0) : "memory"); }
+#define LAND_X() asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
+
+#define INDEX(k) (((k) + slice * ROUND) / ITEM + LANE_ID % 4)
+#define LOAD_WEIGHTS(k) EACH(i, LINES) EACH(load, LOADS) next[i * LOADS + load] = load_item(PASS rows[i], INDEX(k) + 4 * load);
+#define TAKE_WEIGHTS(k) { EACH(i, LINES * LOADS) items[i] = next[i]; LOAD_WEIGHTS((k) + DEEP * ROUND) }
 
 // The words are the top left, bottom left, top right and bottom right pairs.
 INLINE MatrixA matrix_of_words(uint4 words) {
@@ -52,73 +62,59 @@ INLINE MatrixA matrix_of_words(uint4 words) {
 #endif
 }
 
+// A macro, since NVIDIA's Vulkan compiler does not unroll a loop over something this long.
+#define TAKE_PHASE(k, phase)                                                                               \
+    {                                                                                                      \
+        FETCH_X(k, (phase) + 1)                                                                            \
+        if ((phase) == 0 && !LOADS_EARLY) TAKE_WEIGHTS(k)                                                  \
+        EACH(step, STEPS) {                                                                                \
+            const int load = QUANTISED ? 0 : step / 2, q = QUANTISED ? STEPS * (phase) + step : step % 2;  \
+            if (q == 0 || (q == 4 && SCALED_IN_HALVES)) EACH(i, LINES) scalings[i] = half_scaling(items[i * LOADS], INDEX(k), q / 4, factors[i]); \
+            MatrixA a[OWN_COLUMNS];                                                                        \
+            EACH(n, OWN_COLUMNS) {                                                                         \
+                const uint2 top = item_halves(items[2 * n * LOADS + load], q, scalings[2 * n], factors[2 * n]); \
+                const uint2 bottom = item_halves(items[(2 * n + 1) * LOADS + load], q, scalings[2 * n + 1], factors[2 * n + 1]); \
+                a[n] = matrix_of_words(make_uint4(top.x, bottom.x, top.y, bottom.y));                      \
+            }                                                                                              \
+            EACH(m, OWN_ROWS) {                                                                            \
+                MatrixB b;                                                                                 \
+                LOAD_B_T(b, stage, current + (down * OWN_ROWS + m) * TILE * PITCH + 2 * (STEPS * slice + step), PITCH); \
+                EACH(n, OWN_COLUMNS) acc[m * OWN_COLUMNS + n] = matrix_mad(a[n], b, acc[m * OWN_COLUMNS + n]); \
+            }                                                                                              \
+        }                                                                                                  \
+        if ((phase) == PHASES - 1 && LOADS_EARLY) TAKE_WEIGHTS((k) + DEEP * ROUND)                         \
+        LAND_X()                                                                                           \
+        BARRIER();                                                                                         \
+        current = ROWS * PITCH - current;                                                                  \
+    }
+
 KERNEL {
     const Tile t = find_tile(PASS_ONLY);
     if (t.first_weight < 0) return;
     const int first_column = SUBGROUP_ID % ACROSS * OWN_COLUMNS * TILE + LANE_ID / 4 * LINES, down = SUBGROUP_ID / ACROSS % DOWN;
     const int slice = SUBGROUP_ID / (ACROSS * DOWN), first = t.split * p.stretch, end = min(p.depth, first + p.stretch);
     MatrixC acc[OWN_ROWS * OWN_COLUMNS];
-    uint4 values[X_SETS * X_LOADS];
-    Item next[LINES * LOADS];
+    uint4 values[X_LOADS];
+    Item items[LINES * LOADS], next[LINES * LOADS];
     int starts[X_LOADS], rows[LINES];
     float factors[LINES];
     EACH(i, OWN_ROWS * OWN_COLUMNS) acc[i] = matrix_fill(0.0f);
     EACH(i, X_LOADS) starts[i] = x_start(PASS t, min((i * GROUP + LOCAL_ID) / QUADS, ROWS - 1));
     EACH(i, LINES) rows[i] = weight_row(PASS t, first_column + i);
 
-#define INDEX(k) (((k) + slice * ROUND) / ITEM + LANE_ID % 4)
-#define LOAD_WEIGHTS(k) EACH(i, LINES) EACH(load, LOADS) next[i * LOADS + load] = load_item(PASS rows[i], INDEX(k) + 4 * load)
-// Runs the statement that follows for this invocation's quads of x, `ahead` phases after the round at k starts.
-#define EACH_OF_X(k, ahead)                                                                                  \
-    EACH(i, X_LOADS) {                                                                                       \
-        const int item = i * GROUP + LOCAL_ID, own = (k) + ((ahead) / PHASES * DEEP + item % QUADS / 8) * ROUND; \
-        const int at = starts[i] + own + 64 * ((ahead) % PHASES) + item % 8 * 8, held = (ahead) % X_SETS * X_LOADS + i; \
-        const int place = ROWS * PITCH - current + item / QUADS * PITCH + item % QUADS;                      \
-        if (ROWS * QUADS % GROUP == 0 || item < ROWS * QUADS)
-#define LOAD_X(k, ahead) EACH_OF_X(k, ahead) values[held] = own < end ? LDW4(x, at) : make_uint4(0u, 0u, 0u, 0u); }
-#define STORE_X(k, ahead) EACH_OF_X(k, ahead) stage[place] = values[held]; }
-#define COPY_X(k, ahead) EACH_OF_X(k, ahead) START_COPY(place, at, own < end); }
     int current = ROWS * PITCH;  // the buffer that is being read; x goes to the other
-    if (COPIES) COPY_X(first, 0)
-    else EACH(phase, X_SETS) LOAD_X(first, phase)
-    LOAD_WEIGHTS(first);
+    FETCH_X(first, 0)
+    LOAD_WEIGHTS(first)
     EACH(i, LINES) factors[i] = weight_factor(PASS rows[i]);
-
-    NO_UNROLL for (int k = first; k < end; k += DEEP * ROUND) {
-        Item items[LINES * LOADS];
-        uint2 scalings[LINES];
-        EACH(phase, PHASES) {
-            if (!COPIES) {
-                STORE_X(k, phase)
-                LOAD_X(k, phase + X_SETS)
-            }
-            if (phase == 0) {
-                EACH(i, LINES * LOADS) items[i] = next[i];
-                LOAD_WEIGHTS(k + DEEP * ROUND);
-            }
-            if (COPIES) END_COPIES();
-            BARRIER();
-            current = ROWS * PITCH - current;
-            if (COPIES) COPY_X(k, phase + 1)
-            if (phase == 0 || SCALED_IN_HALVES) EACH(i, LINES) scalings[i] = half_scaling(items[i * LOADS], INDEX(k), phase, factors[i]);
-            EACH(step, 4) {
-                const int load = QUANTISED ? 0 : step / 2, q = QUANTISED ? 4 * phase + step : step % 2;
-                MatrixA a[OWN_COLUMNS];
-                EACH(n, OWN_COLUMNS) {
-                    const uint2 top = item_halves(items[2 * n * LOADS + load], q, scalings[2 * n], factors[2 * n]);
-                    const uint2 bottom = item_halves(items[(2 * n + 1) * LOADS + load], q, scalings[2 * n + 1], factors[2 * n + 1]);
-                    a[n] = matrix_of_words(make_uint4(top.x, bottom.x, top.y, bottom.y));
-                }
-                EACH(m, OWN_ROWS) {
-                    MatrixB b;
-                    LOAD_B_T(b, stage, current + (down * OWN_ROWS + m) * TILE * PITCH + 8 * slice + 2 * step, PITCH);
-                    EACH(n, OWN_COLUMNS) acc[m * OWN_COLUMNS + n] = matrix_mad(a[n], b, acc[m * OWN_COLUMNS + n]);
-                }
-            }
-        }
-    }
-    if (COPIES) END_COPIES();
+    if (LOADS_EARLY) TAKE_WEIGHTS(first)
+    LAND_X()
     BARRIER();
+    current = 0;
+    NO_UNROLL for (int k = first; k < end; k += DEEP * ROUND) {
+        uint2 scalings[LINES];
+        TAKE_PHASE(k, 0)
+        if (PHASES > 1) TAKE_PHASE(k, 1)
+    }
 
 #define SUM(m, j, line) ELEMENT(acc[(m) * OWN_COLUMNS + (line) / 2], ELEMENT_AT(j, (line) % 2))
     share_units(PASS t);

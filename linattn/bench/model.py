@@ -22,7 +22,6 @@ from linattn.models.forward import Precision
 from linattn.models.model import Model
 from linattn.operators.sample.op import PARAMS
 from linattn.operators.sample.reference import settings_of
-from linattn.runtime.device import Device
 
 # A timed token's float32 logit may lie this far below those that could be drawn, as a share of the largest.
 TOLERANCE = 0.05
@@ -42,9 +41,9 @@ class Work(NamedTuple):
     samples: bool = False
 
 
-def _work(name: str, device: Device) -> Work:
+def work_of(name: str, device_kind: str) -> Work:
     kind, _, number = name.partition("-")
-    size, passes = int(number or 0), 128 if device.kind == "gpu" else 32
+    size, passes = int(number or 0), 128 if device_kind == "gpu" else 32
     return {
         "decode": Work(f"{passes} tokens from an empty context", 1, passes),
         "sampled": Work(f"the same with top_k={_TOP_K} and top_p=0.9", 1, passes, samples=True),
@@ -54,14 +53,14 @@ def _work(name: str, device: Device) -> Work:
     }[kind]
 
 
-def select(names: Sequence[str], device: Device) -> Sequence[str]:
+def select(names: Sequence[str], device_kind: str) -> Sequence[str]:
     for name in names:
-        if not _NAME.fullmatch(name) or _work(name, device).sequences > _MOST_SEQUENCES:
+        if not _NAME.fullmatch(name) or work_of(name, device_kind).sequences > _MOST_SEQUENCES:
             raise InputError(
                 f"--workload is {name!r}; with --model, expected decode, sampled, context-N, prompt-N, "
                 f"or batch-N up to {_MOST_SEQUENCES}"
             )
-    return names or (_ON_A_GPU if device.kind == "gpu" else _ELSEWHERE)
+    return names or (_ON_A_GPU if device_kind == "gpu" else _ELSEWHERE)
 
 
 class ModelBench:
@@ -139,12 +138,12 @@ class ModelBench:
         self, name: str, seconds: float, limits: Limits | None, checks: bool = True
     ) -> dict[str, Any]:
         """A wrong result has a `failure` and no times. With `limits`, the first pass is also profiled."""
-        model, work = self._model, _work(name, self._model.device)
+        model, work = self._model, work_of(name, self._model.device.kind)
         longest = work.prompt + work.passes
         if name.startswith("context"):
-            work = _work(f"context-{max(1, min(work.past, model.context - longest))}", model.device)
+            work = work_of(f"context-{max(1, min(work.past, model.context - longest))}", model.device.kind)
         elif name.startswith("prompt"):
-            work = _work(f"prompt-{min(work.prompt, model.context)}", model.device)
+            work = work_of(f"prompt-{min(work.prompt, model.context)}", model.device.kind)
         result: dict[str, Any] = {"workload": name, "device": model.device.spec, "work": work.description}
         result |= {"ok": False, "tolerance": TOLERANCE}
         try:

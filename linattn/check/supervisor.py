@@ -117,17 +117,21 @@ def _events(timeout: float, **job: Any) -> Iterator[dict[str, Any]]:
             worker.wait(_EXIT_SECONDS)
 
 
-def refusal(selection: Selection) -> Report | None:
-    """A report of why the user's file cannot be checked on any device, if that is so."""
+def survey_for(selection: Selection, specs: Sequence[str], timeout: float) -> Report:
+    """`survey`, or a report of why the user's file cannot be checked on any device."""
+    is_launch_bound = False
     try:
         selection.candidates()
         if selection.model is not None:  # it is downloaded here, where no timeout runs
             from linattn.models.loading import planned
 
-            planned(selection.model, selection.params.get("dtype"), selection.params.get("quantize"))
+            _, plan, _ = planned(
+                selection.model, selection.params.get("dtype"), selection.params.get("quantize")
+            )
+            is_launch_bound = plan.is_launch_bound
     except (InputError, MissingExtraError) as error:
         return Report(problems=[str(error)])
-    return None
+    return survey(specs, timeout, is_launch_bound)
 
 
 def _ask(question: str, specs: Sequence[str], timeout: float) -> list[Any]:
@@ -142,10 +146,10 @@ def _ask(question: str, specs: Sequence[str], timeout: float) -> list[Any]:
     return answers[: len(specs)]
 
 
-def survey(specs: Sequence[str], timeout: float, for_models: bool = False) -> Report:
+def survey(specs: Sequence[str], timeout: float, is_launch_bound: bool = False) -> Report:
     """A report with the devices that `specs` name or, given none, with every device."""
     report, asked = Report(), specs or backends.NAMES
-    question = "for models" if for_models else "named" if specs else "all"
+    question = "launch-bound" if is_launch_bound else "named" if specs else "all"
     for spec, answer in zip(asked, _ask(question, asked, timeout), strict=True):
         if isinstance(answer, list):
             report.devices += [device for device in answer if device not in report.devices]

@@ -34,7 +34,7 @@ def _capabilities(spec: str) -> dict[str, Any]:
 _QUESTIONS: dict[str, Callable[[str], Any]] = {
     "all": lambda backend: list(map(_facts, backends.discover(backend))),
     "named": lambda spec: [_facts(device(spec).info if spec == "auto" else find(spec))],
-    "for models": lambda spec: [_facts(model_device(spec).info if spec == "auto" else find(spec))],
+    "launch-bound": lambda spec: [_facts(model_device(spec, True).info if spec == "auto" else find(spec))],
     "capabilities": _capabilities,
 }
 

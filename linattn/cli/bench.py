@@ -100,14 +100,16 @@ def _model_lines(result: dict[str, Any]) -> str:
 
 def _run_model(options: dict[str, Any], say: Say) -> dict[str, Any]:
     from linattn.bench import model as figures
+    from linattn.models.loading import planned
 
     if given := [name for name in ("op", "step", "tune") if options[name]]:
         raise linattn.InputError(f"--model is given with --{given[0]}, which is not for a model")
     settings = _settings(options["set"])
     report: dict[str, Any] = {"ok": True, "model": options["model"], "devices": [], "results": []}
     for spec in options["backend"] or ["auto"]:
-        device = model_device(spec).variant(settings)
-        names = figures.select(options["workload"], device)
+        _, plan, _ = planned(options["model"], options["dtype"], options["quantize"])
+        device = model_device(spec, plan.is_launch_bound).variant(settings)
+        names = figures.select(options["workload"], device.kind)
         report["devices"].append(_about(device, say))
         model = linattn.load_model(
             options["model"], device, dtype=options["dtype"], quantize=options["quantize"]

@@ -52,7 +52,7 @@ def main(specs: tuple[str, ...], listing: bool, timeout: float | None, as_json: 
     timeout = timeout or (
         600 if selection.full or selection.inputs or selection.cases or selection.model else 120
     )
-    report = supervisor.refusal(selection) or supervisor.survey(specs, timeout, bool(selection.model))
+    report = supervisor.survey_for(selection, specs, timeout)
     if listing:
         supervisor.describe(report, timeout)
     else:

@@ -12,6 +12,7 @@ import numpy as np
 
 from linattn import dtypes
 from linattn.errors import InputError, OutOfMemoryError
+from linattn.models.blocks import Experts
 from linattn.models.decoder import Decoder
 from linattn.models.families import family
 from linattn.models.files.checkpoint import Checkpoint
@@ -25,6 +26,7 @@ from linattn.runtime.selection import Backend, model_device
 
 _DTYPE = Param(tuple(map(str, dtypes.FLOATS)), None, "")
 _QUANTIZE = Param(("q8_0", "q4_0"), None, "")
+_LONG_LAYER_BYTES = 2**27
 _IN_LAYER = re.compile(r"(?:blk|(?:model\.|language_model\.)*layers)\.(\d{1,9})\.(?!.*inv_freq)")
 
 
@@ -47,7 +49,10 @@ def planned(source: Any, dtype: Any, quantize: str | None) -> tuple[Checkpoint, 
     _QUANTIZE.check("quantize", quantize)
     checkpoint = open_source(source, screen=family)
     plan = Weights(checkpoint, None, quantize, is_exact=dtype == "float32")
-    _refuse_unused(checkpoint, plan.used, len(family(checkpoint.config)(plan).layers))
+    layers = family(checkpoint.config)(plan).layers
+    _refuse_unused(checkpoint, plan.used, len(layers))
+    has_experts = any(isinstance(mlp, Experts) for _, mlp in layers)
+    plan.is_launch_bound = has_experts or plan.nbytes < _LONG_LAYER_BYTES * len(layers)
     return checkpoint, plan, Defaults.read(checkpoint.generation)
 
 
@@ -61,7 +66,7 @@ def load(
     """`progress` is told the bytes on the device so far, and in all."""
     dtype = str(np.dtype(dtype)) if isinstance(dtype, type | np.dtype) else dtype
     checkpoint, plan, defaults = planned(source, dtype, quantize)
-    target = model_device(backend)
+    target = model_device(backend, plan.is_launch_bound)
     total = target.runtime.driver.total_bytes() if target.kind == "gpu" else _host_bytes()
     needs = (
         f"{checkpoint.path} needs {_size(plan.nbytes)} for its weights, and {target.name} has {_size(total)}"

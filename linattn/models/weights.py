@@ -94,6 +94,7 @@ class Weights:
         self._checkpoint, self._device, self._quantize, self._advance = checkpoint, device, quantize, advance
         self._converted_to = "f32" if is_exact else "q8_0"
         self.nbytes = 0
+        self.is_launch_bound = True  # whether OpenCL would take longer to launch a layer than to run it
         self.converted: dict[str, str] = {}  # the formats that no kernel reads, with those that they become
         self.used: set[str] = set()
         self.fingerprint = hashlib.sha256()

@@ -67,15 +67,15 @@ def _preference(info: DeviceInfo) -> tuple[bool, int]:
 
 
 @functools.cache
-def _automatic(for_models: bool = False) -> DeviceInfo:
+def _automatic(is_launch_bound: bool = False) -> DeviceInfo:
     opencl, vulkan = _found("opencl"), _found("vulkan")
     gpus = [info for info in opencl + vulkan if info.kind == "gpu"]
     # A GPU with memory of its own first. OpenCL reaches matrix units only on NVIDIA, where it
     # also launches faster; elsewhere Vulkan has more to offer.
-    # A model's hundreds of launches for each token are one submission on Vulkan, so there it comes first.
+    # Vulkan submits hundreds of launches at once, so it comes first where those would set the pace.
     best = max(
         gpus,
-        key=lambda i: (i.rank > 0, (i.backend == "opencl") == ("NVIDIA" in i.name and not for_models)),
+        key=lambda i: (i.rank > 0, (i.backend == "opencl") == ("NVIDIA" in i.name and not is_launch_bound)),
         default=None,
     )
     return best or next(iter(opencl), None) or backends.discover("numpy")[0]
@@ -152,7 +152,7 @@ def device(spec: Backend = "auto") -> Device:
     return resolve(spec, None)
 
 
-def model_device(spec: Backend) -> Device:
-    """As `device`, but "auto" is the fastest for a whole model."""
+def model_device(spec: Backend, is_launch_bound: bool) -> Device:
+    """As `device`, but "auto" is the fastest for a model whose launches are short, or long."""
     is_automatic = spec == "auto" and os.environ.get("LINATTN_BACKEND", "") in ("", "auto")
-    return _open(_automatic(for_models=True)) if is_automatic else device(spec)
+    return _open(_automatic(is_launch_bound)) if is_automatic else device(spec)

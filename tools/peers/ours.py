@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
 import linattn
 from linattn.bench import limits
 from linattn.bench.timing import Bench, Instance
 from linattn.bench.workloads import Workload
 from peers.contender import Entry, sample
+
+if TYPE_CHECKING:
+    from linattn.bench.model import ModelBench
 
 
 class Ours(Entry):
@@ -48,3 +54,23 @@ def warm(spec: str, workloads: list[Workload]) -> None:
             Instance(workload, linattn.device(spec), workload.inputs(), past).call()
         except linattn.Error:
             continue
+
+
+_models: dict[str, ModelBench] = {}
+
+
+def time_model(spec: str, names: Sequence[str], seconds: float) -> dict[str, Any]:
+    results = [_models[spec].measure(name, seconds, None) for name in names]
+    if failures := [f"{each['workload']}: {each['failure']}" for each in results if not each["ok"]]:
+        return {"failure": "; ".join(failures)}
+    return {"rates": {each["workload"]: each["tokens_per_s"] for each in results}}
+
+
+def load_model(spec: str, source: str, names: Sequence[str], has_matrix_units: bool) -> dict[str, Any]:
+    from linattn.bench.model import ModelBench
+
+    device = linattn.device(spec)
+    if not has_matrix_units:
+        device = device.variant(features=device.caps.features - {"matrix", "bfloat", "pieces"})
+    _models[spec] = ModelBench(linattn.load_model(source, device))
+    return {"name": device.name, "version": device.info.driver} | time_model(spec, names, 0)

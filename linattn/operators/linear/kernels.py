@@ -58,7 +58,7 @@ PACKED = _kernel(
 )
 MATRIX = _on_matrix_units("linear_matrix", "DEPTH BUFFERS", "BUFFERS * (ROWS + COLUMNS) * (DEPTH // 8 + 1)")
 DIRECT = _on_matrix_units(
-    "linear_direct", "DEEP", "2 * ROWS * (8 * DEEP + 1)", "DEEP", uses="", switches="OWN_ROWS"
+    "linear_direct", "DEEP PHASE", "2 * ROWS * (PHASE // 8 * DEEP + 1)", "DEEP", uses="", switches="OWN_ROWS"
 )
 CPU = _kernel("linear_cpu", "WHOLE", "norm_weight", needs="cpu")
 FINISH = _kernel("linear_finish", host=host.linear_finish)

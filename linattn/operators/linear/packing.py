@@ -37,13 +37,16 @@ def _plane(a: Any, blocks: np.ndarray, at: int, run: int, bits: int) -> np.ndarr
 def _scales(a: Any, blocks: np.ndarray) -> np.ndarray:
     own = blocks[:, a.scales_at :]
     if a.packing == Packing.SIX_BIT_PAIRS:
-        pairs, rest = np.stack([own[:, :4], own[:, 4:8]], axis=2), own[:, 8:12, None] >> np.uint8([0, 4])
+        pairs, rest = (
+            np.stack([own[:, :4], own[:, 4:8]], axis=2),
+            own[:, 8:12, None] >> np.array([0, 4], np.uint8),
+        )
         return np.concatenate([pairs & 63, rest & 15 | pairs >> 2 & 48], axis=1)
     if a.packing == Packing.SIX_BIT_SIGNED:
         return (_codes(own, 0, 16, 8, 4) | _codes(own, 8, 16, 4, 2) << 4) - np.uint8(32)
     if a.packing == Packing.SIX_BIT_SINGLES:
-        low = (own[:, 2:6, None] >> np.uint8([0, 4]) & 15).reshape(-1, 8)
-        high = (own[:, :2, None] >> np.uint8([0, 2, 4, 6]) & 3).reshape(-1, 8)
+        low = (own[:, 2:6, None] >> np.array([0, 4], np.uint8) & 15).reshape(-1, 8)
+        high = (own[:, :2, None] >> np.array([0, 2, 4, 6], np.uint8) & 3).reshape(-1, 8)
         return ((low | high << 4) - np.uint8(32)).astype(np.uint16).view(np.uint8)
     return own[:, : 16 if a.halves else 4 if a.scales == Scales.HALF_SCALE_AND_OFFSET else 2]
 

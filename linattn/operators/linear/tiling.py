@@ -71,7 +71,7 @@ class Tiling(NamedTuple):
 def _in_registers(
     device: Device, rows: int, columns: int, weights: Matrix, kernel: Kernel
 ) -> Iterator[Tiling]:
-    tiles, items = ceil_div(rows, 4), ceil_div(weights.depth, 32)
+    tiles, items = ceil_div(rows, 3), ceil_div(weights.depth, 32)
     rows = ceil_div(rows, tiles)
     wanted = min(ceil_div(tiles * columns, device.knob(ROWS_GROUPS)), 512, 1024 // rows)  # columns of a group
     item_bytes = 80 if kernel is DOTS else 128
@@ -79,33 +79,40 @@ def _in_registers(
         (device.group_size(device.knob(ROWS_GROUP)), 1024 * device.knob(ROWS_SHARED)),
         (device.group_size(128), 8192),
         (32, 4096),
+        (32, 1024),
     ):
         staged = max(1, min(shared // (rows * item_bytes), group))  # items of a row
         along = min(32, power_of_two(items), 1 << staged.bit_length() - 1)
         own = 4 if weights.bits < 8 and rows <= 2 else 2 if weights.bits <= 16 else 1
-        # A batch of columns shrinks until a whole number of them is near what is wanted.
-        while (batch := group // along * own) > 4 and round_up(wanted, batch) > 1.15 * wanted:
-            if along < items and 2 * along <= staged:
-                along *= 2
-            elif own > 1:
-                own //= 2
-            else:
-                break
+        own = own if along >= 4 else 1  # so that a batch of columns fits the group
+        # A batch of columns shrinks while that brings a whole number of them nearer to what is wanted.
+        shapes = [(along, own)]
+        while group // along * own > 4 and (own > 1 or (along < items and 2 * along <= staged)):
+            along, own = (2 * along, own) if along < items and 2 * along <= staged else (along, own // 2)
+            shapes.append((along, own))
+        along, own = min(shapes, key=lambda x: max(round_up(wanted, group // x[0] * x[1]), 1.15 * wanted))
+        batch = group // along * own
         steps = ceil_div(items, along)
         stage = 32 * along * ceil_div(steps, ceil_div(steps, staged // along))
         unit = max(4, batch)
-        width = min(round_up(wanted, unit), 4 * group // rows // unit * unit)
-        for side in filter(None, (width, width // (2 * unit) * unit)):
-            yield Tiling(kernel, group, rows, side, {"ALONG": along, "OWN": own, "STAGE": stage})
+        if width := min(round_up(wanted, unit), 4 * group // rows // unit * unit):
+            yield Tiling(kernel, group, rows, width, {"ALONG": along, "OWN": own, "STAGE": stage})
 
 
 def direct(
-    layout: int, own_rows: int, own_columns: int, down: int, across: int, deep: int, splits: int = 1
+    layout: int,
+    own_rows: int,
+    own_columns: int,
+    down: int,
+    across: int,
+    deep: int,
+    splits: int = 1,
+    phase: int = 64,
 ) -> Tiling:
     """Subgroups of `own_rows` x `own_columns` tiles, `down` x `across` of them, in `deep` slices."""
-    constants = {"OWN_ROWS": own_rows, "OWN_COLUMNS": own_columns, "DEEP": deep, "LAYOUT": layout}
+    constants = {"OWN_ROWS": own_rows, "OWN_COLUMNS": own_columns, "DEEP": deep, "PHASE": phase}
     sides = 16 * down * own_rows, 16 * across * own_columns
-    return Tiling(DIRECT, 32 * down * across * deep, *sides, constants, 1, splits)
+    return Tiling(DIRECT, 32 * down * across * deep, *sides, constants | {"LAYOUT": layout}, 1, splits)
 
 
 def _cost(tiling: Tiling, rows: int, columns: int, depth: int, cores: int) -> float:
@@ -130,7 +137,8 @@ def _straight_to_matrix_units(device: Device, rows: int, columns: int, weights: 
     # Shared memory bounds the slices of the depth, so long rows are also split among groups.
     splits = 2 if 2 * across * most <= subgroups and weights.depth >= 8192 else 1
     deep = 1 << min(most, subgroups // across).bit_length() - 1
-    yield direct(layout, own_rows, own_columns, 1, across * splits, deep, splits)
+    for phase in (128, 64) if weights.layout.low else (64,):
+        yield direct(layout, own_rows, own_columns, 1, across * splits, deep, splits, phase)
 
 
 def _on_matrix_units(device: Device, rows: int, columns: int, layout: int) -> Iterator[Tiling]:
