@@ -58,7 +58,7 @@ INLINE MatrixC multiplied(__local uint* lanes, MatrixA a, MatrixB b, MatrixC c) 
 """
 
 COPIES = """
-#define FETCH_X(k, ahead) EACH_OF_X(k, ahead) stage[place] = own < end ? LDW4(x, at) : (uint4)(0u); }
+#define FETCH_X(k, ahead) EACH_OF_X(k, ahead) stage[place] = LDW4(x, at); }
 #define LAND_X()
 """
 

@@ -21,6 +21,7 @@
 #define QUADS (2 * STEPS * DEEP)
 #define PITCH (QUADS + 1)
 #define X_LOADS CEIL_DIV(ROWS * QUADS, GROUP)
+#define ZEROS (p.x_stride - 16)  // where a row of x has eight
 // The element with a lane's j-th row of x, and the first or the second of a tile's two rows of weights.
 #define ELEMENT_AT(j, second) (((j) & 1) | (j) >> 1 << LAYOUT_DIGIT(3) | (second) << LAYOUT_DIGIT(7))
 
@@ -29,7 +30,7 @@
     EACH(i, X_LOADS) {                                                                                     \
         const int item = i * GROUP + LOCAL_ID, quad = item % QUADS;                                        \
         const int own = (k) + ((ahead) / PHASES * DEEP + quad / (2 * STEPS)) * ROUND;                      \
-        const int at = starts[i] + own + PHASE * ((ahead) % PHASES) + quad % (2 * STEPS) * 8;              \
+        const int at = starts[i] + (own < end ? own + PHASE * ((ahead) % PHASES) + quad % (2 * STEPS) * 8 : ZEROS); \
         const int place = ROWS * PITCH - current + item / QUADS * PITCH + quad;                            \
         if (ROWS * QUADS % GROUP == 0 || item < ROWS * QUADS)
 
@@ -37,13 +38,12 @@
 // OpenCL's compiler moves a load down to its use unless a barrier is in the way, so there they precede one.
 #ifdef GLSL
 #define LOADS_EARLY false
-#define FETCH_X(k, ahead) EACH_OF_X(k, ahead) values[i] = own < end ? LDW4(x, at) : make_uint4(0u, 0u, 0u, 0u); }
+#define FETCH_X(k, ahead) EACH_OF_X(k, ahead) values[i] = LDW4(x, at); }
 #define LAND_X() EACH_OF_X(0, 0) stage[place] = values[i]; }
 #else
 #define LOADS_EARLY true
 #define FETCH_X(k, ahead)                                                                                  \
-    EACH_OF_X(k, ahead) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SHARED_ADDRESS(stage, place)), \
-                                     "l"(ADDRESS(x, own < end ? at : 0)), "r"(own < end ? 16 : 0) : "memory"); }
+    EACH_OF_X(k, ahead) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(SHARED_ADDRESS(stage, place)), "l"(ADDRESS(x, at)) : "memory"); }
 #define LAND_X() asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 

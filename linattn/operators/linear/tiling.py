@@ -132,13 +132,14 @@ def _straight_to_matrix_units(device: Device, rows: int, columns: int, weights: 
         yield from sorted(options, key=lambda tiling: _cost(tiling, rows, columns, weights.depth, cores))
         return
     own_rows, tiles = power_of_two(ceil_div(rows, 16)), ceil_div(columns, 16 * cores)
+    own_rows = 1 if own_rows * ceil_div(columns, 16) <= cores else own_rows
     own_columns, subgroups = 2 if tiles >= 4 else 1, 12 if own_rows == 4 else 16
-    across, most = min(8, ceil_div(tiles, own_columns)), min(8 // own_rows, ceil_div(weights.depth, 256))
     # Shared memory bounds the slices of the depth, so long rows are also split among groups.
-    splits = 2 if 2 * across * most <= subgroups and weights.depth >= 8192 else 1
-    deep = 1 << min(most, subgroups // across).bit_length() - 1
+    splits = 4 if own_rows > 1 and tiles <= 2 and weights.depth >= 8192 else 1
+    across = min(8, ceil_div(tiles, own_columns)) * splits
+    most = min(8 // own_rows, subgroups // across, ceil_div(weights.depth, 256))
     for phase in (128, 64) if weights.layout.low else (64,):
-        yield direct(layout, own_rows, own_columns, 1, across * splits, deep, splits, phase)
+        yield direct(layout, own_rows, own_columns, 1, across, 1 << most.bit_length() - 1, splits, phase)
 
 
 def _on_matrix_units(device: Device, rows: int, columns: int, layout: int) -> Iterator[Tiling]:
