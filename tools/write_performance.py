@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Fills the tables of docs/performance.md and draws its chart, from the JSON of tools/bench_peers.py.
+"""Fills the tables of docs/performance.md and draws its charts, from the JSON of tools/bench_peers.py.
 
-Give the reports of a GPU, of a CPU or of both. A later report's rows replace an earlier one's of the
+Give the reports of layers or of models, on a GPU or a CPU. A later report's rows replace an earlier one's of the
 same name, and a kind of device that has no report keeps the figures that it has in docs/performance.json.
 It needs matplotlib.
 """
@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+from peers import model_page
+from peers.page import APIS, COLOURS, save, table
 
 Report = dict[str, Any]
 
 _DOCS = Path(__file__).resolve().parent.parent / "docs"
-_APIS = {"opencl": "OpenCL", "vulkan": "Vulkan", "kompute": "Kompute", "numpy": "NumPy"}
-_COLOURS = {"OpenCL": "#1f6fb2", "Vulkan": "#d1622b"}
-_VERDICTS = {True: "met", False: "**missed**", None: "not measured"}
 
 
 def merged(reports: list[Report]) -> dict[str, Report]:
@@ -40,7 +39,7 @@ def merged(reports: list[Report]) -> dict[str, Report]:
 
 
 def _label(report: Report, contender: str) -> str:
-    return _APIS.get(contender.partition(":")[0]) or report["contenders"][contender].get("name", contender)
+    return APIS.get(contender.partition(":")[0]) or report["contenders"][contender].get("name", contender)
 
 
 def _devices(report: Report) -> list[str]:
@@ -58,14 +57,13 @@ def _number(figure: dict[str, Any] | None, unit: str) -> str:
 def _table(report: Report, rows: list[dict[str, Any]], with_peers: bool) -> list[str]:
     devices = _devices(report)
     unit = ", ms" if with_peers else ""
-    head = ["Work", *(_label(report, name) + unit for name in devices), *["Peers, ms"] * with_peers, "Target"]
-    lines = [head, ["---"] * len(head)]
+    head = ["Work", *(_label(report, name) + unit for name in devices), *["Peers, ms"] * with_peers]
+    lines = []
     for row in rows:
         ours = [_number(row["linattn"].get(name), row["unit"]) for name in devices]
         peers = ", ".join(f"{_label(report, name)} {_number(x, 'ms')}" for name, x in row["peers"].items())
-        targets = "; ".join(f"{target['text']}: {_VERDICTS[target['holds']]}" for target in row["targets"])
-        lines.append([row["work"], *ours, *[peers] * with_peers, targets])
-    return ["| " + " | ".join(line) + " |" for line in lines] if rows else []
+        lines.append([row["work"], *ours, *[peers] * with_peers])
+    return table(head, lines)
 
 
 def section(report: Report) -> str:
@@ -83,8 +81,8 @@ def section(report: Report) -> str:
     if peers := [f"{each['name']} {each['version']}" for each in about.values() if "limits" not in each]:
         lines.append(f"- Peers: {', '.join(peers)}.")
     for timed in (True, False):
-        if table := _table(report, [row for row in report["rows"] if (row["unit"] == "ms") == timed], timed):
-            lines += ["", *table]
+        if found := _table(report, [row for row in report["rows"] if (row["unit"] == "ms") == timed], timed):
+            lines += ["", *found]
     return "\n".join(lines)
 
 
@@ -102,7 +100,6 @@ def speedups(report: Report) -> list[tuple[str, dict[str, float]]]:
 
 
 def draw(kinds: dict[str, Report], path: Path) -> None:
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     panels = [
@@ -116,7 +113,7 @@ def draw(kinds: dict[str, Report], path: Path) -> None:
         for index, api in enumerate(apis):
             shift = 0.38 * (index - (len(apis) - 1) / 2)
             points = {at + shift: ratios[api] for at, (_, ratios) in enumerate(bars) if api in ratios}
-            drawn = plot.barh(list(points), list(points.values()), 0.36, color=_COLOURS.get(api), label=api)
+            drawn = plot.barh(list(points), list(points.values()), 0.36, color=COLOURS.get(api), label=api)
             plot.bar_label(drawn, fmt="%.2f", padding=3, fontsize=8)
         plot.axvline(1, color="#555555", linewidth=1, linestyle="--", zorder=0)
         plot.set_yticks(range(len(bars)), [label for label, _ in bars], fontsize=8)
@@ -126,8 +123,7 @@ def draw(kinds: dict[str, Report], path: Path) -> None:
         plot.legend(loc="lower right", frameon=False, fontsize=8)
         plot.spines[["top", "right"]].set_visible(False)
     axes[-1].set_xlabel("Fastest peer's time over linattn's (above 1, linattn is faster)", fontsize=9)
-    with rc_context({"svg.hashsalt": "linattn", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None})
+    save(figure, path)
 
 
 @click.command(help=__doc__)
@@ -139,10 +135,15 @@ def main(reports: tuple[Path, ...], docs: Path) -> None:
     kept, page = docs / "performance.json", docs / "performance.md"
     kinds = json.loads(kept.read_text("utf-8")) if kept.exists() else {}
     kinds |= merged([json.loads(path.read_text("utf-8")) for path in reports])
-    blocks = {kind: section(report) for kind, report in kinds.items()}
-    if any(map(speedups, kinds.values())):
-        draw(kinds, docs / "performance.svg")
+    layers = {kind: report for kind, report in kinds.items() if not kind.endswith(" models")}
+    blocks = {kind: (section if kind in layers else model_page.section)(each) for kind, each in kinds.items()}
+    if any(map(speedups, layers.values())):
+        draw(layers, docs / "performance.svg")
         blocks["chart"] = "![The fastest peer's time over linattn's, for each workload](performance.svg)"
+    if models := kinds.get("gpu models"):
+        model_page.draw(models, docs / "models.svg")
+        if model_page.draw_sweep(models, docs / "rows.svg"):
+            blocks["rows"] = "![The time of a pass against its tokens](rows.svg)"
     text = page.read_text("utf-8")
     for name, block in blocks.items():
         found = re.search(f"(?<=<!-- {name} -->\n).*(?=<!-- end {name} -->)", text, re.DOTALL)

@@ -9,5 +9,5 @@ try:
     import tokenizers  # noqa: F401
 except ImportError as missing:
     raise MissingExtraError(
-        f"models need {missing.name}, from the extra `models`: pip install 'linattn[models]'"
+        f"models need {missing.name}, from the extra linattn[models]: in a checkout, `pip install '.[models]'`"
     ) from missing

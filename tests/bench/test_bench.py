@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import linattn
 from linattn.bench import catalogue, limits, steps, timing
 from linattn.bench.timing import Bench
-from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, ShortConv
+from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, Linear, ShortConv
 from linattn.cli.bench import main
 from linattn.runtime import tuning
 
@@ -28,6 +28,7 @@ SMALL = [
     Attention(tokens=70, packed=5, **HEADS),
     Attention(tokens=3, past=70, **HEADS),
     Attention(past=70, cache_format="int8", **HEADS),
+    Linear(tokens=3, columns=40, depth=256, format="q4_k"),
 ]
 
 

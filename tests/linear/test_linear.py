@@ -39,10 +39,10 @@ def test_a_matrix_may_be_larger_than_a_binding(backend):
     np.testing.assert_array_equal(rows.numpy(), exact[ids])
 
 
-@pytest.mark.parametrize("device", ["vulkan-matrix"], indirect=True)
-def test_rounding_x_for_matrix_units_keeps_float32s_range(device):
-    scales = np.float32([1e-25, 1, 1e25, 0] * 5)[:, None]
-    x, weight = normal(20, 256) * scales, normal(24, 256) * np.float32(1e6)
+@pytest.mark.parametrize("device", ["vulkan", "vulkan-matrix"], indirect=True)
+def test_rounding_x_keeps_float32s_range(device):
+    scales = np.float32([1e-25, 1, 1e25, 0] * 35)[:, None]
+    x, weight = normal(140, 256) * scales, normal(24, 256) * np.float32(1e6)
     out = linattn.run("linear", {"x": x, "weight": weight}, device, round_x=True)["out"]
     assert max(map(relative_error, out, x.astype(float) @ weight.T)) < 2e-3
 
@@ -73,3 +73,27 @@ def test_an_id_outside_the_table_is_refused_or_gives_nan(backend):
 def test_bad_arguments_are_refused(call, complaint):
     with pytest.raises(linattn.InputError, match=complaint):
         call()
+
+
+@pytest.mark.parametrize(("sections", "rows"), [((3, 9), 2), ((4,) * 5, 2), ((4, 8), 300)])
+def test_sections_and_gates_that_one_launch_cannot_make(backend, sections, rows):
+    device, width = backend.variant(max_binding_bytes=2**15), sum(sections)
+    blocks, exact = weights("q8_0", width + 6, 64)
+    inputs = {"x": normal(rows, 64), "weight": linattn.asarray(blocks, device, format="q8_0")}
+    inputs |= {"bias": normal(width + 6), "rates": normal(3)}
+    found = linattn.run("linear", inputs, device, sections=sections)
+    *parts, a, b = np.split(
+        inputs["x"].astype(float) @ exact.T + inputs["bias"], np.cumsum([*sections, 3]), 1
+    )
+    expected = {"out": np.concatenate([part.ravel() for part in parts])}
+    expected |= {"g": inputs["rates"] * np.logaddexp(0, a), "beta": 1 / (1 + np.exp(-b))}
+    assert all(relative_error(found[name].numpy(), expected[name]) < 2e-5 for name in expected)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_device_holds_the_very_bytes_that_numpy_does(api, format):
+    blocks, exact = weights(format, 5, 768 if FORMATS[format].block > 32 else 96)
+    theirs, ours = (linattn.asarray(blocks, device, format=format) for device in ("numpy", api))
+    np.testing.assert_array_equal(ours.numpy(), exact)
+    held = [x.device.runtime.read(x.buffer, (x.buffer.nbytes,), np.uint8) for x in (theirs, ours)]
+    np.testing.assert_array_equal(*held)

@@ -29,7 +29,7 @@ def _transformers(source: str, works: dict[str, figures.Work]) -> tuple[dict[str
 
     rates = {name: rate(work) for name, work in works.items() if not work.past and not work.samples}
     return {
-        "name": "transformers",
+        "name": "float32",
         "version": f"{transformers.__version__}, PyTorch {torch.__version__}",
     }, rates
 

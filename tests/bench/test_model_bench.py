@@ -1,0 +1,88 @@
+"""linattn-bench --model, and the comparison of whole models with their peers. Nothing here is timed."""
+
+import json
+import shutil
+import sys
+
+import machine
+import model_files
+import pytest
+from click.testing import CliRunner
+
+from linattn.bench import limits
+from linattn.bench.model import ModelBench
+from linattn.cli.bench import main
+
+WORKS = ["decode", "sampled", "context-20", "prompt-9", "batch-3"]
+LLAMA_BENCH = """#!{python}
+import json, sys
+options = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+about = dict(build_number=7, build_commit="abc", backends="CPU", cpu_info="a CPU")
+for prompt, steps in [(int(n), 0) for n in options["-p"].split(",")] + [(0, int(options["-n"]))]:
+    print(json.dumps(about | dict(n_prompt=prompt, n_gen=steps, samples_ts=[1, 100 + prompt])))
+"""
+
+
+@pytest.fixture(scope="module")
+def model():
+    return model_files.build("qwen3_5")
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return model_files.save(model, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def bench(folder, monkeypatch):
+    monkeypatch.setattr(limits, "measure", lambda _: limits.Limits(1e10, 1e11, None))
+    common = ["--model", str(folder), "--backend=numpy", "--seconds=0"]
+    return lambda *arguments: CliRunner().invoke(main, [*common, *arguments], catch_exceptions=False)
+
+
+def test_each_work_has_a_rate_and_its_kernels_shares(bench):
+    done = bench("--json", *(f"--workload={name}" for name in WORKS))
+    results = json.loads(done.stdout)["results"]
+    assert done.exit_code == 0 and [each["workload"] for each in results] == WORKS
+    for each in results:
+        assert each["tokens_per_s"] > 0 and each["error"] < 1e-4
+        assert sum(kernel["share"] for kernel in each["kernels"]) == pytest.approx(1)
+
+
+def test_wrong_tokens_get_no_rate(bench, monkeypatch):
+    run = ModelBench._run
+
+    def faulty(self, work, start, ids, drawn):
+        seconds = run(self, work, start, ids, drawn)
+        drawn[:] = [token ^ 1 for token in drawn]
+        return seconds
+
+    monkeypatch.setattr(ModelBench, "_run", faulty)
+    done = bench("--workload=decode")
+    assert done.exit_code == 1 and "FAILED: wrong tokens" in done.stdout
+
+
+@pytest.mark.parametrize("argument", ["--workload=prompt-0", "--workload=batch-999", "--step=*"])
+def test_bad_arguments_exit_with_2(bench, argument):
+    done = bench(argument)
+    assert done.exit_code == 2 and argument.split("=")[0] in done.stderr
+
+
+def test_a_file_is_timed_beside_llama_bench_and_the_page_is_written(model, tmp_path):
+    file, program = model_files.save_gguf(model, "qwen3_5", tmp_path / "small.gguf"), tmp_path / "llama-bench"
+    program.write_text(LLAMA_BENCH.format(python=sys.executable))
+    program.chmod(0o755)
+    rows, report = ["--row=decode", *(f"--row=prompt-{n}" for n in range(1, 11))], tmp_path / "run.json"
+    options = ["--backend=numpy", "--model", file, "--llama-bench", program, "--json", report]
+    done = machine.python("tools/bench_peers.py", *options, *rows)
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads(report.read_text())
+    rates = found["rows"][0]["contenders"]["llama.cpp"]["rates"]
+    assert (rates["decode"], rates["prompt-7"]) == (100, 107)
+
+    report.write_text(json.dumps(found | {"kind": "gpu models"}))
+    shutil.copy(machine.ROOT / "docs/performance.md", tmp_path)
+    done = machine.python("tools/write_performance.py", "--docs", tmp_path, report)
+    assert done.returncode == 0, done.stderr
+    assert "| small | Decode |" in (tmp_path / "performance.md").read_text()
+    assert all("llama.cpp" in (tmp_path / chart).read_text() for chart in ("models.svg", "rows.svg"))
