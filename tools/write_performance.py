@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Fills the tables of docs/performance.md and draws its charts, from the JSON of tools/bench_peers.py.
 
-Give the reports of layers or of models, on a GPU or a CPU. A later report's rows replace an earlier one's of the
+Give any reports, of layers or models, on a GPU or CPU. A later report's rows replace an earlier one's of the
 same name, and a kind of device that has no report keeps the figures that it has in docs/performance.json.
 It needs matplotlib.
 """

@@ -9,5 +9,5 @@ try:
     import tokenizers  # noqa: F401
 except ImportError as missing:
     raise MissingExtraError(
-        f"models need {missing.name}, from the extra linattn[models]: in a checkout, `pip install '.[models]'`"
+        f"models need {missing.name}, from the extra linattn[models]: `pip install '.[models]'` in a checkout"
     ) from missing

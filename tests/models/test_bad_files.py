@@ -129,6 +129,12 @@ def test_unknown_names_in_a_gguf_file(reference, tmp_path, key):
     assert_refused(path, "x.gguf", "'novel'")
 
 
+def test_rotated_weights_in_a_gguf_file(reference, tmp_path):
+    key = "prism.hadamard.version"
+    path = save_gguf(reference, "qwen3_5_moe", tmp_path / "x.gguf", lambda w, _: set_metadata(w, key, 1))
+    assert_refused(path, "x.gguf", key)
+
+
 def test_pickled_weights_are_not_opened(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     assert_refused(folder, "pytorch_model.bin", "pickled")

@@ -52,6 +52,18 @@ def test_a_gguf_file_gives_the_checkpoints_logits(family, tmp_path):
     assert_loads_as(reference, save_gguf(reference, family, tmp_path / "model.gguf"))
 
 
+def test_a_gguf_file_may_have_the_mixers_projections_joined(tmp_path):
+    def join(writer, tensors):
+        pairs = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+        for name, parts in pairs.items():
+            tensors[f"blk.0.{name}.weight"] = np.concatenate(
+                [tensors.pop(f"blk.0.{x}.weight") for x in parts]
+            )
+
+    reference = build("qwen3_5")
+    assert_loads_as(reference, save_gguf(reference, "qwen3_5", tmp_path / "model.gguf", join))
+
+
 def test_a_gguf_file_runs_on_both_apis(api, tmp_path):
     reference = build("qwen3_5")
     assert_loads_as(reference, save_gguf(reference, "qwen3_5", tmp_path / "model.gguf"), 40, api)

@@ -150,7 +150,7 @@ CASES = [
     _rope("partial", 32, 8, scale=1.1),
     _rope("interleaved-odd", 14, 5, interleaved=True),
     *(_embedding(format, format != "q6_k") for format in FORMATS),
-    *(_linear(f"one-{format}", 1, format) for format in FORMATS),
+    *(_linear(f"one-{format}", 1, format, depth=768) for format in FORMATS),
     *(
         _linear(f"rounded-{format}", 1, format, round_x=True, full=format not in ("q4_k", "q6_k"))
         for format in FORMATS

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from linattn.models.files.checkpoint import Checkpoint, Settings, Stored
 from linattn.models.files.gguf_file import read_gguf
 from linattn.models.files.gguf_tokenizer import end_tokens, read_tokenizer
@@ -91,6 +93,11 @@ _TENSORS = {
     "feed_forward.w3": "ffn_up",
     "feed_forward.w2": "ffn_down",
 }
+# The two parts, and the setting that counts the rows of the second.
+_JOINED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate", "inner_size"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "time_step_rank"),
+}
 _NAME = re.compile(r"(?:layers\.(\d+)\.)?(.*?)(\.weight|\.bias)?")
 
 
@@ -143,6 +150,19 @@ def _config(metadata: Settings, architecture: str, tensors: dict[str, Stored]) -
     return Settings(metadata.path, config)
 
 
+def _take_apart(metadata: Settings, architecture: str, tensors: dict[str, Stored]) -> None:
+    """Some Qwen3.5 files have two matrices of one input as one."""
+    for name, stored in list(tensors.items()):
+        layer, _, module = name.removesuffix(".weight").rpartition(".")
+        if module not in _JOINED or len(stored.shape) != 2:
+            continue
+        *parts, key = _JOINED[module]
+        halves = np.split(tensors.pop(name).rows(), [-metadata.count(f"{architecture}.ssm.{key}")])
+        for part, rows in zip(parts, halves, strict=True):
+            own = stored._replace(shape=(len(rows), stored.shape[1]), data=rows.reshape(-1))
+            tensors[f"{layer}.{part}.weight"] = own
+
+
 def read_model(path: Path) -> Checkpoint:
     metadata, tensors = read_gguf(path)
     architecture = metadata.text("general.architecture")
@@ -150,6 +170,9 @@ def read_model(path: Path) -> Checkpoint:
         metadata.refuse(f"its architecture is {architecture!r}; expected one of {', '.join(_MODEL_TYPES)}")
     if architecture == "llama" and metadata.count("llama.expert_count", 0, least=0):
         metadata.refuse("its architecture is llama with experts (Mixtral), which is not supported")
+    if rotated := [key for key in metadata.values if ".hadamard." in key]:
+        metadata.refuse(f"its weights are rotated ({min(rotated)}), which is not supported")
+    _take_apart(metadata, architecture, tensors)
     second_norm = (
         "post_attention_norm" if architecture in ("qwen35", "qwen35moe", "qwen3next") else "ffn_norm"
     )

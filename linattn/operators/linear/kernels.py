@@ -60,7 +60,8 @@ MATRIX = _on_matrix_units("linear_matrix", "DEPTH BUFFERS", "BUFFERS * (ROWS + C
 DIRECT = _on_matrix_units(
     "linear_direct", "DEEP PHASE", "2 * ROWS * (PHASE // 8 * DEEP + 1)", "DEEP", uses="", switches="OWN_ROWS"
 )
-CPU = _kernel("linear_cpu", "WHOLE", "norm_weight", needs="cpu")
+CPU = _kernel("linear_cpu", "WHOLE", needs="cpu")
+CPU_ROWS = _kernel("linear_cpu_rows", "WHOLE", "norm_weight", needs="cpu")
 FINISH = _kernel("linear_finish", host=host.linear_finish)
 PREPARE = Kernel(
     "linear_prepare",

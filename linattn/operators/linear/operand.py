@@ -8,7 +8,7 @@ from linattn import dtypes
 from linattn.integers import ceil_div, power_of_two, round_up
 from linattn.operators.activation.ops import add_gated_activation
 from linattn.operators.copy import add_view_copy
-from linattn.operators.linear.kernels import CPU, DIRECT, MATRIX, PACKED, PREPARE
+from linattn.operators.linear.kernels import CPU, CPU_ROWS, DIRECT, MATRIX, PACKED, PREPARE
 from linattn.operators.linear.tiling import MOST_HEADS, Tiling
 from linattn.operators.norm.op import add_rms_norm
 from linattn.operators.teams import rows_of, whole_team
@@ -88,10 +88,10 @@ class Operand(NamedTuple):
                 if is_plain and kernel is MATRIX
                 else Operand(own.in_halves(graph, item * (kernel is DIRECT)))
             )
-        if kernel is CPU and tiling.rows <= 8 and self.heads == 1 and not self.gate:
+        if kernel is CPU_ROWS and self.heads == 1 and not self.gate:
             return self
         own = self if is_simple and "gate" in kernel.reads else self.applied(graph)
-        if kernel is CPU and tiling.rows > 8 and own.x.dtype != dtypes.FLOAT32:
+        if kernel is CPU and own.x.dtype != dtypes.FLOAT32:
             wide = graph.scratch(dtypes.FLOAT32, *own.x.shape)
             add_view_copy(graph, wide, own.x)
             return Operand(wide)

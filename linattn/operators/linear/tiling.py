@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from linattn.integers import ceil_div, power_of_two, round_up
 from linattn.operators import matrix
-from linattn.operators.linear.kernels import CPU, DIRECT, DOTS, MATRIX, PACKED, ROWS, TILED
+from linattn.operators.linear.kernels import CPU, CPU_ROWS, DIRECT, DOTS, MATRIX, PACKED, ROWS, TILED
 from linattn.operators.linear.matrix import Matrix
 from linattn.runtime.device import Device
 from linattn.runtime.kernel import Kernel
@@ -37,7 +37,7 @@ FEW_DEPTH = Knob("linear_few_depth", 128, (64, 128, 256), _FEW, "matrix")
 
 MOST_HEADS = 64  # of a norm that a kernel applies to x on its way
 STRETCH = 256  # a depth is split at multiples of this
-_CPU_ROWS = 192
+_CPU_TILE = 192
 _DIRECT_SHAPES = ((8, 2, 1, 8, 1), (4, 2, 1, 8, 1), (4, 2, 1, 4, 2), (4, 1, 1, 4, 2), (2, 1, 1, 4, 4))
 _FEWEST_ON_MATRIX_UNITS = 4
 _FEWEST_PACKED = 13
@@ -188,8 +188,10 @@ def choose(device: Device, rows: int, columns: int, weights: Matrix, may_round: 
     if device.caps.language == "host":
         return Tiling(ROWS, 32, 8 if rows > 1 else 1, 4, {"ALONG": 8, "OWN": 1, "STAGE": 256})
     if "cpu" in features:
-        tile = _CPU_ROWS if rows > 12 else min(power_of_two(rows), 4)
-        return Tiling(CPU, 1, tile, 32, {"WHOLE": weights.depth % 32 == 0})
+        whole: dict[str, int] = {"WHOLE": weights.depth % 32 == 0}
+        if rows > 12:
+            return Tiling(CPU, 1, _CPU_TILE, 32, whole)
+        return Tiling(CPU_ROWS, 1, min(power_of_two(rows), 4), 128 if columns > 2048 else 32, whole)
     families = []
     if may_round and rows >= _FEWEST_ON_MATRIX_UNITS and (layout := matrix.layout(device)):
         is_ready = weights.has_units or weights.is_plain_halves
