@@ -11,7 +11,7 @@
 
 #define PANEL (ROWS == 1 ? 4096 : 1024)
 #define RUN 512
-#define AHEAD 4096  // bytes that are prefetched
+#define AHEAD 2048  // bytes that are prefetched
 
 #define WORDS16(at) as_uint16(READ16((__global const float*)(at)))
 
