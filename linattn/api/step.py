@@ -28,7 +28,7 @@ def check_device(home: Device, device: Device) -> None:
 
 
 def _bind(call: Call, batch: Batch, buffers: Sequence[Buffer]) -> Commands:
-    runtime, program = call.device.runtime, call.program(batch, len(buffers))
+    runtime, program = call.device.runtime, call.program(batch, len(buffers)).for_table(batch.table)
     commands = runtime.bind(program, buffers)
     runtime.write_table(program, batch.table)
     return commands

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -87,11 +88,24 @@ class Program:
 
         self.table = runtime.pool.take(filled) if filled else runtime.absent  # and then the constants
         self.written: bytes | None = b""  # what the table holds
+        self.overwritten: bytes | None = None  # and held before
+        self._twin: Program | None = None
+        self._pool = None if graph.constants else runtime.pool
         if graph.constants:
             words = np.zeros(filled // 4, np.int32)
             for buffer, values in graph.constants.items():
                 words[places[buffer][1] // 4 :][: values.size] = values
             runtime.write(self.table, words)
+
+    def for_table(self, table: bytes) -> Program:
+        """A decode alternates between two tables. A twin keeps the second, so that neither is rewritten."""
+        if table == self.written or table != self.overwritten or self._pool is None:
+            return self
+        if self._twin is None:
+            twin = copy.copy(self)
+            twin.serial, twin.table, twin.written = next(_serials), self._pool.take(self.table.nbytes), None
+            self._twin = twin
+        return self._twin
 
     def submissions(self, buffers: Sequence[Buffer], absent: Buffer) -> list[Submission]:
         """The launches on the externals and then the scratch slots, cut into submissions.

@@ -163,7 +163,7 @@ class Runtime:
     def write_table(self, program: Program, table: bytes) -> None:
         """Layers that advance together have equal tables, so only the first of them writes."""
         if table != program.written:
-            program.written = None
+            program.overwritten, program.written = program.written, None
             self.write(program.table, np.frombuffer(table, np.uint8))
             program.written = table
 

@@ -47,5 +47,5 @@ def measure(
             sizes += ["-c", work.sequences * 256, "-fa", "on", "--output-format", "jsonl"]
             rates[name] = max(x["speed_tg"] for x in _run([batched, *common, *sizes], has_matrix_units))
     first = records[0]
-    about = {"version": f"{first['build_number']} ({first['build_commit']})", "backends": first["backends"]}
+    about = {"version": f"commit {first['build_commit']}", "backends": first["backends"]}
     return about | {"name": first["gpu_info"] if on_gpu else first["cpu_info"]}, rates
