@@ -46,7 +46,12 @@ def as_nvidia(device):
     sources.opencl_source = ptx_in_c.opencl_source
     features = frozenset({"subgroup", "matrix", "dot"})
     device = device.variant(
-        {"linear_cores": 1}, features=features, subgroup_size=32, matrix_tile=16, max_shared_bytes=48 * 1024
+        {"linear_cores": 1},
+        vendor="nvidia",
+        features=features,
+        subgroup_size=32,
+        matrix_tile=16,
+        max_shared_bytes=48 * 1024,
     )
     plain = device.variant(features=frozenset({"half"}))
     named = {f"{case.op}/{case.name}": case for case in CASES}

@@ -6,6 +6,7 @@ Usage: tools/build_shaders.py [KERNEL]...   It needs glslang 13 or later, on PAT
 
 from __future__ import annotations
 
+import array
 import hashlib
 import itertools
 import os
@@ -18,6 +19,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from linattn.runtime import sources
 from linattn.runtime.kernel import KERNELS, Kernel
+
+_SPEC_CONSTANT_OP, _SIGNED_REMAINDER, _SIGNED_MODULUS = 52, 138, 139  # SPIR-V's opcodes
 
 
 def shader_kernels() -> list[Kernel]:
@@ -46,6 +49,19 @@ def is_current(path: Path, text: str) -> bool:
     return path.exists() and record.exists() and record.read_text() == stamp(text, path.read_bytes())
 
 
+def _with_plain_remainders(binary: bytes) -> bytes:
+    """GLSL's % on constants becomes a call in Metal, where a constant cannot have one. C's % does not.
+
+    The two differ only for negative operands, which Vulkan leaves undefined.
+    """
+    words, at = array.array("I", binary), 5
+    while at < len(words):
+        if words[at] & 0xFFFF == _SPEC_CONSTANT_OP and words[at + 3] == _SIGNED_MODULUS:
+            words[at + 3] = _SIGNED_REMAINDER
+        at += words[at] >> 16
+    return words.tobytes()
+
+
 def compile_glsl(text: str, path: Path) -> None:
     command = [os.environ.get("GLSLANG", "glslang"), "--stdin", "-S", "comp", "--target-env", "vulkan1.1"]
     result = subprocess.run([*command, "-g0", "-o", str(path)], input=text, capture_output=True, text=True)
@@ -54,6 +70,7 @@ def compile_glsl(text: str, path: Path) -> None:
         numbers = [part for line in result.stdout.splitlines() for part in line.split(":")[2:3]]
         quoted = [f"{n}: {lines[int(n) - 1]}" for n in dict.fromkeys(numbers) if n.isdecimal()]
         raise SystemExit("\n".join([f"{path.name}:", result.stdout + result.stderr, *quoted]))
+    path.write_bytes(_with_plain_remainders(path.read_bytes()))
 
 
 def main(names: list[str]) -> None:

@@ -1,6 +1,8 @@
-# What tools/check and tools/test share. They source this from the top of the checkout.
+# What the scripts beside this share. They call its functions from the top of the checkout.
 
 python=${PYTHON:-python3}
+bin=bin  # of a virtual environment
+if [[ $OSTYPE == msys* || $OSTYPE == cygwin* ]]; then python=${PYTHON:-python} bin=Scripts; fi
 
 fail() {
     echo "$0: $*" >&2
@@ -21,11 +23,11 @@ environment() {
     local pip=(python -m pip)
     if ! "$python" -m venv "$folder" >/dev/null 2>&1; then
         # Debian packages ensurepip apart, but any pip can fill an environment that has none.
-        pip=("$("$python" -c 'import sys; print(sys.executable)')" -m pip --python "$folder/bin/python")
+        pip=("$("$python" -c 'import sys; print(sys.executable)')" -m pip --python "$folder/$bin/python")
         "$python" -m venv --without-pip "$folder" && "${pip[@]}" --version >/dev/null ||
             fail "needs Python's venv or pip: apt install python3-venv"
     fi
-    VIRTUAL_ENV=$PWD/$folder PATH=$PWD/$folder/bin:$PATH "${pip[@]}" install --quiet "$@" >&2 ||
+    VIRTUAL_ENV=$PWD/$folder PATH=$PWD/$folder/$bin:$PATH "${pip[@]}" install --quiet "$@" >&2 ||
         fail "could not install into $folder"
     echo "$stamp" >"$folder/installed"
 }

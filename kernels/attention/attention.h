@@ -127,6 +127,7 @@ INLINE void store_row4(CONTEXT Tile t, int r, int i, float4 acc, float top, floa
         store_output4(PASS row, i, acc * output_factor(PASS row, top, total));
     } else {
         ST4(partial, at + i, acc);
-        if (i == 0) ST4(partial, at + PARTIAL_STATS, make4(top, total, 0.0f, 0.0f));
+        // One by one, since the vectoriser of Intel's CPU runtime loses a quad that is stored here.
+        if (i == 0) EACH(j, 4) ST(partial, at + PARTIAL_STATS + j, j == 0 ? top : j == 1 ? total : 0.0f);
     }
 }

@@ -5,6 +5,7 @@
 // in registers. Subgroups beyond the rows only load, which is how a decode keeps the memory busy.
 // `stage` holds BUFFERS blocks of KEYS keys and values; the next is loaded while this one is used.
 // Before the first block it holds the queries, and after the last the output, STAGED rows at a time.
+// With REREADS the queries stay there instead, behind the blocks, which leaves wide heads' sums the registers.
 
 #include "key_blocks.h"
 #include "../include/matrix_operand.h"
@@ -16,6 +17,7 @@
 #define V_STRIDE (V_RUNS + 1)
 #define VALUES_AT (KEYS * K_STRIDE)
 #define BLOCK_QUADS (KEYS * (K_STRIDE + V_STRIDE))
+#define QUERIES_AT (REREADS * BUFFERS * BLOCK_QUADS)
 #define KEY_TILES (KEYS / TILE)
 #define ACC(m, n) acc[(m) * (DVP / TILE) + (n)]
 #define EACH_ROW(m, e) EACH(m, ROW_TILES) EACH(e, ELEMENTS) if (ROW_SLOT(e) == e)
@@ -102,11 +104,11 @@ KERNEL {
         if (round > 0) BARRIER();
         FOR_RUNS(STAGED, K_RUNS) {
             const int r = round * STAGED + row;
-            stage[row * K_STRIDE + index] =
+            stage[QUERIES_AT + row * K_STRIDE + index] =
                 operand_quad(listed_query4(PASS r, 8 * index) * flip, listed_query4(PASS r, 8 * index + 4) * flip);
         }
         BARRIER();
-        if (round == 0 || own_row >= round * STAGED) EACH(m, ROW_TILES) EACH(d, DP / TILE)
+        if (REREADS == 0 && (round == 0 || own_row >= round * STAGED)) EACH(m, ROW_TILES) EACH(d, DP / TILE)
             LOAD_A(queries[m][d], stage, (staged_row + m * TILE) * K_STRIDE + d * TILE_QUADS, K_STRIDE);
     }
 
@@ -152,9 +154,17 @@ KERNEL {
             MatrixB b;
             MatrixC scores[ROW_TILES][KEY_TILES];
             EACH(m, ROW_TILES) EACH(j, KEY_TILES) scores[m][j] = matrix_fill(0.0f);
-            EACH(d, DP / TILE) EACH(j, KEY_TILES) {
+            EACH(d, REREADS != 0 ? 0 : DP / TILE) EACH(j, KEY_TILES) {
                 LOAD_B_T(b, stage, held + j * TILE * K_STRIDE + d * TILE_QUADS, K_STRIDE);
                 EACH(m, ROW_TILES) scores[m][j] = matrix_mad(queries[m][d], b, scores[m][j]);
+            }
+            if (REREADS != 0) NO_UNROLL for (int d = 0; d < DP / TILE; d++) EACH(m, ROW_TILES) {
+                MatrixA a;
+                LOAD_A(a, stage, QUERIES_AT + (first_row + m * TILE) * K_STRIDE + d * TILE_QUADS, K_STRIDE);
+                EACH(j, KEY_TILES) {
+                    LOAD_B_T(b, stage, held + j * TILE * K_STRIDE + d * TILE_QUADS, K_STRIDE);
+                    scores[m][j] = matrix_mad(a, b, scores[m][j]);
+                }
             }
             if (!BARE || edge) EACH(m, ROW_TILES) EACH(j, KEY_TILES) EACH(e, ELEMENTS) {
                 const float product = ELEMENT(scores[m][j], e);

@@ -52,8 +52,13 @@ INLINE float4 codes4(int type, uint word) {
 INLINE float4 run4(int type, Run run, int part) {
     if (type == TYPE_F32) return as_float4(part == 0 ? run.low : run.high);
     if (!QUANTISED(type)) return unpack4(type, part == 0 ? run.low.xy : run.low.zw);
+    const uint word = part == 0 ? run.low.x : run.low.y;
+#if defined(GLSL) && !defined(HAS_MATRIX)  // PRECISE would be a slow call in Metal
+    const float4 codes = type == TYPE_I8 ? unpack_bytes(type, word) : codes4(type, word);
+#else
     // Without PRECISE a compiler may fold the 2^23 into the offset, and lose the code to rounding.
-    PRECISE const float4 codes = codes4(type, part == 0 ? run.low.x : run.low.y);
+    PRECISE const float4 codes = codes4(type, word);
+#endif
     return codes * as_float(run.low.z) + as_float(run.low.w);
 }
 

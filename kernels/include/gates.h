@@ -17,9 +17,15 @@ INLINE float2 decay_of(float gate) {
     return make2(1.0f, fma(gate * gate, fma(gate, series, 0.5f), gate));
 }
 
+// `low` is 0 unless `high` is 1. A GLSL compiler may add the two first, and `precise`, which forbids that,
+// becomes a slow call in Metal. So there the product with 1 is a mask.
 INLINE float4 decayed(float4 value, float4 high, float4 low) {
-    PRECISE float4 result = fma(value, low, value * high);
-    return result;
+#ifdef GLSL
+    const bvec4 is_near = equal(high, splat4(1.0f));
+    return fma(value, mix(high, low, is_near), as_float4(as_uint4(value) & (0u - uvec4(is_near))));
+#else
+    return fma(value, low, value * high);
+#endif
 }
 INLINE float4 decayed_by(float4 value, float2 decay) { return decayed(value, splat4(decay.x), splat4(decay.y)); }
 

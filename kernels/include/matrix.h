@@ -71,7 +71,7 @@ INLINE float row_sum(float x) {
 #define Operand float16_t
 #endif
 
-#define pack_operands(first, second) pack2(OPERAND_TYPE, first, second)
+#define pack_operands(first, second) (OPERAND_TYPE == TYPE_F16 ? operand_halves(first, second) : pack2(OPERAND_TYPE, first, second))
 
 #ifdef HAS_PIECES
 #include "../../shaders/include/pieces.glsl"

@@ -93,6 +93,8 @@ INLINE float fast_exp2(float x) { return exp2(x); }
 INLINE float fast_recip(float x) { return 1.0f / x; }
 #endif
 
+#define operand_halves pack_halves
+
 #ifdef HAS_SUBGROUP
 // Every lane of the subgroup must make the call.
 INLINE float shuffle_xor(float x, int mask) {

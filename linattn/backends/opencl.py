@@ -10,17 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from linattn.backends import advice
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, Code, DeviceInfo, Dispatch, Driver
 from linattn.backends.opencl_launch import Batch, Clock, Pipeline, build, cl, failure, launcher
 from linattn.backends.pinning import native_threads, pin_workers
 from linattn.backends.polling import Poller
 from linattn.errors import BackendError, InputError
 from linattn.interrupts import Action
-
-_INSTALL = (
-    "install your GPU's OpenCL driver, or PoCL for the CPU: "
-    "`pip install 'pyopencl[pocl]'` or `apt install pocl-opencl-icd`"
-)
 
 _WRITES_IN_FLIGHT = 64
 
@@ -53,13 +49,13 @@ def discover() -> list[DeviceInfo]:
         except cl.Error:
             continue
     if not found:
-        raise BackendError(f"no device with OpenCL 1.2 or later was found: {_INSTALL}")
+        raise BackendError(f"no device with OpenCL 1.2 or later was found: {advice.for_opencl()}")
     pin_workers(found, native_threads() - threads)
     return [describe(device, f"opencl:{index}") for index, device in enumerate(found)]
 
 
-def _finish(queue: Any, owner: int) -> None:
-    """PoCL compiles and runs on threads of its own, which crash if the process exits under them."""
+def _finish(queue: Any, context: Any, owner: int) -> None:
+    """PoCL's threads crash if the process exits under them. Intel's CPU queue does not keep its context."""
     if os.getpid() == owner:  # a forked child does not have those threads
         with contextlib.suppress(cl.Error):
             queue.finish()
@@ -67,8 +63,9 @@ def _finish(queue: Any, owner: int) -> None:
 
 def connect(info: DeviceInfo) -> Driver:
     try:
-        queue = cl.CommandQueue(cl.Context([info.handle]))
-        atexit.register(_finish, queue, os.getpid())
+        context = cl.Context([info.handle])
+        queue = cl.CommandQueue(context)
+        atexit.register(_finish, queue, context, os.getpid())
         return OpenCLDriver(queue, info.kind)
     except cl.Error as error:
         raise failure(f"opening {info.name}", error) from error

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from linattn.backends import advice
 from linattn.backends.base import Dispatch
 from linattn.errors import BackendError, HalfDoneError, OutOfMemoryError
 from linattn.interrupts import Action, perform
@@ -23,7 +24,7 @@ from linattn.interrupts import Action, perform
 try:
     import pyopencl as cl
 except ImportError as missing:
-    raise BackendError(f"pyopencl cannot be imported ({missing}): `pip install pyopencl`") from missing
+    raise BackendError(f"pyopencl cannot be imported ({missing}): {advice.for_pyopencl()}") from missing
 
 _NO_MEMORY = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -48,7 +49,10 @@ def failure(doing: str, error: Any, code: int | None = None) -> BackendError:
 def build(queue: Any, code: str) -> Any:
     with warnings.catch_warnings():  # some compilers log their progress, of which pyopencl warns
         warnings.simplefilter("ignore", cl.CompilerWarning)
-        return cl.Program(queue.context, code).build(["-w"], devices=[queue.device])
+        try:
+            return cl.Program(queue.context, code).build(["-w"], devices=[queue.device])
+        except (KeyError, OSError):  # pyopencl's own cache cannot be written
+            return cl.Program(queue.context, code).build(["-w"], devices=[queue.device], cache_dir=False)
 
 
 class Pipeline:

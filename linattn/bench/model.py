@@ -103,6 +103,10 @@ class ModelBench:
             drawn.append(pending.tokens[-1])
         return time.perf_counter() - begun
 
+    def rehearse(self, work: Work) -> None:
+        """Launches each kernel of a work, untimed."""
+        self._run(work._replace(passes=1), self._start(work), self._ids(work.sequences * work.prompt), [])
+
     def _error(self, work: Work, start: ModelState, ids: list[int], drawn: list[int]) -> float:
         """Gives the same tokens to the portable float32 kernels, which round nothing."""
         if min(drawn) < 0:

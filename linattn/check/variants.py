@@ -80,7 +80,7 @@ class _PlanningRuntime(Runtime):
     def pipeline(self, launch: Launch, caps: Capabilities) -> None: ...
 
 
-class _Planner(Device):
+class Planner(Device):
     """Plans as a device does, and runs nothing."""
 
     runtime: _PlanningRuntime
@@ -94,7 +94,7 @@ class _Planner(Device):
 
 def launches(case: Case, inputs: Arrays, device: Device) -> list[Launch]:
     """What a case would launch on a device. None of it is compiled or run."""
-    planner = _Planner(device)
+    planner = Planner(device)
     case.run(inputs, planner)
     return planner.runtime.launches
 
@@ -116,7 +116,7 @@ def schedule(cases: Iterable[Case], device: Device, full: bool) -> Iterator[tupl
         for case in inputs:
             if retuned and (case.full or not retuned & consulted[case, form.caps]):
                 continue
-            planner = _Planner(form)
+            planner = Planner(form)
             try:
                 case.run(inputs[case], planner)
                 is_refused = False

@@ -13,9 +13,9 @@ from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
 from linattn.runtime.program import Program
 
-_SAME_OPERAND = 1 << 24
-PTX_LAYOUT = _SAME_OPERAND | 0o17652430  # fixed by the instruction set
-PTX_BY_ROWS = _SAME_OPERAND | 0o27651430  # the same, with a lane's second and third pairs swapped
+SAME_OPERAND = 1 << 24
+PTX_LAYOUT = SAME_OPERAND | 0o17652430  # fixed by the instruction set
+PTX_BY_ROWS = SAME_OPERAND | 0o27651430  # the same, with a lane's second and third pairs swapped
 
 # The shared array of kernels that include matrix_operand.h.
 OPERAND_TILES = {"operand_tiles": ("uint4", "0 if LAYOUT >> 24 else GROUP // SUBGROUP * TILE * TILE // 8")}
@@ -40,7 +40,7 @@ MATRIX_PROBE = Kernel(
     **features(),
 )
 
-_probed: dict[tuple[DeviceInfo, tuple[int, int, int]], int] = {}
+PROBED: dict[tuple[DeviceInfo, tuple[int, int, int]], int] = {}
 
 
 def encode(summed: np.ndarray, operand: np.ndarray) -> int:
@@ -52,7 +52,7 @@ def encode(summed: np.ndarray, operand: np.ndarray) -> int:
     places = sum((positions >> digit & 1) << i for i, digit in enumerate(digits))
     if not np.array_equal(summed, places) or np.unique(summed).size != summed.size:
         return 0
-    same = _SAME_OPERAND if np.array_equal(summed, operand) else 0
+    same = SAME_OPERAND if np.array_equal(summed, operand) else 0
     return same | sum(digit << 3 * i for i, digit in enumerate(digits))
 
 
@@ -75,10 +75,10 @@ def layout(device: Device) -> int:
     if not {"subgroup", "matrix"} <= caps.features or rows * min(columns, depth) < caps.subgroup_size:
         return 0
     key = (device.info, caps.matrix_piece)
-    if key not in _probed:
-        _probed[key] = PTX_LAYOUT if caps.language == "opencl" else probe(device)
-    found = _probed[key]
-    return found if device.knobs.get(IN_REGISTERS, 1) else found & ~_SAME_OPERAND
+    if key not in PROBED:
+        PROBED[key] = PTX_LAYOUT if caps.language == "opencl" else probe(device)
+    found = PROBED[key]
+    return found if device.knobs.get(IN_REGISTERS, 1) else found & ~SAME_OPERAND
 
 
 def is_like_ptx(device: Device) -> bool:

@@ -33,7 +33,8 @@ class Kernel:
     ints, floats: run-time scalars, which the source reads as `p.<name>`.
     constants: compile-time integers. Every kernel also has GROUP, its work-group size; SUBGROUP,
         the device's subgroup width or 0; TILE, its matrix tile's side or 0; PIECE, the sides of
-        `Capabilities.matrix_piece` as two decimal digits each; and `<buffer>_type`.
+        `Capabilities.matrix_piece` as two decimal digits each; `<buffer>_type`;
+        and MAY_TRUNCATE, for vulkan.glsl.
     switches: those constants whose values select different code, so that the check runs each.
     shared: work-group arrays, as `name: (element type, length in terms of the constants)`.
     needs: device features without which it cannot run.
@@ -72,6 +73,7 @@ class Kernel:
         self.int_fields = ("groups", *(f"{buffer}_at" for buffer in self.buffers), *self.ints)
         self.push = struct.Struct(f"={len(self.int_fields)}i{len(self.floats)}f")
         self.all_constants = (
+            "MAY_TRUNCATE",
             "GROUP",
             "SUBGROUP",
             "TILE",
@@ -96,6 +98,7 @@ def _fit(kernel: Kernel, caps: Capabilities, group: int, given: tuple[tuple[str,
     if "subgroup" in features and group % caps.subgroup_size:
         features -= {"subgroup"}
     constants = {
+        "MAY_TRUNCATE": int(caps.language == "spirv" and caps.vendor != "nvidia"),
         "GROUP": group,
         "SUBGROUP": caps.subgroup_size if "subgroup" in features else 0,
         "TILE": caps.matrix_tile if "matrix" in features else 0,

@@ -28,7 +28,13 @@ ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 SOURCES = {path.stem: path for path in ROOT.glob("kernels/*/*.cl")}
 
 _INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)
-_PLACEHOLDERS = {"TILE": 16, "PIECE": 161616}  # until a pipeline specialises them; the others are 1
+# The constants until a pipeline specialises them; the others are 1. MoltenVK first compiles a shader with
+# these, so they must give every array a length.
+_PLACEHOLDERS = {"TILE": 16, "PIECE": 161616, "GROUP": 128, "SUBGROUP": 32, "PHASE": 64, "STAGE": 1024}
+_PLACEHOLDERS |= dict.fromkeys(("K", "V", "KP", "VP", "D", "DV", "COLUMNS"), 64)
+_PLACEHOLDERS |= dict.fromkeys(
+    ("ROWS", "KEYS", "LANES", "CHUNK", "DEPTH", "TOKENS", "VALUE_KEYS", "STAGED"), 16
+)
 _DTYPES = {code: dtype for dtype, code in reversed(dtypes.CODES.items())}
 
 
@@ -95,7 +101,7 @@ def glsl_source(kernel: Kernel) -> str:
         "",
         *(
             f"layout(constant_id = {index}) const int {name} = {_PLACEHOLDERS.get(name, 1)};"
-            for index, name in enumerate(kernel.all_constants, start=1)
+            for index, name in enumerate(kernel.all_constants[1:], start=2)  # vulkan.glsl has the first
         ),
         f"layout(push_constant) uniform Scalars {{\n{_scalar_fields(kernel)}}} p;",
         *(f"{access[name]}({index}, {name})" for index, name in enumerate(kernel.buffers)),

@@ -2,18 +2,18 @@
 #version 450
 #include "../include/vulkan.glsl"
 
-layout(constant_id = 1) const int GROUP = 1;
-layout(constant_id = 2) const int SUBGROUP = 1;
-layout(constant_id = 3) const int TILE = 16;
-layout(constant_id = 4) const int PIECE = 161616;
-layout(constant_id = 5) const int spans_type = 1;
-layout(constant_id = 6) const int M_type = 1;
-layout(constant_id = 7) const int k_type = 1;
-layout(constant_id = 8) const int v_type = 1;
-layout(constant_id = 9) const int beta_type = 1;
-layout(constant_id = 10) const int G_type = 1;
-layout(constant_id = 11) const int U_type = 1;
-layout(constant_id = 12) const int Wk_type = 1;
+layout(constant_id = 2) const int GROUP = 128;
+layout(constant_id = 3) const int SUBGROUP = 32;
+layout(constant_id = 4) const int TILE = 16;
+layout(constant_id = 5) const int PIECE = 161616;
+layout(constant_id = 6) const int spans_type = 1;
+layout(constant_id = 7) const int M_type = 1;
+layout(constant_id = 8) const int k_type = 1;
+layout(constant_id = 9) const int v_type = 1;
+layout(constant_id = 10) const int beta_type = 1;
+layout(constant_id = 11) const int G_type = 1;
+layout(constant_id = 12) const int U_type = 1;
+layout(constant_id = 13) const int Wk_type = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int spans_at;

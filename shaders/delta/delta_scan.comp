@@ -2,29 +2,29 @@
 #version 450
 #include "../include/vulkan.glsl"
 
-layout(constant_id = 1) const int GROUP = 1;
-layout(constant_id = 2) const int SUBGROUP = 1;
-layout(constant_id = 3) const int TILE = 16;
-layout(constant_id = 4) const int PIECE = 161616;
-layout(constant_id = 5) const int K = 1;
-layout(constant_id = 6) const int V = 1;
-layout(constant_id = 7) const int ALIGNED = 1;
-layout(constant_id = 8) const int CHUNK = 1;
-layout(constant_id = 9) const int COLUMNS = 1;
-layout(constant_id = 10) const int prepared_type = 1;
-layout(constant_id = 11) const int solved_type = 1;
-layout(constant_id = 12) const int weights_type = 1;
-layout(constant_id = 13) const int output_factors_type = 1;
-layout(constant_id = 14) const int initial_type = 1;
-layout(constant_id = 15) const int spans_type = 1;
-layout(constant_id = 16) const int result_type = 1;
-layout(constant_id = 17) const int state_type = 1;
-layout(constant_id = 18) const int s_length = 1;
-layout(constant_id = 19) const int queries_length = 1;
-layout(constant_id = 20) const int keys_length = 1;
-layout(constant_id = 21) const int matrices_length = 1;
-layout(constant_id = 22) const int residuals_length = 1;
-layout(constant_id = 23) const int written_length = 1;
+layout(constant_id = 2) const int GROUP = 128;
+layout(constant_id = 3) const int SUBGROUP = 32;
+layout(constant_id = 4) const int TILE = 16;
+layout(constant_id = 5) const int PIECE = 161616;
+layout(constant_id = 6) const int K = 64;
+layout(constant_id = 7) const int V = 64;
+layout(constant_id = 8) const int ALIGNED = 1;
+layout(constant_id = 9) const int CHUNK = 16;
+layout(constant_id = 10) const int COLUMNS = 64;
+layout(constant_id = 11) const int prepared_type = 1;
+layout(constant_id = 12) const int solved_type = 1;
+layout(constant_id = 13) const int weights_type = 1;
+layout(constant_id = 14) const int output_factors_type = 1;
+layout(constant_id = 15) const int initial_type = 1;
+layout(constant_id = 16) const int spans_type = 1;
+layout(constant_id = 17) const int result_type = 1;
+layout(constant_id = 18) const int state_type = 1;
+layout(constant_id = 19) const int s_length = 1;
+layout(constant_id = 20) const int queries_length = 1;
+layout(constant_id = 21) const int keys_length = 1;
+layout(constant_id = 22) const int matrices_length = 1;
+layout(constant_id = 23) const int residuals_length = 1;
+layout(constant_id = 24) const int written_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;

@@ -2,17 +2,17 @@
 #version 450
 #include "../include/vulkan.glsl"
 
-layout(constant_id = 1) const int GROUP = 1;
-layout(constant_id = 2) const int SUBGROUP = 1;
-layout(constant_id = 3) const int TILE = 16;
-layout(constant_id = 4) const int PIECE = 161616;
-layout(constant_id = 5) const int TEAM = 1;
-layout(constant_id = 6) const int logits_type = 1;
-layout(constant_id = 7) const int chosen_type = 1;
-layout(constant_id = 8) const int shares_type = 1;
-layout(constant_id = 9) const int keys_length = 1;
-layout(constant_id = 10) const int winners_length = 1;
-layout(constant_id = 11) const int team_values_length = 1;
+layout(constant_id = 2) const int GROUP = 128;
+layout(constant_id = 3) const int SUBGROUP = 32;
+layout(constant_id = 4) const int TILE = 16;
+layout(constant_id = 5) const int PIECE = 161616;
+layout(constant_id = 6) const int TEAM = 1;
+layout(constant_id = 7) const int logits_type = 1;
+layout(constant_id = 8) const int chosen_type = 1;
+layout(constant_id = 9) const int shares_type = 1;
+layout(constant_id = 10) const int keys_length = 1;
+layout(constant_id = 11) const int winners_length = 1;
+layout(constant_id = 12) const int team_values_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int logits_at;

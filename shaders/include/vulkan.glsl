@@ -79,7 +79,22 @@ layout(local_size_x_id = 0) in;
 #define fast_exp2 exp2
 #define fast_recip(x) (1.0 / (x))
 #define unpack_halves unpackHalf2x16
-#define pack_halves(first, second) packHalf2x16(vec2(first, second))
+
+// Vulkan lets packHalf2x16 round towards zero, and RADV's does. Where it MAY_TRUNCATE, these round by themselves.
+layout(constant_id = 1) const int MAY_TRUNCATE = 1;
+uint half_bits(float x) {
+    const uint bits = as_uint(x), size = bits & 0x7fffffffu;
+    const uint normal = (size + 0xfffu + (size >> 13 & 1u) >> 13) - (112u << 10), small = uint(rint(as_float(min(size, 0x38800000u)) * 16777216.0));
+    return (size > 0x7f800000u ? 0x7e00u : size < 0x38800000u ? small : min(normal, 0x7c00u)) | (bits >> 16 & 0x8000u);
+}
+uint pack_halves(float first, float second) {
+    return MAY_TRUNCATE != 0 ? half_bits(first) | half_bits(second) << 16 : packHalf2x16(vec2(first, second));
+}
+// Cheaper, for operands in float16's range: a tie may go either way, and a subnormal towards zero.
+uint operand_halves(float first, float second) {
+    const uvec2 bits = as_uint(vec2(first, second));
+    return packHalf2x16(MAY_TRUNCATE != 0 ? as_float(mix(bits + 0x1000u & 0xffffe000u, bits, isnan(vec2(first, second)))) : vec2(first, second));
+}
 
 #include "../../kernels/include/buffers.h"
 

@@ -2,23 +2,23 @@
 #version 450
 #include "../include/vulkan.glsl"
 
-layout(constant_id = 1) const int GROUP = 1;
-layout(constant_id = 2) const int SUBGROUP = 1;
-layout(constant_id = 3) const int TILE = 16;
-layout(constant_id = 4) const int PIECE = 161616;
-layout(constant_id = 5) const int ALIGNED = 1;
-layout(constant_id = 6) const int TEAM = 1;
-layout(constant_id = 7) const int SPREAD = 1;
-layout(constant_id = 8) const int HEADS = 1;
-layout(constant_id = 9) const int HEAD = 1;
-layout(constant_id = 10) const int INTERLEAVE = 1;
-layout(constant_id = 11) const int SIGMOID = 1;
-layout(constant_id = 12) const int x_type = 1;
-layout(constant_id = 13) const int norm_weight_type = 1;
-layout(constant_id = 14) const int gate_type = 1;
-layout(constant_id = 15) const int result_type = 1;
-layout(constant_id = 16) const int team_values_length = 1;
-layout(constant_id = 17) const int head_squares_length = 1;
+layout(constant_id = 2) const int GROUP = 128;
+layout(constant_id = 3) const int SUBGROUP = 32;
+layout(constant_id = 4) const int TILE = 16;
+layout(constant_id = 5) const int PIECE = 161616;
+layout(constant_id = 6) const int ALIGNED = 1;
+layout(constant_id = 7) const int TEAM = 1;
+layout(constant_id = 8) const int SPREAD = 1;
+layout(constant_id = 9) const int HEADS = 1;
+layout(constant_id = 10) const int HEAD = 1;
+layout(constant_id = 11) const int INTERLEAVE = 1;
+layout(constant_id = 12) const int SIGMOID = 1;
+layout(constant_id = 13) const int x_type = 1;
+layout(constant_id = 14) const int norm_weight_type = 1;
+layout(constant_id = 15) const int gate_type = 1;
+layout(constant_id = 16) const int result_type = 1;
+layout(constant_id = 17) const int team_values_length = 1;
+layout(constant_id = 18) const int head_squares_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;

@@ -2,18 +2,18 @@
 #version 450
 #include "../include/vulkan.glsl"
 
-layout(constant_id = 1) const int GROUP = 1;
-layout(constant_id = 2) const int SUBGROUP = 1;
-layout(constant_id = 3) const int TILE = 16;
-layout(constant_id = 4) const int PIECE = 161616;
-layout(constant_id = 5) const int ALIGNED = 1;
-layout(constant_id = 6) const int TEAM = 1;
-layout(constant_id = 7) const int scores_type = 1;
-layout(constant_id = 8) const int peaks_type = 1;
-layout(constant_id = 9) const int settings_type = 1;
-layout(constant_id = 10) const int seeds_type = 1;
-layout(constant_id = 11) const int result_type = 1;
-layout(constant_id = 12) const int team_values_length = 1;
+layout(constant_id = 2) const int GROUP = 128;
+layout(constant_id = 3) const int SUBGROUP = 32;
+layout(constant_id = 4) const int TILE = 16;
+layout(constant_id = 5) const int PIECE = 161616;
+layout(constant_id = 6) const int ALIGNED = 1;
+layout(constant_id = 7) const int TEAM = 1;
+layout(constant_id = 8) const int scores_type = 1;
+layout(constant_id = 9) const int peaks_type = 1;
+layout(constant_id = 10) const int settings_type = 1;
+layout(constant_id = 11) const int seeds_type = 1;
+layout(constant_id = 12) const int result_type = 1;
+layout(constant_id = 13) const int team_values_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int scores_at;

@@ -59,7 +59,7 @@ PROFILES = {
 def imagined(name):
     kind, caps = PROFILES[name]
     info = DeviceInfo(name, "opencl" if caps.language == "opencl" else "vulkan", name, kind)
-    matrix._probed[info, caps.matrix_piece] = matrix.PTX_LAYOUT
+    matrix.PROBED[info, caps.matrix_piece] = matrix.PTX_LAYOUT
     return Device(info, None, caps, tuning.load(info, caps))
 
 

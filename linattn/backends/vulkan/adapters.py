@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
+from linattn.backends import advice
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, DeviceInfo
 from linattn.backends.vulkan.calls import (
-    INSTALL,
     VERSION_1_1,
     VERSION_1_2,
     VERSION_1_3,
@@ -31,8 +32,6 @@ class Adapter:
         self.physical = physical
         self.family = family
         self.timestamp_bits = timestamp_bits
-        self.features = Features(physical, version)
-
         self._root = vk.VkPhysicalDeviceProperties2()
         self._allocation = vk.VkPhysicalDeviceMaintenance3Properties()
         self._driver = vk.VkPhysicalDeviceDriverProperties()
@@ -43,6 +42,9 @@ class Adapter:
         self.properties = self._root.properties
         self.is_cpu = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         self.is_discrete = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
+        self.features = Features(
+            physical, version, VENDORS.get(self.properties.vendorID, ""), self._driver.driverID
+        )
         self.caps = self._capabilities()
 
     def describe(self, index: int) -> DeviceInfo:
@@ -93,9 +95,13 @@ class Adapter:
             max_work=2e11 if self.is_discrete else 2e9 if self.is_cpu else 2e10,
         )
 
-    def open(self) -> Any:
+    def open(self, request: tuple[list[str], list[Any]] | None = None) -> Any:
         """Creates a logical device with one compute queue."""
-        extensions, features = self.features.request()
+        version = tuple(map(int, re.findall(r"\d+", text(self._driver.driverInfo))[:2]))
+        if self._driver.driverID == vk.VK_DRIVER_ID_MOLTENVK and version < (1, 3):
+            # It would give arrays the lengths of the shaders' placeholders, without a word.
+            raise BackendError(f"MoltenVK is {text(self._driver.driverInfo)}: {advice.for_vulkan()}")
+        extensions, features = request or self.features.request()
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
         info.pNext = chain(*features)
@@ -116,5 +122,5 @@ def discover() -> list[DeviceInfo]:
             bits = families[compute[0]].timestampValidBits
             adapters.append(Adapter(index, physical, properties.apiVersion, compute[0], bits))
     if not adapters:
-        raise BackendError(f"no device with Vulkan 1.1 or later was found: {INSTALL}")
+        raise BackendError(f"no device with Vulkan 1.1 or later was found: {advice.for_vulkan()}")
     return [adapter.describe(index) for index, adapter in enumerate(adapters)]

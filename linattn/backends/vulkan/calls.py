@@ -5,18 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from linattn.backends import advice
+from linattn.backends.vulkan import loader
 from linattn.errors import BackendError, OutOfMemoryError
 
-INSTALL = (
-    "install the Vulkan loader and your GPU's driver, or lavapipe for the CPU: "
-    "`apt install libvulkan1 mesa-vulkan-drivers`"
-)
-
-try:
-    import vulkan as vk
-except (ImportError, OSError) as missing:
-    raise BackendError(f"Vulkan cannot be loaded ({missing}): {INSTALL}") from missing
-
+vk = loader.binding()
 ffi, lib = vk.ffi, vk.lib
 NULL = ffi.NULL
 VERSION_1_1, VERSION_1_2, VERSION_1_3 = (vk.VK_MAKE_VERSION(1, minor, 0) for minor in (1, 2, 3))
@@ -80,5 +73,5 @@ def instance() -> Any:
     )
     handle = ffi.new("VkInstance*")
     if lib.vkCreateInstance(ffi.addressof(info), NULL, handle) != vk.VK_SUCCESS:
-        raise BackendError(f"no Vulkan driver was found: {INSTALL}")
+        raise BackendError(f"no Vulkan driver was found: {advice.for_vulkan()}")
     return handle[0]

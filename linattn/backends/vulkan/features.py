@@ -63,10 +63,21 @@ def _tiles(physical: Any) -> set[tuple[Shape, int]]:
     }
 
 
+def are_matrices_slow(vendor: str, driver: int, fewest_lanes: int, has_mixed_dot: bool) -> bool:
+    """Whether a device reports cooperative matrices that are emulated, or slower than plain arithmetic.
+
+    AMD's own drivers emulate them before RDNA3, which brought dot products of mixed signs. On Intel they
+    are slow before Xe2, which dropped subgroups of 8.
+    """
+    if driver in (vk.VK_DRIVER_ID_AMD_PROPRIETARY, vk.VK_DRIVER_ID_AMD_OPEN_SOURCE):
+        return not has_mixed_dot
+    return vendor == "intel" and fewest_lanes < 16
+
+
 class Features:
     """`names` are those of `Capabilities.features`. Without any, only core Vulkan 1.1 is used."""
 
-    def __init__(self, physical: Any, version: int) -> None:
+    def __init__(self, physical: Any, version: int, vendor: str, driver: int) -> None:
         self.names: set[str] = set()
         self.subgroup_size = 0
         self.matrix_tile = 0
@@ -75,6 +86,9 @@ class Features:
         self._votes = False  # whether subgroups are used and can vote, as matrix kernels need
         self._physical = physical
         self._version = version
+        self._vendor = vendor
+        self._fewest_lanes = 0
+        self._has_mixed_dot = False
         listed = enumerate_all(
             lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", physical, NULL
         )
@@ -85,7 +99,8 @@ class Features:
             self._find_dot_products()
         if version >= VERSION_1_2 and self._query(vk.VkPhysicalDeviceVulkan12Features()).shaderFloat16:
             self.names.add("half")
-        if self._votes and version >= VERSION_1_3 and _MATRIX_EXTENSION in self._extensions:
+        has_matrices = self._votes and version >= VERSION_1_3 and _MATRIX_EXTENSION in self._extensions
+        if has_matrices and not are_matrices_slow(vendor, driver, self._fewest_lanes, self._has_mixed_dot):
             self._find_matrices()
 
     def _query(self, structure: Any) -> Any:
@@ -106,9 +121,12 @@ class Features:
             return
         self.names.add("subgroup")
         self.subgroup_size = subgroup.subgroupSize
+        self._fewest_lanes = widths.minSubgroupSize
         self._votes = bool(subgroup.supportedOperations & vk.VK_SUBGROUP_FEATURE_VOTE_BIT)
         if control.subgroupSizeControl and widths.requiredSubgroupSizeStages & _COMPUTE:
-            self.subgroup_size = min(max(32, widths.minSubgroupSize), widths.maxSubgroupSize)
+            # An Intel thread's registers are shared by its lanes, so there the fewest lanes spill least.
+            wanted = 8 if self._vendor == "intel" else 32
+            self.subgroup_size = min(max(wanted, widths.minSubgroupSize), widths.maxSubgroupSize)
             self.max_subgroups = widths.maxComputeWorkgroupSubgroups
 
     def _find_dot_products(self) -> None:
@@ -118,6 +136,7 @@ class Features:
             vk.VkPhysicalDeviceShaderIntegerDotProductProperties(),
         )
         lib.vkGetPhysicalDeviceProperties2(self._physical, chain(root, speeds))
+        self._has_mixed_dot = bool(speeds.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
         is_software = root.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         if self._query(vk.VkPhysicalDeviceShaderIntegerDotProductFeatures()).shaderIntegerDotProduct and (
             speeds.integerDotProduct4x8BitPackedSignedAccelerated or is_software

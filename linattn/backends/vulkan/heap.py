@@ -20,6 +20,8 @@ _USAGE = (
     | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
 _MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+_ORDINARY = _LOCAL | _MAPPABLE | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT  # other kinds need a feature
 
 
 @dataclass(eq=False)
@@ -29,6 +31,7 @@ class _Block:
     memory: Any
     size: int
     gaps: list[tuple[int, int]]
+    heap: int
 
     def take(self, size: int, alignment: int) -> int | None:
         for index, (start, end) in enumerate(self.gaps):
@@ -64,12 +67,13 @@ class Heap:
         self._types = ffi.new("VkPhysicalDeviceMemoryProperties*")
         lib.vkGetPhysicalDeviceMemoryProperties(adapter.physical, self._types)
         self._blocks: list[_Block] = []
+        # An integrated GPU's own heap can be as small as 256 MB, and the host's memory serves it as well.
+        self._kinds = (_LOCAL,) if adapter.is_discrete else (_LOCAL, 0)
 
     def total_bytes(self) -> int:
         heaps = self._types.memoryHeaps[0 : self._types.memoryHeapCount]
-        return max(
-            (heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT), default=0
-        )
+        own = [heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
+        return sum(heap.size for heap in heaps) if 0 in self._kinds else max(own, default=0)
 
     def _buffer(self, nbytes: int) -> tuple[Any, Any]:
         buffer = create("Buffer", self._device, vk.VkBufferCreateInfo(size=nbytes, usage=_USAGE))
@@ -77,21 +81,29 @@ class Heap:
         lib.vkGetBufferMemoryRequirements(self._device, buffer, needs)
         return buffer, needs
 
-    def _memory(self, nbytes: int, allowed: int, *preferences: int) -> Any:
-        index = next(
-            index
-            for flags in preferences
-            for index in range(self._types.memoryTypeCount)
-            if allowed >> index & 1 and self._types.memoryTypes[index].propertyFlags & flags == flags
-        )
-        heap_size = self._types.memoryHeaps[self._types.memoryTypes[index].heapIndex].size
-        if nbytes > heap_size:
-            raise OutOfMemoryError(f"{nbytes} bytes were asked of a Vulkan heap of {heap_size}")
-        info = vk.VkMemoryAllocateInfo(allocationSize=nbytes, memoryTypeIndex=index)
-        memory = ffi.new("VkDeviceMemory*")
-        result = lib.vkAllocateMemory(self._device, ffi.addressof(info), NULL, memory)
-        check(result, f"allocating {nbytes} bytes")
-        return memory[0]
+    def _memory(self, nbytes: int, allowed: int, *preferences: int) -> tuple[Any, int]:
+        """Memory of the first type that has room, and its heap."""
+        types, by_heap = self._types.memoryTypes[0 : self._types.memoryTypeCount], dict[int, int]()
+        for flags in preferences:
+            for index, kind in enumerate(types):
+                if allowed >> index & 1 and kind.propertyFlags & (flags | ~_ORDINARY) == flags:
+                    by_heap.setdefault(kind.heapIndex, index)
+        refusal = OutOfMemoryError(f"{nbytes} bytes were asked of Vulkan, and no heap has that much left")
+        for heap, index in by_heap.items():
+            used = sum(block.size for block in self._blocks if block.heap == heap)
+            # Another heap is better than a driver's paging. The last is left to the driver.
+            if nbytes + used * (heap != list(by_heap)[-1]) > self._types.memoryHeaps[heap].size:
+                continue
+            info = vk.VkMemoryAllocateInfo(allocationSize=nbytes, memoryTypeIndex=index)
+            memory = ffi.new("VkDeviceMemory*")
+            try:
+                result = lib.vkAllocateMemory(self._device, ffi.addressof(info), NULL, memory)
+                check(result, f"allocating {nbytes} bytes")
+            except OutOfMemoryError as error:
+                refusal = error
+            else:
+                return memory[0], heap
+        raise refusal
 
     def _place(self, needs: Any) -> tuple[_Block, int]:
         for block in self._blocks:
@@ -101,12 +113,12 @@ class Heap:
         if len(self._blocks) >= self._max_blocks:
             raise OutOfMemoryError(f"all {self._max_blocks + 1} allocations that Vulkan allows are in use")
         size = needs.size if needs.size > _SHARED_BLOCK // 4 else _SHARED_BLOCK
-        memory = self._memory(size, needs.memoryTypeBits, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0)
-        self._blocks.append(_Block(memory, size, [(needs.size, size)] if needs.size < size else []))
+        memory, heap = self._memory(size, needs.memoryTypeBits, *self._kinds)
+        self._blocks.append(_Block(memory, size, [(needs.size, size)] if needs.size < size else [], heap))
         return self._blocks[-1], 0
 
     def allocate(self, nbytes: int) -> Allocation:
-        """A buffer in device-local memory."""
+        """A buffer in the device's own memory, if it has room."""
         buffer, needs = self._buffer(nbytes)
         try:
             block, offset = self._place(needs)
@@ -128,7 +140,7 @@ class Heap:
         """A buffer that the host can read and write, and its bytes. It lives as long as the device."""
         buffer, needs = self._buffer(nbytes)
         cached = _MAPPABLE | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
-        memory = self._memory(needs.size, needs.memoryTypeBits, cached, _MAPPABLE)
+        memory, _ = self._memory(needs.size, needs.memoryTypeBits, cached, _MAPPABLE)
         check(lib.vkBindBufferMemory(self._device, buffer, memory, 0), "binding memory")
         pointer = ffi.new("void**")
         check(lib.vkMapMemory(self._device, memory, 0, nbytes, 0, pointer), "mapping memory")

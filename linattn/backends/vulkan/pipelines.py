@@ -65,7 +65,7 @@ class Pipeline(NamedTuple):
     layout: Layout
 
 
-def build(adapter: Adapter, device: Any, layout: Layout, code: Code) -> Pipeline:
+def build(adapter: Adapter, device: Any, layout: Layout, code: Code, flags: int = 0) -> Pipeline:
     doing = f"compiling {code.name}"
     source = vk.VkShaderModuleCreateInfo(codeSize=len(code.body), pCode=code.body)
     module = create("ShaderModule", device, source, doing)
@@ -78,7 +78,7 @@ def build(adapter: Adapter, device: Any, layout: Layout, code: Code) -> Pipeline
         requiredSubgroupSize=adapter.caps.subgroup_size
     )
 
-    info = vk.VkComputePipelineCreateInfo(layout=layout.handle)
+    info = vk.VkComputePipelineCreateInfo(flags=flags, layout=layout.handle)
     stage = info.stage
     stage.sType = vk.VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO
     stage.stage, stage.module, stage.pName = _COMPUTE, module, entry_point

@@ -31,7 +31,9 @@ MATRIX_ROW_TILES = Knob("attention_matrix_row_tiles", 1, (1, 2), _PREFILL_16, ne
 MATRIX_KEY_TILES = Knob("attention_matrix_key_tiles", 2, (1, 2, 4), _PREFILL_16, needs="matrix")
 # A second block of keys in shared memory saves a barrier, and leaves room for fewer groups.
 MATRIX_BUFFERS = Knob("attention_matrix_buffers", 2, (1, 2), _PREFILL_16 + _DECODE_16, needs="matrix")
-# The same for few rows, where one subgroup computes and the others only load.
+# The widest heads whose queries stay in registers. Those of wider ones are read from shared memory.
+MATRIX_HELD = Knob("attention_matrix_held_width", 256, (0, 128, 256), ("attention-d256-f16",), needs="matrix")
+# The same as those above for few rows, where one subgroup computes and the others only load.
 FEW_SUBGROUPS = Knob("attention_few_subgroups", 4, (1, 2, 4), _DECODE_16, needs="matrix")
 FEW_KEY_TILES = Knob("attention_few_key_tiles", 2, (1, 2), _DECODE_16, needs="matrix")
 # Whether matrix units take calls of several queries, and of one, which leaves most of a tile empty.
@@ -44,9 +46,11 @@ MATRIX_DECODE_WIDTH = Knob(
 
 TILED_ROWS = Knob("attention_tiled_rows", 64, (16, 32, 64), _PREFILL_32)
 TILED_LANES = Knob("attention_tiled_lanes", 16, (8, 16), _PREFILL_32)  # invocations that share a row
+TILED_SUMS = Knob("attention_tiled_sums", 64, (16, 32, 64), _PREFILL_32)  # the most that an invocation keeps
 TILED_GROUP = Knob("attention_tiled_group", 128, (128, 256), _PREFILL_32)
 
 SPLIT_KEYS = Knob("attention_split_keys", 4, (1, 2, 4, 8), _DECODE)  # that an invocation loads at once
+SPLIT_TILE = Knob("attention_split_rows", 8, (2, 4, 8), _DECODE)  # more rows of a KV head take several tiles
 
 # A tile's rows are a compile-time constant, so calls fall into few classes: one query, up to this many
 # rows, and the rest.
@@ -60,10 +64,11 @@ _K_STRIDE, _V_STRIDE = "((D + 15) // 16 * 2 + 1)", "((DV + 15) // 16 * 2 + 1)"
 
 
 def _matrix_kernel(name: str, needs: str = "") -> Kernel:
-    stage = f"max(BUFFERS * KEYS * ({_K_STRIDE} + {_V_STRIDE}), STAGED * {_K_STRIDE}, STAGED * {_V_STRIDE})"
+    blocks = f"BUFFERS * KEYS * ({_K_STRIDE} + {_V_STRIDE})"
+    stage = f"max({blocks}, REREADS * {blocks} + STAGED * {_K_STRIDE}, STAGED * {_V_STRIDE})"
     shared = {"stage": ("uint4", stage), "sources": ("uint4", "64"), **_ROW_LIST, **matrix.OPERAND_TILES}
     return attention_kernel(
-        name, "SOFTCAP KEYS ROW_TILES BUFFERS STAGED LAYOUT", shared=shared, **matrix.features(needs)
+        name, "SOFTCAP KEYS ROW_TILES BUFFERS STAGED REREADS LAYOUT", shared=shared, **matrix.features(needs)
     )
 
 
@@ -158,7 +163,9 @@ def _matrix_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
             products = PAGE // tile * row_tiles * (width // tile * (tile + 4) + 16 * tile)
             loops = products + _search_loops(problem, rows, group)
             sizes = {"KEYS": keys, "ROW_TILES": row_tiles, "BUFFERS": device.knob(MATRIX_BUFFERS)}
-            sizes["STAGED"] = min(rows, max(row_tiles * tile, _STAGED_ELEMENTS // width))
+            sizes["REREADS"] = width > device.knob(MATRIX_HELD)
+            staged = rows if sizes["REREADS"] else max(row_tiles * tile, _STAGED_ELEMENTS // width)
+            sizes["STAGED"] = min(rows, staged)
             yield _tiling(device, problem, kernel, group, rows, loops, LAYOUT=layout, **sizes)
 
 
@@ -166,9 +173,9 @@ def _tiled_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
     width = _width(problem)
     group = device.group_size(device.knob(TILED_GROUP))
     lanes = min(device.knob(TILED_LANES), max(8, power_of_two(problem.dv) // 4))
-    # An invocation keeps at most 64 sums.
     most = min(
-        _FEW_ROWS if _most_rows(problem) <= _FEW_ROWS else device.knob(TILED_ROWS), 64 * group // width
+        _FEW_ROWS if _most_rows(problem) <= _FEW_ROWS else device.knob(TILED_ROWS),
+        device.knob(TILED_SUMS) * group // width,
     )
     depths = (32, 16) if ceil_div(problem.d, 16) % 2 == 0 else (16,)
     if group < width // 8:
@@ -182,7 +189,11 @@ def _tiled_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
 
 
 def _split_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
-    group, lanes, rows = device.group_size(128), _width(problem) // 8, problem.share
+    group, lanes, rows = (
+        device.group_size(128),
+        _width(problem) // 8,
+        min(problem.share, device.knob(SPLIT_TILE)),
+    )
     if group < lanes:
         return
     streams = group // lanes

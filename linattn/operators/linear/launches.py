@@ -19,6 +19,7 @@ from linattn.runtime.tensor import Tensor
 
 MOST_ROWS = 2048  # of x at a time, which bounds the scratch
 _PREPARED_WEIGHTS = 2**24  # likewise, of a plain matrix that has to become float16
+_BYTE_WORK = 8  # the operations that reading a byte of weights counts as
 _MATRIX_SPEEDUP = 8  # by which matrix units shorten a submission's work
 
 
@@ -122,6 +123,7 @@ def _multiply(
     }
     given |= {"routes": routes and routes.tensor, "share": routes.share if routes else 1}
     groups, work = tiles * splits * ceil_div(columns, tiling.columns), 2.0 * rows * columns * weights.depth
+    reading = _BYTE_WORK * weights.tensor.nbytes * min(1, rows * columns / weights.rows)
     for start, part in _bindable(graph, tiling, weights, columns):
         own = part.arguments(graph.device) | {
             "first_expert": start // columns,
@@ -130,7 +132,11 @@ def _multiply(
         if "X_UNITS" in kernel.constants:
             own |= {"X_UNITS": x.x.shape[1] > weights.depth, "WEIGHT_UNITS": part.has_units, "ALIGNED": 1}
         graph.launch(
-            kernel, groups, tiling.group, work * part.rows / weights.rows / _speed(tiling), **given | own
+            kernel,
+            groups,
+            tiling.group,
+            max(work / _speed(tiling), reading) * part.rows / weights.rows,
+            **given | own,
         )
     if partial:
         unused = dict.fromkeys(FINISH.ints + FINISH.constants, 0) | {"eps": 0.0, "ROWS": 1, "COLUMNS": 1}

@@ -22,9 +22,10 @@ CORES = Knob("linear_cores", 64, (16, 32, 48, 64, 84, 108, 132), _FEW + _MANY)
 ROWS_GROUPS = Knob("linear_rows_groups", 256, (64, 132, 256, 512, 1024), _ONE)
 ROWS_GROUP = Knob("linear_rows_group", 256, (128, 256, 512), _ONE)
 ROWS_SHARED = Knob("linear_rows_shared", 16, (8, 16, 32), _ONE)
+ROWS_OWN = Knob("linear_rows_columns", 4, (1, 2, 4), _ONE)  # the most that an invocation takes at once
 TILED_SIDE = Knob("linear_tiled_side", 64, (64, 128), ("linear-many-f32",))
-# Without matrix units: whether products are of float16 pairs.
-USES_PACKED = Knob("linear_packed", 1, (0, 1), _FEW + _MANY, "half")
+# Without matrix units: the rows of a tile of float16 products, or 0 to multiply in float32.
+PACKED_ROWS = Knob("linear_packed_rows", 64, (0, 16, 32, 64), _FEW + _MANY, "half")
 # Whether weights go straight to matrix units, where their layout allows it.
 USES_DIRECT = Knob("linear_direct", 1, (0, 1), _FEW + _MANY, "matrix")
 # Otherwise, the tile on matrix units that are 16 wide: for many rows, and then for few.
@@ -84,7 +85,9 @@ def _in_registers(
         staged = max(1, min(shared // (rows * item_bytes), group))  # items of a row
         along = min(32, power_of_two(items), 1 << staged.bit_length() - 1)
         own = 4 if weights.bits < 8 and rows <= 2 else 2 if weights.bits <= 16 else 1
-        own = own if along >= 4 else 1  # so that a batch of columns fits the group
+        own = (
+            min(own, device.knob(ROWS_OWN)) if along >= 4 else 1
+        )  # so that a batch of columns fits the group
         # A batch of columns shrinks while that brings a whole number of them nearer to what is wanted.
         shapes = [(along, own)]
         while group // along * own > 4 and (own > 1 or (along < items and 2 * along <= staged)):
@@ -178,8 +181,8 @@ def _in_float32(device: Device, rows: int, columns: int) -> Iterator[Tiling]:
 
 def _in_float16(device: Device, rows: int, columns: int, weights: Matrix) -> Iterator[Tiling]:
     can_prepare = rows >= _FEWEST_PREPARED and weights.stride == weights.depth
-    if (weights.has_units or can_prepare) and device.knob(USES_PACKED):
-        yield Tiling(PACKED, 128, min(power_of_two(rows), 64), 64, {}, 4).filling(device, rows, columns)
+    if (weights.has_units or can_prepare) and (most := device.knob(PACKED_ROWS)):
+        yield Tiling(PACKED, 128, min(power_of_two(rows), most), 64, {}, 4).filling(device, rows, columns)
 
 
 def choose(device: Device, rows: int, columns: int, weights: Matrix, may_round: bool) -> Tiling:

@@ -1,0 +1,1 @@
+"""Puts the kernels through other vendors' compilers."""

@@ -1,0 +1,90 @@
+"""The launches of real models on a device, planned without weights and without running."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from linattn import dtypes
+from linattn.api.arrays import Array
+from linattn.bench.model import ModelBench, work_of
+from linattn.check.variants import Planner
+from linattn.models.decoder import Decoder
+from linattn.models.families import family
+from linattn.models.files.checkpoint import Checkpoint, Settings
+from linattn.models.forward import Precision
+from linattn.models.model import Model
+from linattn.models.weights import Rows, Weights
+from linattn.runtime.device import Device
+from linattn.runtime.graph import Launch
+
+_NONE: Any = None
+_WORKS = ("decode", "context-4096", "prompt-5", "prompt-512", "batch-32")
+
+
+def _qwen(width: int, inner: int, heads: int, kv_heads: int, value_heads: int) -> dict[str, Any]:
+    config = {"model_type": "qwen3_5", "hidden_size": width, "intermediate_size": inner, "vocab_size": 248320}
+    config |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "linear_num_key_heads": 16}
+    config |= {
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    }
+    return config | {"layer_types": ["linear_attention", "full_attention"]}
+
+
+_EXPERTS = {"model_type": "qwen3_5_moe", "num_experts": 256, "num_experts_per_tok": 8}
+_EXPERTS |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+_LFM2 = {"model_type": "lfm2", "hidden_size": 2048, "intermediate_size": 12288, "vocab_size": 65536}
+_LFM2 |= {"num_attention_heads": 32, "num_key_value_heads": 8, "layer_types": ["conv", "full_attention"]}
+
+# One layer of each kind. Each model has a format for most matrices, and one for the head and the MLP's last.
+MODELS: dict[str, tuple[dict[str, Any], str, str]] = {
+    "qwen3.5-0.8b-f16": (_qwen(1024, 3584, 8, 2, 16), "f16", "f16"),
+    "qwen3.5-9b-q4_k_m": (_qwen(4096, 12288, 16, 4, 32), "q4_k", "q6_k"),
+    "qwen3.5-35b-a3b-q4_k_m": (_qwen(2048, 512, 16, 2, 32) | _EXPERTS, "q4_k", "q6_k"),
+    "lfm2-1.2b-q8_0": (_LFM2, "q8_0", "q8_0"),
+}
+_DTYPES = {"qwen3.5-0.8b-f16": "float16"}  # the others have the default
+
+
+class _Imagined(Weights):
+    """Has every tensor that is asked for, and holds none."""
+
+    def __init__(self, name: str, device: Device) -> None:
+        config, *self._formats = MODELS[name]
+        settings = Settings(Path(name), config | {"num_hidden_layers": 2, "max_position_embeddings": 2**17})
+        super().__init__(Checkpoint(settings.path, settings, settings, _NONE, {}, str, True), device)
+        self._target = device
+
+    def values(self, name: str, *shape: int) -> np.ndarray:
+        return np.ones(shape, np.float32)
+
+    def rows(self, name: str, *shape: int, may_quantize: bool = True) -> Rows:
+        format = (
+            self._formats["down" in name or "." not in name.removesuffix(".weight")]
+            if may_quantize
+            else "f32"
+        )
+        return Rows(format, format, shape[-1], (), np.arange(np.prod(shape[:-1])))
+
+    def put(self, values: Rows | np.ndarray | None) -> Any:
+        if not isinstance(values, Rows):
+            return super().put(values)
+        empty = Array(self._target, _NONE, (values.size, values.depth), dtypes.FLOAT32, None, values.format)
+        buffer = self._target.runtime.pool.take(empty.spec.nbytes, exact=True)
+        return Array(self._target, buffer, empty.shape, empty.dtype, None, values.format)
+
+
+def launches(name: str, device: Device) -> Iterator[Launch]:
+    """Those of decodes, batches and prompts."""
+    planner = Planner(device)
+    weights = _Imagined(name, planner)
+    decoder = Decoder(family(weights.config)(weights), planner, Precision.of(_DTYPES.get(name), planner))
+    bench = ModelBench(Model(name, decoder, _NONE, _NONE, ""))
+    for work in _WORKS:
+        bench.rehearse(work_of(work, "gpu"))
+    return iter(planner.runtime.launches)
