@@ -12,10 +12,10 @@
 #include "../include/team.h"
 
 #ifdef GLSL
+// By halves, since umulExtended becomes a slow call in Metal.
 uint mul_hi(uint a, uint b) {
-    uint high, low;
-    umulExtended(a, b, high, low);
-    return high;
+    const uint middle = (a >> 16) * (b & 0xffffu) + ((a & 0xffffu) * (b & 0xffffu) >> 16);
+    return (a >> 16) * (b >> 16) + (middle >> 16) + ((a & 0xffffu) * (b >> 16) + (middle & 0xffffu) >> 16);
 }
 #endif
 

@@ -13,7 +13,7 @@ from linattn.errors import HalfDoneError
 from linattn.interrupts import Action, perform, uninterrupted
 
 VENDORS = {0x1002: "amd", 0x10DE: "nvidia", 0x8086: "intel", 0x13B5: "arm", 0x5143: "qualcomm"}
-VENDORS |= dict.fromkeys((0x106B, 0x1027F00), "apple")
+VENDORS[0x1027F00] = "apple"  # as its OpenCL says
 # Older versions of Mesa's software device end an invocation's loops after 65,535 iterations, with no error.
 LLVMPIPE_LOOPS = 60000
 

@@ -70,11 +70,12 @@ def _user_values(path: Path) -> dict[str, int]:
 def load(info: DeviceInfo, caps: Capabilities) -> dict[str, int]:
     """The values that differ from the defaults on this device."""
     facts = {"backend": info.backend, "kind": info.kind, "vendor": caps.vendor, "name": info.name}
+    facts["subgroup"] = f"{caps.subgroup_size} lanes"
     tables = [table for path in sorted(_SHIPPED.glob("*.json")) for table in json.loads(path.read_text())]
     matching = [t for t in tables if all(part in facts[fact] for fact, part in t["match"].items())]
     values: dict[str, int] = {}
     for table in sorted(
-        matching, key=lambda t: [fact in t["match"] for fact in ("name", "vendor", "backend")]
+        matching, key=lambda t: [fact in t["match"] for fact in ("name", "vendor", "subgroup", "backend")]
     ):
         values |= table["values"]
     return values | _user_values(user_table(info))

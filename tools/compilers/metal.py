@@ -62,7 +62,7 @@ def _check_specialised(root: Path, spirv: Path, constants: Sequence[int]) -> Non
         optimiser, own = [*under(root), root / "usr/bin/spirv-opt"], Path(folder, "own.spv")
         _output(*optimiser, f"--set-spec-const-default-value={values}", *passes, "-O", spirv, "-o", own)
         if "clang::optnone" in _metal(root, own):
-            raise BackendError("`precise` has become a call of a function that is not optimised")
+            raise BackendError("it calls a function that is not optimised, as `precise` does")
 
 
 class Metal:

@@ -42,9 +42,10 @@ class Adapter:
         self.properties = self._root.properties
         self.is_cpu = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         self.is_discrete = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
-        self.features = Features(
-            physical, version, VENDORS.get(self.properties.vendorID, ""), self._driver.driverID
-        )
+        # Mesa's driver for Apple's GPUs gives Mesa as the vendor.
+        is_apple = text(self.properties.deviceName).startswith("Apple")
+        self._vendor = "apple" if is_apple else VENDORS.get(self.properties.vendorID, "")
+        self.features = Features(physical, version, self._vendor, self._driver.driverID)
         self.caps = self._capabilities()
 
     def describe(self, index: int) -> DeviceInfo:
@@ -73,7 +74,7 @@ class Adapter:
         allocation = self._allocation.maxMemoryAllocationSize
         return Capabilities(
             "spirv",
-            vendor=VENDORS.get(self.properties.vendorID, ""),
+            vendor=self._vendor,
             features=frozenset(features.names),
             subgroup_size=features.subgroup_size,
             matrix_tile=features.matrix_tile,

@@ -189,11 +189,8 @@ def _tiled_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
 
 
 def _split_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
-    group, lanes, rows = (
-        device.group_size(128),
-        _width(problem) // 8,
-        min(problem.share, device.knob(SPLIT_TILE)),
-    )
+    group, lanes = device.group_size(128), _width(problem) // 8
+    rows = min(problem.share, device.knob(SPLIT_TILE))
     if group < lanes:
         return
     streams = group // lanes

@@ -52,7 +52,8 @@ def _partial(a: Any, rows: int) -> np.ndarray:
 
 def _store_result(a: Any, rows: np.ndarray, top: np.ndarray, total: np.ndarray, acc: np.ndarray) -> None:
     sinks = None if a.sinks is None else a.sinks[rows % (a.kv_heads * a.share)]
-    _rows(a.result, 0, int(rows.max()) + 1, a.DV)[rows] = finish(top, total, acc, sinks)
+    seen = np.where(total[..., None] == 0, 0.0, acc)  # as the kernels do, whatever an earlier launch left
+    _rows(a.result, 0, int(rows.max()) + 1, a.DV)[rows] = finish(top, total, seen, sinks)
 
 
 def _keys_and_values(a: Any, page_list: int, first: int, end: int) -> list[np.ndarray]:

@@ -85,9 +85,7 @@ def _in_registers(
         staged = max(1, min(shared // (rows * item_bytes), group))  # items of a row
         along = min(32, power_of_two(items), 1 << staged.bit_length() - 1)
         own = 4 if weights.bits < 8 and rows <= 2 else 2 if weights.bits <= 16 else 1
-        own = (
-            min(own, device.knob(ROWS_OWN)) if along >= 4 else 1
-        )  # so that a batch of columns fits the group
+        own = min(own, device.knob(ROWS_OWN) if along >= 4 else 1)  # a batch of columns must fit the group
         # A batch of columns shrinks while that brings a whole number of them nearer to what is wanted.
         shapes = [(along, own)]
         while group // along * own > 4 and (own > 1 or (along < items and 2 * along <= staged)):
