@@ -12,7 +12,7 @@ import numpy as np
 
 from linattn.backends import advice
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, Code, DeviceInfo, Dispatch, Driver
-from linattn.backends.opencl_launch import Batch, Clock, Pipeline, build, cl, failure, launcher
+from linattn.backends.opencl_launch import Batch, Clock, Pipeline, cl, failure, launcher
 from linattn.backends.pinning import native_threads, pin_workers
 from linattn.backends.polling import Poller
 from linattn.errors import BackendError, InputError
@@ -193,7 +193,7 @@ class OpenCLDriver(Driver):
 
     def compile(self, code: Code) -> Pipeline:
         try:
-            return Pipeline(build(self.queue, code.body), code.name, code.group_size)
+            return Pipeline(self.queue, code.body, code.name, code.group_size)
         except cl.Error as error:
             raise failure(f"compiling {code.name}", error) from error
 

@@ -46,19 +46,23 @@ def failure(doing: str, error: Any, code: int | None = None) -> BackendError:
     return kind(f"OpenCL failed while {doing}: {error}")
 
 
-def build(queue: Any, code: str) -> Any:
+def _build(queue: Any, code: str, name: str) -> tuple[Any, Any]:
     with warnings.catch_warnings():  # some compilers log their progress, of which pyopencl warns
         warnings.simplefilter("ignore", cl.CompilerWarning)
-        try:
-            return cl.Program(queue.context, code).build(["-w"], devices=[queue.device])
-        except (KeyError, OSError):  # pyopencl's own cache cannot be written
-            return cl.Program(queue.context, code).build(["-w"], devices=[queue.device], cache_dir=False)
+        program = cl.Program(queue.context, code).build(["-w"], devices=[queue.device])
+    return program, cl.Kernel(program, name)
 
 
 class Pipeline:
-    def __init__(self, program: Any, name: str, group_size: int) -> None:
-        self.program, self.name = program, name
-        self.kernel = cl.Kernel(program, name)
+    def __init__(self, queue: Any, code: str, name: str, group_size: int) -> None:
+        try:
+            self.program, self.kernel = _build(queue, code, name)
+        except cl.Error:
+            raise
+        except Exception:  # pyopencl has caches of its own, and each fails in its own way if it is read-only
+            vars(cl)["_PYOPENCL_NO_CACHE"] = True
+            self.program, self.kernel = _build(queue, code, name)
+        self.name = name
         self.group = (group_size, 1)
         # `set_arg` tries every other kind of argument first, which takes longer than the launch.
         self.set_bytes = getattr(self.kernel, "_set_arg_buf", self.kernel.set_arg)
@@ -202,7 +206,7 @@ class Clock:
         self._stamped, self._plain = Launcher(self._queue), launcher(self._queue)
         if isinstance(self._plain, NativeLauncher):
             self._sink = cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, 4)
-            self._hold = cl.Kernel(build(queue, _HOLD), "hold")
+            self._hold = Pipeline(queue, _HOLD, "hold", 1).kernel
             self._hold.set_arg(0, self._sink)
             self._rounds = _HOLD_ROUNDS
 

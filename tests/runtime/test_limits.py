@@ -223,3 +223,37 @@ def test_every_product_has_a_tiling_that_fits(profile):
         depth, layout = blocks * rng.choice([format.block, 256]).item(), format.layout
         weights = Matrix(Tensor.dense(0, layout.dtype, (1,)), layout, columns, depth, depth, layout.has_units)
         assert tiling.choose(device, rows, columns, weights, bool(rng.integers(2))).fits(device)
+
+
+@pytest.mark.parametrize("profile", ["64 lanes", "Vulkan matrices"])
+def test_no_submission_of_a_model_outlasts_a_slow_gpus_display_driver(profile, monkeypatch):
+    """At a fiftieth of the H100's rates, a submission's products must take under half of Windows's 2 s."""
+    monkeypatch.syspath_prepend(machine.ROOT / "tools")
+    from compilers import models
+
+    device, seconds, submissions = (
+        imagined(profile).variant(max_work=2e11, max_allocation_bytes=2**33),
+        [],
+        Program.submissions,
+    )
+    flops = (300e12 if "matrix" in device.caps.features else 40e12) / 50
+
+    def time_of(launch):
+        given = dict(zip(launch.kernel.buffers, launch.tensors, strict=True))
+        given |= dict(zip(launch.kernel.ints, launch.scalars, strict=False))
+        if not {"weight", "rows", "columns", "depth"} <= given.keys() or given["weight"] is None:
+            return 0
+        products = 2 * given["rows"] * given["columns"] * given["depth"]
+        return max(products / flops, given["weight"].nbytes / (2e12 / 50))
+
+    def noted(*arguments):
+        made = submissions(*arguments)
+        seconds.extend(sum(map(time_of, each.launches)) for each in made)
+        return made
+
+    monkeypatch.setattr(Program, "submissions", noted)
+    config, *formats = models.MODELS["qwen3.5-9b-q4_k_m"]
+    deep = config | {"layer_types": config["layer_types"] * 16}
+    monkeypatch.setitem(models.MODELS, "deep", (deep, *formats))
+    list(models.launches("deep", device))
+    assert 0.1 < max(seconds) < 1

@@ -56,7 +56,8 @@ class _Imagined(Weights):
 
     def __init__(self, name: str, device: Device) -> None:
         config, *self._formats = MODELS[name]
-        settings = Settings(Path(name), config | {"num_hidden_layers": 2, "max_position_embeddings": 2**17})
+        sizes = {"num_hidden_layers": len(config["layer_types"]), "max_position_embeddings": 2**17}
+        settings = Settings(Path(name), config | sizes)
         super().__init__(Checkpoint(settings.path, settings, settings, _NONE, {}, str, True), device)
         self._target = device
 
