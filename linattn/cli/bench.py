@@ -18,7 +18,7 @@ from linattn.runtime.selection import model_device
 
 Say = Callable[[str], None]
 
-_HEADER = f"{'workload':<23}{'device ms':>10}{'call ms':>10}{'GB/s':>9}{'GFLOP/s':>10}  {'of limit':<17}shape"
+_HEADER = f"{'workload':<26}{'device ms':>10}{'call ms':>10}{'GB/s':>9}{'GFLOP/s':>10}  {'of limit':<17}shape"
 
 
 def _devices(specs: Sequence[str]) -> list[linattn.Device]:
@@ -43,12 +43,12 @@ def _settings(assignments: Sequence[str]) -> dict[str, int]:
 
 def _line(result: dict[str, Any]) -> str:
     if not result["ok"]:
-        return f"{result['workload']:<23}FAILED: {result['failure']}"
+        return f"{result['workload']:<26}FAILED: {result['failure']}"
     line = (
-        "{workload:<23}{device_ms:>10.4f}{call_ms:>10.4f}{gb_per_s:>9.2f}{gflop_per_s:>10.2f}"
+        "{workload:<26}{device_ms:>10.4f}{call_ms:>10.4f}{gb_per_s:>9.2f}{gflop_per_s:>10.2f}"
         "  {share:>4.0%} {bound:<12}{shape}".format(**result)
     )
-    return line + "".join(f"\n  {name:<29}{ms:>10.4f}" for name, ms in result.get("kernels_ms", {}).items())
+    return line + "".join(f"\n  {name:<32}{ms:>10.4f}" for name, ms in result.get("kernels_ms", {}).items())
 
 
 def _tune(device: linattn.Device, workloads: dict[str, Workload], seconds: float, say: Say) -> dict[str, Any]:
@@ -186,7 +186,7 @@ def main(**options: Any) -> None:
     if options["list"]:
         workloads = catalogue.workloads(catalogue.GPU)
         listed = {name: {"op": each.op, "shape": str(each)} for name, each in workloads.items()}
-        lines = [f"{name:<24}{each.op:<18}{each}" for name, each in workloads.items()]
+        lines = [f"{name:<27}{each.op:<18}{each}" for name, each in workloads.items()]
         click.echo(json.dumps(listed, indent=2) if options["json"] else "\n".join(lines))
         return
     try:

@@ -16,14 +16,7 @@ def compile_for(model, *arguments):
     if platform.machine() != "x86_64":
         machine.missing("the vendors' compilers are for x86-64")
     machine.tool("apt-get")
-    command = [
-        machine.ROOT / "tools/vendors",
-        "--model",
-        model,
-        "--strict",
-        "--json",
-        *arguments,
-    ]
+    command = [machine.ROOT / "tools/vendors", "--model", model, "--strict", "--json", *arguments]
     env = os.environ | {"VENDORS_SUITE": "trixie"}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
     assert done.stdout, done.stderr
