@@ -14,6 +14,7 @@ from linattn.backends import advice
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, Code, DeviceInfo, Dispatch, Driver
 from linattn.backends.opencl_launch import Batch, Clock, Pipeline, cl, failure, launcher
 from linattn.backends.pinning import native_threads, pin_workers
+from linattn.backends.pocl_wheel import name_the_cpu
 from linattn.backends.polling import Poller
 from linattn.errors import BackendError, InputError
 from linattn.interrupts import Action
@@ -120,6 +121,7 @@ def _capabilities(device: Any, kind: str) -> Capabilities:
 
 class OpenCLDriver(Driver):
     def __init__(self, queue: Any, kind: str) -> None:
+        name_the_cpu(queue.device)
         self.queue = queue
         self.caps = _capabilities(queue.device, kind)
         self.shares_host_memory = kind == "cpu"

@@ -9,6 +9,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from compilers.usage import Usage, imagined, under
 from linattn.backends.base import Capabilities
@@ -37,7 +38,7 @@ class Intel:
             "-q",
         ]
         features = frozenset({"subgroup", "dot", "half"})
-        limits = {
+        limits: dict[str, Any] = {
             "max_group_size": 512,
             "max_shared_bytes": 65536,
             "max_binding_bytes": 2**31,

@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from compilers.usage import Usage, imagined, under
 from linattn.backends.base import Capabilities
@@ -59,7 +60,8 @@ def _check_specialised(root: Path, spirv: Path, constants: Sequence[int]) -> Non
     values = " ".join(f"{index}:{value}" for index, value in enumerate(constants))
     passes = ["--freeze-spec-const", "--fold-spec-const-op-composite", "--eliminate-dead-branches"]
     with tempfile.TemporaryDirectory() as folder:
-        optimiser, own = [*under(root), root / "usr/bin/spirv-opt"], Path(folder, "own.spv")
+        own = Path(folder, "own.spv")
+        optimiser: list[str | Path] = [*under(root), root / "usr/bin/spirv-opt"]
         _output(*optimiser, f"--set-spec-const-default-value={values}", *passes, "-O", spirv, "-o", own)
         if "clang::optnone" in _metal(root, own):
             raise BackendError("it calls a function that is not optimised, as `precise` does")
@@ -67,7 +69,7 @@ def _check_specialised(root: Path, spirv: Path, constants: Sequence[int]) -> Non
 
 class Metal:
     def __init__(self, root: Path) -> None:
-        limits = {
+        limits: dict[str, Any] = {
             "max_group_size": 1024,
             "max_shared_bytes": 32768,
             "max_binding_bytes": 2**31,
