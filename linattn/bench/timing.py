@@ -111,7 +111,9 @@ class Bench:
         return self.error <= self.workload.tolerance
 
     def _instance(self, resident: bool = True) -> Instance:
-        inputs = upload(self._host, self.device, **self.workload.formats) if resident else self._host
+        formats = self.workload.formats  # a NumPy array cannot say its format, so these are always resident
+        moved = {name: x for name, x in self._host.items() if resident or name in formats}
+        inputs = {**self._host, **upload(moved, self.device, **formats)}
         return Instance(self.workload, self.device, inputs, self._past)
 
     def _first_result(self) -> np.ndarray:

@@ -95,7 +95,7 @@ def test_a_model_is_checked_layer_by_layer(api, folder):
 
 
 def test_the_first_op_that_differs_is_named(folder, plant):
-    plant("rope", "(IS_SECOND(i) ? other : -other)", "other", "vulkan")
+    plant("rope", "fma(a, turn.x, -b * turn.y)", "fma(a, turn.x, b * turn.y)", "vulkan")
     *right, wrong = check_model(folder, "vulkan", 1)["results"]
     assert all(result["ok"] for result in right)
     assert (wrong["op"], wrong["case"], wrong["status"]) == ("rope", "prompt/layer-1", "mismatch")
