@@ -98,7 +98,7 @@ INLINE uint level_of(uint code) { return LEVEL_WORD(code) >> (8u * (code & 3u)) 
 
 // Quad q of a quantised item, as bytes that are ZERO too large.
 INLINE uint item_bytes(Item item, int q) {
-    const int low = max(LOW, 1), high = max(HIGH, 1);
+    const int low = LOW != 0 ? LOW : 1, high = HIGH != 0 ? HIGH : 1;  // not max(), which Oclgrind does not fold
     uint bytes = PLANE_QUAD(word_of(q % low < 4 ? item.first : item.second, q % low & 3), low, q);
     if (HIGH != 0) bytes |= PLANE_QUAD(q % high == 0 ? item.high.x : item.high.y, high, q) << LOW;
     if (TABLE != 0) {
