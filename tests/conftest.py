@@ -1,5 +1,6 @@
 """The devices that tests run on."""
 
+import gc
 import shutil
 
 import machine
@@ -63,9 +64,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(_is_quick, items)
 
 
-@pytest.fixture(scope="session", params=[*(name for name in TARGETS if name != "kompute"), _KOMPUTE])
+def pytest_collection_finish():
+    """Tests of memory collect garbage in loops, which is slow if it has to visit all of PyTorch."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", params=[name for name in TARGETS if name != "kompute"])
 def device(request):
-    """Every backend and driver, with every family of kernels."""
+    """Every driver, with every family of kernels. Kompute runs the same shaders, and the whole check."""
     return open_target(request.param)
 
 
