@@ -71,7 +71,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", params=[name for name in TARGETS if name != "kompute"])
 def device(request):
-    """Every driver, with every family of kernels. Kompute runs the same shaders, and the whole check."""
+    """Every driver, with every family of kernels. Kompute has no kernels of its own."""
     return open_target(request.param)
 
 

@@ -1,4 +1,4 @@
-"""The whole check on each software driver, and on the Vulkan ones under the validation layer."""
+"""The check on each software driver, and on the Vulkan ones under the validation layer."""
 
 import json
 from contextlib import closing
@@ -10,6 +10,7 @@ from conftest import open_target
 from linattn.check.cases import CASES
 from linattn.check.trace import TracingRuntime
 from linattn.check.trial import announce
+from linattn.check.variants import launches, variants
 from linattn.operators.base import OPS
 
 
@@ -33,8 +34,9 @@ def validation(tmp_path):
     }
 
 
-def check_everything(target, env=None):
-    done = machine.python("-m", "linattn.cli.check", "--backend", open_target(target).spec, "--json", env=env)
+def check_everything(target, env=None, cases=()):
+    options = ["--backend", open_target(target).spec, "--json", *(f"--case={name}" for name in cases)]
+    done = machine.python("-m", "linattn.cli.check", *options, env=env)
     found = json.loads(done.stdout)
     assert [result for result in found["results"] if not result["ok"]] == []
     assert (done.returncode, done.stderr) == (0, "")
@@ -47,11 +49,24 @@ def test_the_check_passes(target):
     check_everything(target)
 
 
+def test_the_check_passes_and_the_validation_layer_finds_nothing(validation):
+    check_everything("vulkan", validation)
+
+
 @pytest.mark.parametrize(
-    "target", ["vulkan", "swiftshader", "vulkan-matrix", pytest.param("kompute", marks=pytest.mark.kompute)]
+    "target", ["swiftshader", "vulkan-matrix", pytest.param("kompute", marks=pytest.mark.kompute)]
 )
-def test_the_check_passes_and_the_validation_layer_finds_nothing(target, validation):
-    check_everything(target, validation)
+def test_each_op_and_shader_passes_on_the_other_vulkan_drivers(target, validation):
+    """Compiling takes the time, so a case runs only if no smaller one has reached its op and its shaders."""
+    device, seen, names = open_target(target), set(), set()
+    forms = {name: x for name, x in variants(device).items() if x.caps.features == device.caps.features}
+    cases = {case: case.inputs() for case in CASES if not case.full}
+    for name, form in forms.items():
+        for case in sorted(cases, key=lambda case: sum(x.size for x in cases[case].values())):
+            if new := {case.op, *(x.kernel for x in launches(case, cases[case], form))} - seen:
+                seen |= new
+                names.add(announce(case, name, form).case)
+    check_everything(target, validation, names)
 
 
 def test_tracing_blames_no_sound_kernel():
