@@ -32,7 +32,8 @@ def test_oclgrind_finds_no_race_and_no_stray_access(oclgrind, family, needs):
         for name, kernel in KERNELS.items()
         if needs in (kernel.needs, kernel.uses) and "probe" not in name
     } - {name for name, kernel in KERNELS.items() if kernel.needs - needs}
-    assert set(done.stdout.split()) == runnable
+    # Only float16 products launch linear_prepare, and the test of NVIDIA's instructions runs those.
+    assert set(done.stdout.split()) == runnable - {"linear_prepare"}
 
 
 @pytest.mark.parametrize("lanes", [32, 64])
@@ -48,7 +49,7 @@ def test_the_products_for_nvidias_instructions_are_right(oclgrind):
     done, findings = oclgrind("nvidia")
     assert not findings, findings
     assert done.returncode == 0, done.stderr
-    assert {"linear_direct", "linear_dots", "linear_packed"} <= set(done.stdout.split())
+    assert {"linear_direct", "linear_dots", "linear_packed", "linear_prepare"} <= set(done.stdout.split())
 
 
 @pytest.mark.parametrize(
