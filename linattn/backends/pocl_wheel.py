@@ -10,7 +10,7 @@ import ctypes
 from typing import Any
 
 _BUILD = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
-_UNKNOWN = "pthread-x86_64-unknown-linux-gnu-generic"
+_DEVICE = "pthread-x86_64-unknown-linux-gnu"
 _NAME_AT = 640  # `llvm_cpu` in that build's `_cl_device_id`
 # By the floats in a vector. No name is longer than "generic", whose place it takes.
 _NAMES = {16: b"skx", 8: b"haswell", 4: b"core2"}
@@ -24,7 +24,7 @@ def cpu_name(device: Any) -> ctypes.Array[ctypes.c_char]:
 
 def name_the_cpu(device: Any) -> None:
     """Leaves every other driver, and every CPU that LLVM knows, as it is."""
-    if device.platform.version == _BUILD and device.version.endswith(_UNKNOWN):
+    if device.platform.version == _BUILD and _DEVICE in device.version:
         name = cpu_name(device)
         if name.value == b"generic":
             name.value = _NAMES.get(device.native_vector_width_float, _NAMES[4])

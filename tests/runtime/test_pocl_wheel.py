@@ -7,8 +7,8 @@ ON_AN_UNKNOWN_CPU = """
 import numpy as np, pyopencl as cl, linattn
 from linattn.backends.pocl_wheel import cpu_name
 device = cl.get_platforms()[0].get_devices()[0]
+assert f"-gnu-{cpu_name(device).value.decode()}" in device.version
 cpu_name(device).value = b"generic"
-assert device.version.endswith("-generic")
 print(*linattn.run("l2_norm", {"x": np.float32([[[[3, 4]]]])}, backend="opencl")["out"].ravel().round(3))
 """
 
