@@ -10,7 +10,7 @@ from conftest import open_target
 from linattn.check.cases import CASES
 from linattn.check.trace import TracingRuntime
 from linattn.check.trial import announce
-from linattn.check.variants import launches, variants
+from linattn.check.variants import launches
 from linattn.operators.base import OPS
 
 
@@ -59,13 +59,11 @@ def test_the_check_passes_and_the_validation_layer_finds_nothing(validation):
 def test_each_op_and_shader_passes_on_the_other_vulkan_drivers(target, validation):
     """Compiling takes the time, so a case runs only if no smaller one has reached its op and its shaders."""
     device, seen, names = open_target(target), set(), set()
-    forms = {name: x for name, x in variants(device).items() if x.caps.features == device.caps.features}
     cases = {case: case.inputs() for case in CASES if not case.full}
-    for name, form in forms.items():
-        for case in sorted(cases, key=lambda case: sum(x.size for x in cases[case].values())):
-            if new := {case.op, *(x.kernel for x in launches(case, cases[case], form))} - seen:
-                seen |= new
-                names.add(announce(case, name, form).case)
+    for case in sorted(cases, key=lambda case: sum(x.size for x in cases[case].values())):
+        if new := {case.op, *(x.kernel for x in launches(case, cases[case], device))} - seen:
+            seen |= new
+            names.add(case.name)
     check_everything(target, validation, names)
 
 

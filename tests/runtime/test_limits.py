@@ -1,5 +1,6 @@
 """Plans keep within a device's limits, and the check reaches every kernel that a device can select."""
 
+import functools
 import subprocess
 
 import machine
@@ -63,11 +64,12 @@ def imagined(name):
     return Device(info, None, caps, tuning.load(info, caps))
 
 
-def scheduled(device, cases):
-    forms = variants(device)
-    return [
-        x for case, form in schedule(cases, device, False) for x in launches(case, case.inputs(), forms[form])
-    ]
+@functools.cache
+def scheduled(profile):
+    """What the default check launches there."""
+    device = imagined(profile)
+    forms, cases = variants(device), schedule(DEFAULT_CASES, device, False)
+    return [x for case, form in cases for x in launches(case, case.inputs(), forms[form])]
 
 
 def find(op, name):
@@ -80,8 +82,8 @@ def assert_passes(case, device):
 
 
 def test_the_default_check_reaches_every_kernel_with_every_set_of_features():
-    devices = map(imagined, ["Vulkan matrices", "matrices in pieces", "OpenCL CPU"])
-    reached = {(x.kernel, x.features) for device in devices for x in scheduled(device, DEFAULT_CASES)}
+    profiles = ["Vulkan matrices", "matrices in pieces", "OpenCL CPU"]
+    reached = {(x.kernel, x.features) for profile in profiles for x in scheduled(profile)}
     for kernel in KERNELS.values():
         if "probe" not in kernel.name:  # these measure a device and compute nothing for a user
             assert (kernel, kernel.needs) in reached
@@ -89,14 +91,14 @@ def test_the_default_check_reaches_every_kernel_with_every_set_of_features():
 
 
 def test_the_default_check_reaches_both_matrix_scans():
-    launched = scheduled(imagined("Vulkan matrices"), DEFAULT_CASES)
+    launched = scheduled("Vulkan matrices")
     assert {x.form[2:] for x in launched if x.kernel.name == "delta_scan_matrix"} == {(1,), (2,)}
 
 
 @pytest.mark.parametrize("profile", PROFILES)
 def test_every_case_can_be_planned_and_the_long_ones_select_no_unchecked_kernel(profile):
     device = imagined(profile)
-    checked = {(x.kernel, x.features) for x in scheduled(device, DEFAULT_CASES)}
+    checked = {(x.kernel, x.features) for x in scheduled(profile)}
     for case in CASES:
         assert {(x.kernel, x.features) for x in launches(case, case.inputs(), device)} <= checked, case.name
 
@@ -105,7 +107,7 @@ def test_the_ptx_kernels_are_valid_opencl_c():
     """Only NVIDIA's driver runs them, but the compiler that PoCL brings can read them."""
     clang = machine.tool("clang-15")
     device = imagined("PTX matrices")
-    for launch in {x.kernel: x for x in scheduled(device, DEFAULT_CASES) if x.features}.values():
+    for launch in {x.kernel: x for x in scheduled("PTX matrices") if x.features}.values():
         code = sources.code(launch.kernel, device.caps, launch.constants, launch.features).body
         command = [
             clang,
