@@ -43,10 +43,20 @@ def check_everything(target, env=None, cases=()):
     assert {result["op"] for result in found["results"]} == set(OPS)
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("target", ["numpy", "opencl"])
+@pytest.mark.parametrize("target", [pytest.param("numpy", marks=pytest.mark.quick), "opencl"])
 def test_the_check_passes(target):
     check_everything(target)
+
+
+def cases_by_size():
+    cases = [(case, case.inputs()) for case in CASES if not case.full]
+    return sorted(cases, key=lambda pair: sum(x.size for x in pair[1].values()))
+
+
+@pytest.mark.quick
+def test_the_smallest_case_of_each_op_passes_on_opencl():
+    smallest = {case.op: case.name for case, _ in reversed(cases_by_size())}
+    check_everything("opencl", cases=set(smallest.values()))
 
 
 def test_the_check_passes_and_the_validation_layer_finds_nothing(validation):
@@ -59,9 +69,8 @@ def test_the_check_passes_and_the_validation_layer_finds_nothing(validation):
 def test_each_op_and_shader_passes_on_the_other_vulkan_drivers(target, validation):
     """Compiling takes the time, so a case runs only if no smaller one has reached its op and its shaders."""
     device, seen, names = open_target(target), set(), set()
-    cases = {case: case.inputs() for case in CASES if not case.full}
-    for case in sorted(cases, key=lambda case: sum(x.size for x in cases[case].values())):
-        if new := {case.op, *(x.kernel for x in launches(case, cases[case], device))} - seen:
+    for case, inputs in cases_by_size():
+        if new := {case.op, *(x.kernel for x in launches(case, inputs, device))} - seen:
             seen |= new
             names.add(case.name)
     check_everything(target, validation, names)
