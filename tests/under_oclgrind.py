@@ -8,6 +8,7 @@ import sys
 
 import ptx_in_c
 from attention_support import draw
+from check_cases import cases_by_size
 from delta_data import rule_inputs
 
 import linattn
@@ -73,12 +74,10 @@ def main(family, *ops):
     if family.isdecimal():
         device = device.variant(subgroup_size=int(family))
         sources.opencl_source = ptx_in_c.opencl_source
-    cases = {case: case.inputs() for case in CASES if not case.full and (case.op in ops or not ops)}
-    smallest_first = sorted(cases, key=lambda case: sum(x.size for x in cases[case].values()))
+    smallest_first = cases_by_size(ops)
     seen = set()
     for form in variants(device).values():
-        for case in smallest_first if form.caps.features == features else ():
-            inputs = cases[case]
+        for case, inputs in smallest_first if form.caps.features == features else ():
             if new := {x.kernel for x in launches(case, inputs, form) if x.features == features} - seen:
                 seen |= new
                 assert_right(case, form)

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import machine
 import pytest
+from check_cases import cases_by_size
 from conftest import open_target
 
 from linattn.check.cases import CASES
@@ -46,11 +47,6 @@ def check_everything(target, env=None, cases=()):
 @pytest.mark.parametrize("target", [pytest.param("numpy", marks=pytest.mark.quick), "opencl"])
 def test_the_check_passes(target):
     check_everything(target)
-
-
-def cases_by_size():
-    cases = [(case, case.inputs()) for case in CASES if not case.full]
-    return sorted(cases, key=lambda pair: sum(x.size for x in pair[1].values()))
 
 
 @pytest.mark.quick
