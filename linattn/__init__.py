@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 
-_OF_MODELS = {"Model": "model", "Completion": "generation"}
+_OF_MODELS = {"Model": "model", "Completion": "model", "Engine": "engine.engine", "Request": "engine.request"}
 
 
 def load_model(

@@ -12,7 +12,7 @@
 //
 //   q      [tokens, Hq, D]
 //   tiles  [tiles, 8]  sequence, first row, rows, the sequence's queries, its new keys, where its
-//                      query 0 is in q, where that query's mask starts, the launch's tokens.
+//                      query 0 is in q, where that query's mask starts, and padding.
 //                      A tile of no rows is idle.
 //   pages  [sequences, 4]  length before the call, first key, end key, where its page 0 would be
 //                      listed; then the lists of pages

@@ -1,7 +1,7 @@
 // Ends attention by merging each row's splits, with top = max top_s and w_s = exp(top_s - top):
 //   result = sum w_s acc_s / (sum w_s total_s + exp(sink - top))
-// The buffers are those of softmax.h. LANES adjacent invocations own four columns of a row,
-// and each takes every LANES-th split.
+// `extent` has the first and the end token to merge, and the other buffers are those of softmax.h.
+// LANES adjacent invocations own four columns of a row, and each takes every LANES-th split.
 
 #include "softmax.h"
 
@@ -9,7 +9,7 @@ KERNEL {
     const int item = GLOBAL_ID / LANES, lane = LOCAL_ID % LANES;
     const int row = item / ((DV + 3) / 4), column = item % ((DV + 3) / 4) * 4;
     // There is room for p.rows. The loads need not wait to hear how many of those the call has.
-    const int rows = LDI(tiles, 7) * p.kv_heads * p.share;
+    const int first = LDI(extent, 0) * p.kv_heads * p.share, end = LDI(extent, 1) * p.kv_heads * p.share;
     float top = NO_SCORE, total = 0.0f;
     float4 acc = splat4(0.0f);
     if (row < p.rows) {
@@ -37,5 +37,5 @@ KERNEL {
             total += stats.y * weight;
         }
     }
-    if (row < rows) store_output4(PASS row, column, acc * output_factor(PASS row, top, total));
+    if (row >= first && row < end) store_output4(PASS row, column, acc * output_factor(PASS row, top, total));
 }

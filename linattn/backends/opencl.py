@@ -154,7 +154,7 @@ class OpenCLDriver(Driver):
 
     def write(self, handle: Any, offset: int, data: np.ndarray) -> None:
         # A small write goes from a private copy, so that it need not wait for the queue.
-        blocking = data.size > 2**16 or len(self._writes) >= _WRITES_IN_FLIGHT
+        blocking = data.size > 2**18 or len(self._writes) >= _WRITES_IN_FLIGHT
         try:
             source = data if blocking else data.copy()
             event = cl.enqueue_copy(self.queue, handle, source, dst_offset=offset, is_blocking=blocking)

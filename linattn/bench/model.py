@@ -13,11 +13,13 @@ import numpy as np
 from linattn.api.model_state import ModelState
 from linattn.bench.limits import Limits
 from linattn.bench.profile import by_kernel
+from linattn.bench.routes import Routed
 from linattn.bench.timing import repeat
 from linattn.bench.workloads import Attention, DeltaLayer, ShortConv, Workload
 from linattn.errors import Error, InputError
 from linattn.models import mixers
-from linattn.models.decoder import Decoder, Draw, Pending
+from linattn.models.blocks import Experts
+from linattn.models.decoder import Decoder, Draw, Drawn, Part
 from linattn.models.forward import Precision
 from linattn.models.model import Model
 from linattn.operators.sample.op import PARAMS
@@ -68,9 +70,13 @@ class ModelBench:
         self._model, self._rng = model, np.random.default_rng(0)
         device = model.device
         plain = device.variant(features=device.caps.features & {"cpu"})
-        self._reference = Decoder(model.decoder.network, plain, Precision.of("float32", plain))
+        network = model.decoder.network
+        self._reference = Routed(network, plain, Precision.of("float32", plain))
+        self._reference.follows, self.noting = True, None
+        if any(isinstance(mlp, Experts) for _, mlp in network.layers):
+            self.noting = Routed(network, device, model.decoder.precision)
 
-    def _ids(self, count: int) -> list[int]:
+    def ids(self, count: int) -> list[int]:
         return self._rng.integers(self._model.vocabulary, size=count).tolist()
 
     def _start(self, work: Work) -> ModelState:
@@ -78,39 +84,54 @@ class ModelBench:
         model, states = self._model, []
         for _ in range(work.sequences):
             states.append(model.new_state())
-            model.decoder.feed(model.layers(states[-1])[0], self._ids(work.past))
+            model.decoder.feed(model.layers(states[-1])[0], self.ids(work.past))
             if len(states) > 1:
                 states[0].extend(states.pop())
         return states[0]
 
-    def _stepper(self, work: Work, state: ModelState) -> Callable[[Any, int], Pending]:
+    def _stepper(self, work: Work, state: ModelState, decoder: Decoder) -> Callable[[Any, int], list[Drawn]]:
+        """The result takes the ids of the first pass, or the tokens that the last pass drew."""
         chosen = {"top_k": _TOP_K, "top_p": 0.9} if work.samples else {"temperature": 0}
         settings = settings_of({name: param.default for name, param in PARAMS.items()} | chosen)
-        layers = [each.layer for each in state.values()]
-        return lambda tokens, number: self._model.decoder.draw(
-            layers, tokens, Draw(settings, 0, number, None)
+        layers, early = (
+            [each.layer for each in state.values()],
+            (work.prompt - 1) // decoder.most_rows * decoder.most_rows,
         )
 
-    def _run(self, work: Work, start: ModelState, ids: list[int], drawn: list[int]) -> float:
+        def step(tokens: Any, number: int) -> list[Drawn]:
+            if not number:
+                decoder.feed(layers, tokens[:early])
+                tokens = [tokens[at + early : at + work.prompt] for at in range(0, len(tokens), work.prompt)]
+            parts = [Part(own, [Draw(settings, seed, number)]) for seed, own in enumerate(tokens)]
+            return [own[0] for own in decoder.run(layers, parts)]
+
+        return step
+
+    def _run(
+        self, work: Work, start: ModelState, ids: list[int], drawn: list[int], decoder: Decoder | None = None
+    ) -> float:
         """The seconds until the last tokens are on the host. `drawn` gets those of the last sequence."""
-        step = self._stepper(work, start.fork())
+        step = self._stepper(work, start.fork(), decoder or self._model.decoder)
         self._model.device.synchronize()
         drawn.clear()
         begun = time.perf_counter()
         following = step(ids, 0)
         for number in range(1, work.passes + 1):  # as `generate` does, it queues a pass before it reads one
             pending, following = following, step(following, number) if number < work.passes else following
-            drawn.append(pending.tokens[-1])
+            drawn.append(pending[-1].read())
         return time.perf_counter() - begun
 
     def rehearse(self, work: Work) -> None:
         """Launches each kernel of a work, untimed."""
-        self._run(work._replace(passes=1), self._start(work), self._ids(work.sequences * work.prompt), [])
+        self._run(work._replace(passes=1), self._start(work), self.ids(work.sequences * work.prompt), [])
 
-    def _error(self, work: Work, start: ModelState, ids: list[int], drawn: list[int]) -> float:
+    def error(self, work: Work, start: ModelState, ids: list[int], drawn: list[int]) -> float:
         """Gives the same tokens to the portable float32 kernels, which round nothing."""
         if min(drawn) < 0:
             return float("inf")
+        if self.noting:
+            self._reference.routes = self.noting.routes = {}
+            self._run(work, start, ids, [], self.noting)
         layers, _ = self._model.layers(start.fork([work.sequences - 1] if work.past else None))
         self._reference.feed(layers, ids[-work.prompt : -1])
         logits = self._reference.logits(layers, ids[-1:] + drawn[:-1])
@@ -151,16 +172,16 @@ class ModelBench:
         result: dict[str, Any] = {"workload": name, "device": model.device.spec, "work": work.description}
         result |= {"ok": False, "tolerance": TOLERANCE}
         try:
-            start, ids, drawn = self._start(work), self._ids(work.sequences * work.prompt), list[int]()
+            start, ids, drawn = self._start(work), self.ids(work.sequences * work.prompt), list[int]()
             self._run(work, start, ids, drawn)  # compiles
             taken = statistics.median(repeat(lambda: self._run(work, start, ids, drawn), seconds))
             if limits:
-                step = self._stepper(work, start.fork())
+                step = self._stepper(work, start.fork(), model.decoder)
                 pending = step(ids, 0) if work.passes > 1 else ids
                 with model.device.runtime.profile() as profile:
-                    step(pending, 1)
+                    step(pending, work.passes > 1)
                 result["kernels"] = by_kernel(profile, limits, self._mixers(work))
-            error = self._error(work, start, ids, drawn) if checks else 0.0
+            error = self.error(work, start, ids, drawn) if checks else 0.0
         except Error as failure:
             return result | {"failure": str(failure)}
         result["error"] = error if np.isfinite(error) else None

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
 import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -181,3 +183,8 @@ class Bench:
         for name, seconds in profile.times:
             totals.update({name: seconds / len(self._rotation)})
         return dict(totals)
+
+
+def resident_bytes() -> int:
+    """This process's memory, on Linux."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

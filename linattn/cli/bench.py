@@ -90,6 +90,9 @@ def _run_steps(options: dict[str, Any], say: Say) -> dict[str, Any]:
 def _model_lines(result: dict[str, Any]) -> str:
     if not result["ok"]:
         return f"{result['workload']:<20}FAILED: {result['failure']}"
+    if "figures" in result:
+        figures = (f"\n  {name:<28}{value:>12,.3f}" for name, value in result["figures"].items())
+        return "{workload}: {work}".format(**result) + "".join(figures)
     lines = ["{workload:<20}{tokens_per_s:>12,.1f}{pass_ms:>10.3f}  {work}".format(**result)]
     lines += map(
         "  {kernel:<50}{launches:>4} launches{ms:>10.3f} ms{share:>5.0%}{of_limit:>5.0%} of limit".format_map,
@@ -99,6 +102,7 @@ def _model_lines(result: dict[str, Any]) -> str:
 
 
 def _run_model(options: dict[str, Any], say: Say) -> dict[str, Any]:
+    from linattn.bench import engine
     from linattn.bench import model as figures
     from linattn.models.loading import planned
 
@@ -109,15 +113,21 @@ def _run_model(options: dict[str, Any], say: Say) -> dict[str, Any]:
     for spec in options["backend"] or ["auto"]:
         _, plan, _ = planned(options["model"], options["dtype"], options["quantize"])
         device = model_device(spec, plan.is_launch_bound).variant(settings)
-        names = figures.select(options["workload"], device.kind)
+        served = catalogue.matching("--engine", options["engine"], engine.WORKS)
+        names = figures.select(options["workload"], device.kind) if options["workload"] or not served else ()
         report["devices"].append(_about(device, say))
         model = linattn.load_model(
             options["model"], device, dtype=options["dtype"], quantize=options["quantize"]
         )
-        bench, found = figures.ModelBench(model), limits.measure(device)
-        say(f"{'workload':<20}{'tokens/s':>12}{'pass ms':>10}  work")
-        for name in names:
-            result = bench.measure(name, options["seconds"], found)
+        bench, shrink = figures.ModelBench(model), 1 if device.kind == "gpu" else 16
+        if names:
+            found = limits.measure(device)
+            say(f"{'workload':<20}{'tokens/s':>12}{'pass ms':>10}  work")
+        for name in (*names, *served):
+            if name in names:
+                result = bench.measure(name, options["seconds"], found)
+            else:
+                result = engine.EngineBench(model, shrink).measure(name)
             report["results"].append(result)
             report["ok"] &= result["ok"]
             say(_model_lines(result))
@@ -170,6 +180,7 @@ def _run(options: dict[str, Any], say: Say) -> dict[str, Any]:
 @click.option("--workload", multiple=True, metavar="NAME", help="Only this workload; * matches any text.")
 @click.option("--step", multiple=True, metavar="NAME", help="Time this step of a whole model; * for all.")
 @click.option("--model", metavar="SOURCE", help="Time this model instead. Default device: the best.")
+@click.option("--engine", multiple=True, metavar="NAME", help="For --model: time this use of an Engine.")
 @click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="For --model.")
 @click.option("--quantize", type=click.Choice(["q8_0", "q4_0"]), help="For --model.")
 @click.option("--list", is_flag=True, help="List the workloads and exit.")
@@ -191,8 +202,8 @@ def main(**options: Any) -> None:
         return
     try:
         run = _run_model if options["model"] else _run_steps if options["step"] else _run
-        if run is not _run_model and (options["dtype"] or options["quantize"]):
-            raise linattn.InputError("--dtype and --quantize need --model")
+        if run is not _run_model and (options["dtype"] or options["quantize"] or options["engine"]):
+            raise linattn.InputError("--dtype, --quantize and --engine need --model")
         report = run(options, (lambda _: None) if options["json"] else click.echo)
     except (linattn.Error, OSError) as error:
         click.echo(f"linattn-bench: {error}", err=True)

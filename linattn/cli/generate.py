@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import time
 import warnings
@@ -14,11 +13,13 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
+import linattn
 from linattn.cli.options import assignments
 from linattn.errors import Error, InputError
 
 if TYPE_CHECKING:
-    from linattn.models.generation import Generation
+    from linattn.models.engine.engine import Engine
+    from linattn.models.engine.request import Request
     from linattn.models.model import Model
 
 _INTERRUPTED = 130
@@ -56,48 +57,41 @@ def _load(console: Console, source: str, *arguments: Any) -> Model:
     return model
 
 
-def _answer(console: Console, model: Model, start: Callable[[], Generation]) -> tuple[str, bool]:
-    """Prints an answer as it comes. Returns its text, and whether Ctrl-C cut it short."""
-    pieces, times, is_cut, runtime = list[str](), [time.perf_counter()], False, model.device.runtime
-    compiled = len(runtime.pipelines)
+def _answer(console: Console, model: Model, engine: Engine, prompt: Any, options: dict[str, Any]) -> Request:
+    """Prints an answer as it comes. Ctrl-C cancels it."""
+    times, pipelines, given = [time.perf_counter()], model.device.runtime.pipelines, 0
+    compiled, request = len(pipelines), engine.submit(prompt, **options)
     try:
         with console.status("Compiling kernels and reading the prompt"):
-            generation = start()
-            stream = iter(generation)
-            piece: str | None = next(stream)
-        while piece is not None:
-            pieces.append(piece)
-            times.append(time.perf_counter())
+            while not request.tokens and request.finish_reason is None:
+                engine.step()
+        times.append(time.perf_counter())
+        while request.finish_reason is None:
+            piece, given = request.text[given:], len(request.text)
             click.echo(piece, nl=False, color=True)
-            piece = next(stream, None)
+            engine.step()
     except KeyboardInterrupt:
-        is_cut = True
-    click.echo()
+        request.cancel()
+    click.echo(request.text[given:], color=True)
+    if request.error:
+        raise request.error
     if len(times) > 1:
-        count, kernels = len(generation.tokens), len(runtime.pipelines) - compiled
-        first = (
-            f"first token after {times[1] - times[0]:.2f} s"
-            + f", with {kernels} kernels compiled" * bool(kernels)
-        )
-        rate = (
-            f", {(count - 1) / (times[-1] - times[1]):.1f} tokens/s" if count > 1 and len(times) > 2 else ""
-        )
-        _say(f"[{first}; {count} tokens{rate}; {'interrupted' if is_cut else generation.finish_reason}]")
-    return "".join(pieces), is_cut
+        count, kernels = len(request.tokens), len(pipelines) - compiled
+        first = f"first token after {times[1] - times[0]:.2f} s"
+        first += f", with {kernels} kernels compiled" * bool(kernels)
+        first += f", {request.reused} tokens reused" * bool(request.reused)
+        rate = f", {(count - 1) / (time.perf_counter() - times[1]):.1f} tokens/s" * (count > 1)
+        reason = "interrupted" if request.finish_reason == "cancelled" else request.finish_reason
+        _say(f"[{first}; {count} tokens{rate}; {reason}]")
+    return request
 
 
-def _chat(
-    console: Console, model: Model, system: str | None, template: dict[str, Any], options: dict[str, Any]
-) -> None:
-    from linattn.models.conversation import Conversation
-
+def _chat(answer: Callable[[list[dict[str, str]]], Request], messages: list[dict[str, str]]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - gives `input` line editing
 
-    conversation = Conversation(model, template, system)
     _say("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
     while True:
-        text = ""
         try:
             if sys.stdout.isatty():
                 question = input("> ")
@@ -105,14 +99,14 @@ def _chat(
                 click.echo("> ", nl=False, err=True)
                 question = input()
             if question.strip():
-                text, _ = _answer(console, model, functools.partial(conversation.ask, question, **options))
+                asked = [*messages, {"role": "user", "content": question}]
+                messages = [*asked, {"role": "assistant", "content": answer(asked).text}]
         except EOFError:
             return _say("")
         except KeyboardInterrupt:
             _say("")
         except InputError as error:
             _say(error)
-        conversation.answered(text)
 
 
 def _piped() -> str:
@@ -132,7 +126,11 @@ def _main(source: str, prompt: str | None, options: dict[str, Any]) -> int:
             if prompt.strip()
             else "the prompt is empty"
         )
-    model = _load(console, source, *(options.pop(name) for name in ("backend", "dtype", "quantize")))
+    loading, draft = [options.pop(name) for name in ("backend", "dtype", "quantize")], options.pop("draft")
+    model = _load(console, source, *loading)
+    draft = draft if draft in (None, "lookup") else _load(console, draft, model.device, *loading[1:])
+    engine = linattn.Engine(model, max_sequences=1, draft=draft)
+    messages = [{"role": "system", "content": system}] * (system is not None)
     options["stop"] = options["stop"] or None
     model.tokenizer.encode("", starts=False)  # refuses a model without a tokenizer
     if raw or model.tokenizer.template is None:
@@ -143,13 +141,14 @@ def _main(source: str, prompt: str | None, options: dict[str, Any]) -> int:
             )
         ids = model.tokenize(prompt)
     elif prompt is None:
-        _chat(console, model, system, template, options)
+        _chat(
+            lambda asked: _answer(console, model, engine, model.tokenize(asked, **template), options),
+            messages,
+        )
         return 0
     else:
-        messages = [{"role": "system", "content": system}] * (system is not None)
         ids = model.tokenize([*messages, {"role": "user", "content": prompt}], **template)
-    _, is_cut = _answer(console, model, lambda: model.start(ids, **options))
-    return _INTERRUPTED * is_cut
+    return _INTERRUPTED * (_answer(console, model, engine, ids, options).finish_reason == "cancelled")
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -160,6 +159,7 @@ def _main(source: str, prompt: str | None, options: dict[str, Any]) -> int:
     "--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Of activations and the cache."
 )
 @click.option("--quantize", type=click.Choice(["q8_0", "q4_0"]), help="Quantise the weights while loading.")
+@click.option("--draft", metavar="SOURCE", help="A smaller model, or `lookup`, to guess tokens ahead.")
 @click.option("--system", metavar="TEXT", help="A system message.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
 @click.option(

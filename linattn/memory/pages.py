@@ -157,6 +157,7 @@ class Usage(NamedTuple):
     limit: int | None  # of pages on the device
     segments: tuple[Segment, ...] = ()
     counts: bytes = b""  # an int32 for each page's number
+    keeps_empty: bool = False  # whether a segment stays when none of its pages is in use
 
     @classmethod
     def empty(cls, device: Device, format: PageFormat, memory_limit: int | None = None) -> Usage:
@@ -177,7 +178,9 @@ class Usage(NamedTuple):
 
     def occupied(self) -> tuple[Segment, ...]:
         counts = numbers(self.counts)
-        return tuple(x for x in self.segments if counts[x.first : x.first + x.pages].any())
+        return tuple(
+            x for x in self.segments if self.keeps_empty or counts[x.first : x.first + x.pages].any()
+        )
 
     def take(self, count: int, grows_ahead: bool = True) -> tuple[Usage, list[int]]:
         """Free pages, of which there must be `room`. The largest segment goes first, so the others drain."""

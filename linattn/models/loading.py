@@ -18,8 +18,8 @@ from linattn.models.families import family
 from linattn.models.files.checkpoint import Checkpoint
 from linattn.models.files.sources import open_source
 from linattn.models.forward import Precision
-from linattn.models.generation import Defaults
 from linattn.models.model import Model
+from linattn.models.options import Defaults
 from linattn.models.weights import Weights
 from linattn.operators.base import Param
 from linattn.runtime.selection import Backend, model_device
@@ -67,7 +67,7 @@ def load(
     dtype = str(np.dtype(dtype)) if isinstance(dtype, type | np.dtype) else dtype
     checkpoint, plan, defaults = planned(source, dtype, quantize)
     target = model_device(backend, plan.is_launch_bound)
-    total = target.runtime.driver.total_bytes() if target.kind == "gpu" else _host_bytes()
+    total = target.total_bytes()
     needs = (
         f"{checkpoint.path} needs {_size(plan.nbytes)} for its weights, and {target.name} has {_size(total)}"
     )
@@ -91,8 +91,3 @@ def load(
     return Model(
         os.fsdecode(source), decoder, checkpoint.tokenizer, defaults, plan.fingerprint.hexdigest()[:12]
     )
-
-
-def _host_bytes() -> int:
-    """The machine's memory, or 0 where the system does not say."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,10 @@ from linattn.api.step import check_device
 from linattn.errors import InputError, StateError
 from linattn.memory.layer import Layer
 from linattn.models.decoder import Decoder
-from linattn.models.generation import Completion, Defaults, Generation, Options
+from linattn.models.engine.memory import OneState
+from linattn.models.engine.request import Job, Request, pieces
+from linattn.models.engine.scheduler import Scheduler
+from linattn.models.options import Defaults, Options
 from linattn.models.text.tokenizer import Tokenizer
 from linattn.operators.sample.reference import SETTINGS
 
@@ -24,11 +28,25 @@ _OPTIONS = (*SETTINGS, "max_tokens", "seed", "ignore_eos")
 _CACHE_OPTIONS = ("k_format", "v_format", "memory_limit", "spill_dir")
 
 
+@dataclass(frozen=True)
+class Completion:
+    """What `Model.generate` gives.
+
+    tokens: the new ids, with the end token or the stop string's tokens that ended them.
+    text: theirs, without special tokens or the stop string. It is empty if the model has no tokenizer.
+    finish_reason: "stop" or "length".
+    """
+
+    tokens: list[int]
+    text: str
+    finish_reason: str
+
+
 class Model:
     """A language model on a device, from `linattn.load_model`.
 
     Public: `device`, `dtype`, `context` (the most tokens in a sequence), `vocabulary` (the number of ids)
-    and the methods but for `start` and `layers`. `decoder` and `tokenizer` are internal.
+    and the methods but for `job` and `layers`. `decoder` and `tokenizer` are internal.
     """
 
     def __init__(
@@ -128,18 +146,19 @@ class Model:
         layers, past = self.layers(state)
         return self.decoder.logits(layers, self._ids("tokens", tokens, past))
 
-    def start(
-        self, prompt: Prompt, state: ModelState | None = None, stop: Any = None, **given: Any
-    ) -> Generation:
-        options = Options.of({name: given.pop(name, None) for name in _OPTIONS}, stop, self._defaults)
+    def job(self, prompt: Prompt, past: int, given: dict[str, Any]) -> Job:
+        """A checked prompt that follows `past` tokens. The options are taken out of `given`."""
+        own = {name: given.pop(name, None) for name in _OPTIONS}
+        options = Options.of(own, given.pop("stop", None), self._defaults)
         if options.stops and not self.tokenizer.is_present:
             raise InputError("stop is given, and this model has no tokenizer to make text with")
-        layers, past = self.layers(state)
         ids = self._ids("prompt", self._encoded(prompt, given, starts=not past), past)
-        room = self.context - past - len(ids)
-        return Generation(
-            self.decoder, self.tokenizer, layers, ids, options, room, keeps_state=state is not None
-        )
+        return Job(ids, options, self.context - past - len(ids), self.tokenizer)
+
+    def _steps(self, prompt: Prompt, state: ModelState | None = None, **given: Any) -> Iterator[Request]:
+        layers, past = self.layers(state)
+        scheduler = Scheduler(OneState(self.decoder, layers), keeps_all=state is not None)
+        return scheduler.run_alone(self.job(prompt, past, given))
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continues text, a list of token ids, or chat messages such as {"role": "user", "content": "Hi"}.
@@ -158,12 +177,11 @@ class Model:
 
         Other options, such as `enable_thinking`, go to the chat template. Bad ones raise `InputError`.
         """
-        generation = self.start(prompt, **options)
-        text = "".join(generation)
-        return Completion(generation.tokens, text, generation.finish_reason)
+        *_, request = self._steps(prompt, **options)
+        return Completion(request.tokens, request.text, str(request.finish_reason))
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """As `generate`, but yields the text as it comes: never half a character or part of a stop string."""
         if not self.tokenizer.is_present:
             self.tokenizer.encode("", False)  # refuses, and names what is missing
-        return (piece for piece in self.start(prompt, **options) if piece)
+        return pieces(self._steps(prompt, **options))

@@ -181,11 +181,13 @@ class Request:
         params: Mapping[str, Any],
         offsets: np.ndarray | None,
         settings: Any = None,
+        room: int = 0,
     ) -> None:
         self.op = op
         self.device = device
         self.specs = specs
         self.settings = settings  # of the call's state, if it has one
+        self.room = room  # if not 0, launches have room for this many tokens, however sequences share them
         self.dims: dict[str, int] = {}  # axis sizes, as `match` finds them
         self._offsets = offsets
         _refuse_unknown(op, "input", specs, op.inputs)

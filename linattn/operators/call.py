@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from linattn import dtypes
 from linattn.errors import InputError
-from linattn.integers import bucket_size, power_of_two
+from linattn.integers import bucket_size, power_of_four, power_of_two
 from linattn.memory.layer import Holding, Layer
 from linattn.memory.pages import Usage
 from linattn.operators.base import Spec
@@ -62,6 +62,11 @@ def bucket_work(work: float, max_work: float) -> float:
     units = math.ceil(work / max_work * 1024)
     rounded = max_work / 1024 * (power_of_two(units) if units < 64 else bucket_size(units))
     return rounded if work > max_work else min(rounded, max_work)
+
+
+def room_for(sequences: int, tokens: int, room: int) -> int:
+    """The sequences that launches with a `room` are sized for. Few sizes are told apart."""
+    return min(room, power_of_two(max(sequences, 8)) if tokens == sequences else power_of_four(sequences))
 
 
 class Signature(Protocol):

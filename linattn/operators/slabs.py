@@ -16,7 +16,7 @@ import numpy as np
 
 from linattn import dtypes
 from linattn.integers import bucket_size, ceil_div
-from linattn.operators.call import bucket_work
+from linattn.operators.call import bucket_work, room_for
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Graph
 from linattn.runtime.tensor import Tensor
@@ -129,10 +129,10 @@ def bank_rows(device: Device, row_elements: int) -> int:
 class Schedule:
     """Slabs in the order of their launches, and their table but for the sequences' places."""
 
-    def __init__(self, device: Device, bank_rows: int, banks: Sequence[int] = ()) -> None:
-        """`banks` has that of each sequence, unless all are in the first."""
+    def __init__(self, device: Device, bank_rows: int, banks: Sequence[int] = (), room: int = 0) -> None:
+        """`banks` has that of each sequence, unless all are in the first. `room` is a `Request`'s."""
         self.slabs: list[Slab] = []
-        self._device, self._bank_rows, self._banks = device, bank_rows, banks
+        self._device, self._bank_rows, self._banks, self._room = device, bank_rows, banks, room
         self._rows: list[tuple[int, ...]] = []
         self._table: np.ndarray | None = None
 
@@ -158,10 +158,16 @@ class Schedule:
 
         def close() -> None:
             size = spans[-1].first + spans[-1].length if exact else 2 * window
-            work = tokens * cost.work if exact else bucket_work(tokens * cost.work, caps.max_work)
-            rows = self._bank_rows
+            lists, room, rows = method.lists(spans), tokens, self._bank_rows
+            sizes = [len(listed) if exact else method.rounding(len(listed)) for listed in lists]
+            if not exact and 0 < self._room <= most:
+                count = max(len(spans), min(room_for(len(spans), tokens, self._room), most_spans))
+                room = count if all(span.length == 1 for span in spans) else max(tokens, self._room)
+                largest = [Span(0, room - count + 1, 0, 0), *[Span(0, 1, 0, 0)] * (count - 1)]
+                sizes = list(map(len, method.lists(largest)))
+            work = room * cost.work if exact else bucket_work(room * cost.work, caps.max_work)
             self._append(
-                Slab(method, role, start, size, bank * rows, rows, work, len(self._rows)), spans, exact
+                Slab(method, role, start, size, bank * rows, rows, work, len(self._rows), tuple(sizes)), lists
             )
 
         for sequence, first, end, before, after in parts:
@@ -182,15 +188,13 @@ class Schedule:
                     break
         close()
 
-    def _append(self, slab: Slab, spans: list[Span], exact: bool) -> None:
-        method, sizes = slab.method, []
-        for listed in method.lists(spans):
-            sizes.append(len(listed) if exact else method.rounding(len(listed)))
+    def _append(self, slab: Slab, lists: list[list[Span]]) -> None:
+        for listed, size in zip(lists, slab.sizes, strict=True):
             self._rows += [
                 (*span[:5], len(listed) - index, span.sequence) for index, span in enumerate(listed)
             ]
-            self._rows += [(0,) * 7] * (sizes[-1] - len(listed))
-        self.slabs.append(slab._replace(sizes=tuple(sizes)))
+            self._rows += [(0,) * 7] * (size - len(listed))
+        self.slabs.append(slab)
 
     def table(self, places: Sequence[tuple[int, int, int, int]]) -> bytes:
         """`places` has each sequence's `row`, `cursor`, `past_row` and `next_row`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,6 +50,12 @@ class Device:
     def memory_bytes(self) -> int:
         """The device memory in use by arrays, states, programs and scratch."""
         return self.runtime.used_bytes()
+
+    def total_bytes(self) -> int:
+        """A GPU's memory, or else the machine's. It is 0 where neither the driver nor the system says."""
+        if self.kind == "gpu" or not hasattr(os, "sysconf"):
+            return self.runtime.driver.total_bytes()
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
     def trim(self) -> None:
         """Returns scratch and pooled memory to the driver. Arrays and states are untouched."""

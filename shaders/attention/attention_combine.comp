@@ -10,7 +10,7 @@ layout(constant_id = 6) const int DV = 64;
 layout(constant_id = 7) const int LANES = 16;
 layout(constant_id = 8) const int partial_type = 1;
 layout(constant_id = 9) const int sinks_type = 1;
-layout(constant_id = 10) const int tiles_type = 1;
+layout(constant_id = 10) const int extent_type = 1;
 layout(constant_id = 11) const int result_type = 1;
 layout(constant_id = 12) const int sums_length = 1;
 layout(constant_id = 13) const int lane_stats_length = 1;
@@ -18,7 +18,7 @@ layout(push_constant) uniform Scalars {
     int groups;
     int partial_at;
     int sinks_at;
-    int tiles_at;
+    int extent_at;
     int result_at;
     int rows;
     int kv_heads;
@@ -27,7 +27,7 @@ layout(push_constant) uniform Scalars {
 } p;
 READS(0, partial)
 READS(1, sinks)
-READS(2, tiles)
+READS(2, extent)
 WRITES(3, result)
 shared float4 sums[sums_length];
 shared float2 lane_stats[lane_stats_length];

@@ -9,7 +9,9 @@ import model_files
 import pytest
 from click.testing import CliRunner
 
+import linattn
 from linattn.bench import limits
+from linattn.bench.engine import EngineBench
 from linattn.bench.model import ModelBench
 from linattn.cli.bench import main
 
@@ -62,7 +64,22 @@ def test_wrong_tokens_get_no_rate(bench, monkeypatch):
     assert done.exit_code == 1 and "FAILED: wrong tokens" in done.stdout
 
 
-@pytest.mark.parametrize("argument", ["--workload=prompt-0", "--workload=batch-999", "--step=*"])
+def test_a_model_with_experts_is_checked_along_the_routes_that_were_timed(tmp_path):
+    folder = model_files.save(model_files.build("qwen3_5_moe"), tmp_path)
+    bench = ModelBench(linattn.load_model(folder, "numpy"))
+    assert all(bench.measure(name, 0, None)["error"] < 1e-4 for name in ("batch-2", "prompt-400"))
+
+
+def test_an_engine_is_timed(model, tmp_path):
+    loaded = linattn.load_model(model_files.save(model, tmp_path, with_text=True), "numpy")
+    results = {name: EngineBench(loaded, 256).measure(name) for name in ("serve", "turn", "drafts", "growth")}
+    assert all(each["ok"] for each in results.values()), results
+    assert results["drafts"]["figures"]["verify_over_decode"] > 0
+
+
+@pytest.mark.parametrize(
+    "argument", ["--engine=crowd", "--workload=prompt-0", "--workload=batch-999", "--step=*"]
+)
 def test_bad_arguments_exit_with_2(bench, argument):
     done = bench(argument)
     assert done.exit_code == 2 and argument.split("=")[0] in done.stderr

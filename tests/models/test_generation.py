@@ -1,5 +1,6 @@
 """Generating: options, text, chat and states."""
 
+import itertools
 import json
 import shutil
 
@@ -12,7 +13,6 @@ from hypothesis import strategies as st
 from model_files import SPECIAL, TEMPLATE, build, ids, save, save_gguf
 
 import linattn
-from linattn.models.conversation import Conversation
 from linattn.models.text.stream import TextStream
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -124,11 +124,9 @@ def test_a_state_takes_the_prompt_and_the_answer(model):
 
 
 def test_streams_can_take_turns(model):
-    streams = [model.start(ids(5, seed), max_tokens=9) for seed in range(2)]
-    list(zip(*streams, strict=True))
-    assert [x.tokens for x in streams] == [
-        model.generate(ids(5, seed), max_tokens=9).tokens for seed in range(2)
-    ]
+    streams = [model.stream(ids(5, seed), max_tokens=19) for seed in range(2)]
+    texts = map("".join, zip(*itertools.zip_longest(*streams, fillvalue=""), strict=True))
+    assert list(texts) == [model.generate(ids(5, seed), max_tokens=19).text for seed in range(2)]
 
 
 def test_cache_options_reach_the_attention_layers(model, tmp_path):
@@ -220,17 +218,3 @@ def test_a_message_that_spells_a_special_token_stays_text(model, content):
     tokens = model.tokenize([{"role": "user", "content": content}])
     assert [SPECIAL[token] for token in tokens if token < 3] == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
     assert model.tokenizer.decode(tokens) == f"user\n{content}\nassistant\n"
-
-
-@pytest.mark.parametrize("options", [{}, {"enable_thinking": False}], ids=["kept", "rewritten"])
-def test_a_conversation_continues_its_state_also_after_a_cut_answer(model, options):
-    conversation = Conversation(model, options, system="the valley " * 20)
-    for turn, pieces in enumerate([99, 3, 0, 99]):
-        generation = conversation.ask(f"question {turn}", max_tokens=8)
-        text = "".join(piece for _, piece in zip(range(pieces), generation, strict=False))
-        assert (
-            generation.tokens
-            == model.generate(conversation.messages, max_tokens=8, **options).tokens[:pieces]
-        )
-        assert len(generation.prompt) < 30
-        conversation.answered(text)

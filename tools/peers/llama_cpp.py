@@ -32,8 +32,10 @@ def measure(
     single = {name: work for name, work in works.items() if not work.past and not work.samples}
     prompts = [work.prompt for work in single.values() if work.passes == 1] or [0]
     passes = max((work.passes for work in single.values() if work.passes > 1), default=0)
-    sizes = ["-p", ",".join(map(str, prompts)), "-n", passes, "-ub", "512,2048" if on_gpu else "512"]
-    records = _run([program, *common, *sizes, "-fa", 1, "-r", 3, "-o", "jsonl"], has_matrix_units)
+    records, long = [], [count for count in prompts if count > 512 and on_gpu]
+    for counts, steps, batch in [(prompts, passes, 512), *[(long, 0, 2048)] * bool(long)]:
+        sizes = ["-p", ",".join(map(str, counts)), "-n", steps, "-ub", batch]
+        records += _run([program, *common, *sizes, "-fa", 1, "-r", 3, "-o", "jsonl"], has_matrix_units)
     if not records:
         raise RuntimeError(f"{program} printed no result")
     rates = {}

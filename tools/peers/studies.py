@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import linattn
-from linattn.bench.timing import Instance, stopwatch, upload
+from linattn.bench.timing import Instance, resident_bytes, stopwatch, upload
 from linattn.bench.workloads import Workload
 from linattn.memory.page_format import PAGE
 
@@ -135,10 +135,6 @@ def append(device: linattn.Device, workload: Workload) -> Finding:
     return long / short, f"{1e3 * long:.3g} ms a token against {1e3 * short:.3g}"
 
 
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
 def flat_memory(device: linattn.Device, workload: Workload, steps: int) -> Finding:
     """MiB of growth in device and host memory, from the first tenth of the steps to the last."""
     instances = [_instance(device, workload, history=history) for history in (0, 64)]
@@ -152,7 +148,7 @@ def flat_memory(device: linattn.Device, workload: Workload, steps: int) -> Findi
             if index % 64 == 0:
                 device.synchronize()
         device.synchronize()
-        peaks.append((peak, _resident_bytes()))
+        peaks.append((peak, resident_bytes()))
     on_device, on_host = (
         max(0, last - first) / _MIB for first, last in zip(peaks[0], peaks[-1], strict=True)
     )

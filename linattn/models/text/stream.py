@@ -34,7 +34,7 @@ class TextStream:
         """The text that is now certain."""
         if self.has_stopped:
             return ""
-        self._waiting += tokens
+        self._waiting = [*self._waiting, *tokens]
         text = self._held + self._decoded(is_last)
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.has_stopped = True

@@ -14,6 +14,7 @@ from linattn.memory.pages import PageLedger, Usage, numbers
 from linattn.operators.attention import host
 from linattn.operators.attention.segments import SEGMENTS, Context, page_arguments, segment_slots
 from linattn.operators.base import Spec
+from linattn.operators.call import room_for
 from linattn.operators.copy import add_row_copies, row_table
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Graph
@@ -82,6 +83,7 @@ class Transfer:
         format: PageFormat,
         specs: dict[str, Spec],
         offsets: Sequence[int],
+        room: int = 0,
     ) -> None:
         self.counts = tuple(np.diff(offsets).tolist())
         self._device, self._kernel, self._names, self._offsets = device, kernel, tuple(specs), offsets
@@ -94,6 +96,11 @@ class Transfer:
         # Launches have room for the most runs that the call can have, wherever in a page it starts.
         self._longest = min(PAGE, power_of_two(max(self.counts, default=1)))
         self._most_runs = bucket_size(sum(ceil_div(count - 1, PAGE) + 1 for count in self.counts if count))
+        self._has_room = room > 0
+        if room:
+            count = room_for(len(self.counts), len(self.counts), room)
+            self._longest = min(PAGE, power_of_two(room)) if self._longest > 1 else 1
+            self._most_runs = count if self._longest == 1 else 2 * count + room // PAGE
         self._launch_runs = max(1, _MAX_INVOCATIONS // (2 * self._longest * format.heads * _lanes(device)))
 
     def runs(self, positions: Iterable[int]) -> Iterator[Run]:
@@ -125,9 +132,8 @@ class Transfer:
                 part = table[first : first + 4 * self._launch_runs]
                 # A few runs of a long call, as with a memory limit, get a small launch.
                 count = len(part) // 4
-                count = (
-                    self._most_runs if count <= self._most_runs <= max(64, 2 * count) else bucket_size(count)
-                )
+                is_near = self._has_room or self._most_runs <= max(64, 2 * count)
+                count = self._most_runs if is_near and count <= self._most_runs else bucket_size(count)
                 move = Move(
                     self._kernel,
                     self._names,

@@ -16,7 +16,7 @@ from linattn.memory.page_format import FORMATS, PAGE, PageFormat
 from linattn.memory.page_store import PageStore
 from linattn.memory.pages import CacheSettings, PageLedger, Usage, grow, numbers, segment_pages
 from linattn.operators.attention.append import KV_CACHE_UPDATE, Run, Transfer, page_copies
-from linattn.operators.attention.passes import PassPlanner, Query
+from linattn.operators.attention.passes import PassPlanner, Query, planners
 from linattn.operators.attention.segments import PageLaunch, paged
 from linattn.operators.base import Request, Spec
 from linattn.operators.call import Batch, Call
@@ -54,32 +54,33 @@ class CachedCall(Call):
     ) -> None:
         super().__init__(request, outputs)
         device, specs = request.device, request.specs
-        self._format = format = page_format(specs, request.settings)
+        self.format = format = page_format(specs, request.settings)
         self._segment_pages = segment_pages(device, format)
         self._keys = specs["k"].shape[1]
         self._append = Transfer(
-            device, KV_CACHE_UPDATE, format, {name: specs[name] for name in "kv"}, offsets
+            device, KV_CACHE_UPDATE, format, {name: specs[name] for name in "kv"}, offsets, request.room
         )
-        self._attend = query and PassPlanner(device, query(format))
-        problem = self._attend.query.problem if self._attend else None
+        self._query = query and query(format)
+        self._planners = planners(device, self._query, request.room) if self._query else []
+        problem = self._query.problem if self._query else None
         self._may_stride = problem is None or (problem.queries == self._append.counts and not problem.window)
         self._stride: _Stride | None = None
 
     def open(self, layer: Layer) -> Holding:
         count = len(layer.held.ledger.lengths) or len(self._append.counts)
-        store = PageStore(self.device, self._format, layer.settings)
-        held = Holding(store, PageLedger.empty(self._format, layer.settings, count))
+        store = PageStore(self.device, self.format, layer.settings)
+        held = Holding(store, PageLedger.empty(self.format, layer.settings, count))
         store.unsettled.clear()  # there is nothing to count yet
         return held
 
     def _check(self, ledger: PageLedger, usage: Usage) -> None:
         counts = self._append.counts
-        ledger.check(self._format, len(counts))
+        ledger.check(self.format, len(counts))
         if usage.segment_pages > self._segment_pages:
             raise StateError("state was made with a larger binding limit than this call's device has")
-        if self._attend is None:
+        if self._query is None:
             return
-        problem, _, scoring, _ = self._attend.query
+        problem, _, scoring, _ = self._query
         if scoring.mask:
             scoring.mask.check(max(map(sum, zip(ledger.lengths, counts, strict=True)), default=0), self._keys)
         if not ledger.window:
@@ -128,17 +129,17 @@ class CachedCall(Call):
         grown, taken, copies = growth
         launches: list[tuple[PageLaunch, bytes]] = [*page_copies(copies, taken, taken)] if copies else []
         launches += self._append.moves(self._append.runs(ledger.lengths), grown, taken)
-        if self._attend:
-            launches += [planned[:2] for planned in self._attend.passes(grown, taken)]
+        for planner in self._planners:
+            launches += [planned[:2] for planned in planner.passes(grown, taken)]
         after, dropped = grown.trimmed()
         if taken is usage and not dropped:
-            return Batch(*paged(self._format, launches), after)
+            return Batch(*paged(self.format, launches), after)
         kept = taken.counted(np.array([*numbers(dropped), *(source for source, _ in copies)], np.int32), -1)
         is_tight = not (dropped or copies) or kept.occupied() == kept.segments
-        return Batch(*paged(self._format, launches), after, taken, kept if is_tight else None)
+        return Batch(*paged(self.format, launches), after, taken, kept if is_tight else None)
 
     def _run(self, launches: Sequence[tuple[PageLaunch, bytes]], buffers: list[Buffer]) -> None:
-        batch = Batch(*paged(self._format, launches))
+        batch = Batch(*paged(self.format, launches))
         self.device.runtime.run(self.program(batch, len(buffers)), buffers, batch.table)
 
     def stream(self, buffers: Sequence[Buffer], draft: Holding) -> None:
@@ -146,10 +147,10 @@ class CachedCall(Call):
         runs, limit = list(self._append.runs(draft.ledger.lengths)), store.usage.limit
         for first in range(0, len(runs), limit):
             self._stream_keys(buffers, draft, runs[first : first + limit])
-        if self._attend:
-            pages = max(1, min(limit, _STAGING_BYTES // self._format.nbytes, self._segment_pages))
-            staging, partial = runtime.pool.take(pages * self._format.nbytes), runtime.absent
-            for launch, table, spilled in self._attend.passes(draft.ledger, store.usage, pages):
+        for planner in self._planners:
+            pages = max(1, min(limit, _STAGING_BYTES // self.format.nbytes, self._segment_pages))
+            staging, partial = runtime.pool.take(pages * self.format.nbytes), runtime.absent
+            for launch, table, spilled in planner.passes(draft.ledger, store.usage, pages):
                 if not launch.resume:
                     partial = runtime.pool.take(4 * launch.partial_floats)
                 if spilled:

@@ -126,11 +126,11 @@ def kblock_softmax(a: Any) -> None:
 
 
 def attention_combine(a: Any) -> None:
-    stats, rows = padded(a.DV), int(a.tiles[7]) * a.kv_heads * a.share
-    partial = _rows(a.partial, 0, rows, a.splits, stats + 4).astype(np.float64)
+    stats, (first, end) = padded(a.DV), (a.extent[:2] * a.kv_heads * a.share).tolist()
+    partial = _rows(a.partial, 0, end, a.splits, stats + 4)[first:].astype(np.float64)
     top = partial[..., stats].max(axis=1)
     merged = np.einsum("rs,rsi->ri", np.exp(partial[..., stats] - top[:, None]), partial)
-    _store_result(a, np.arange(rows), top, merged[:, stats + 1], merged[:, : a.DV])
+    _store_result(a, np.arange(first, end), top, merged[:, stats + 1], merged[:, : a.DV])
 
 
 def softmax_rows(a: Any) -> None:

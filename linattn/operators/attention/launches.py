@@ -42,7 +42,7 @@ class Block(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """Its table is `tiles` and then `pages` of attention.h."""
+    """Its table is `tiles` of attention.h, `extent` of attention_combine.cl, and then `pages`."""
 
     block: Block
     splits: int  # work-groups that share each tile's keys
@@ -63,18 +63,23 @@ class Pass(NamedTuple):
             return context.tensors["partial"].window(first * floats, self.partial_floats)
         if self.is_alone:
             return context.segments[-1].view(dtypes.FLOAT32).window(0, self.partial_floats)
-        if first not in context.partials:
-            context.partials[first] = graph.scratch(dtypes.FLOAT32, self.partial_floats if is_needed else 4)
-        return context.partials[first]
+        if self.block not in context.partials:
+            context.partials[self.block] = graph.scratch(
+                dtypes.FLOAT32, self.partial_floats if is_needed else 4
+            )
+        return context.partials[self.block]
 
     def add(self, graph: Graph, context: Context, table: Tensor) -> None:
         problem, (mask, scale, softcap, mode), tiling, first, tokens, tile_count, masked = self.block
         tensors, heads = context.tensors, problem.kv_heads * problem.share
-        tiles, pages = table[: 8 * tile_count], table[8 * tile_count :]
+        tiles, extent, pages = (
+            table[: 8 * tile_count],
+            table.window(8 * tile_count, 4),
+            table[8 * tile_count + 4 :],
+        )
         direct = self.is_last and self.splits == 1 and mode == "auto"
         result = tensors.get(OUTPUT + "out")
         shared: dict[str, Any] = {
-            "tiles": tiles,
             "partial": self._partial(graph, context, is_needed=not direct),
             "result": result and result.window(first * heads * problem.dv, tokens * heads * problem.dv),
             "sinks": tensors.get("sinks"),
@@ -91,6 +96,7 @@ class Pass(NamedTuple):
             self.work,
             q=tensors["q"].window(first * heads * problem.d, tokens * heads * problem.d),
             mask=bound,
+            tiles=tiles,
             resume=self.resume,
             direct=direct,
             window=problem.window or NO_WINDOW * problem.causal,
@@ -110,5 +116,11 @@ class Pass(NamedTuple):
             items = 0 if direct else tokens * heads * ceil_div(problem.dv, 4) * lanes
             groups = ceil_div(items, _COMBINE_GROUP)
             graph.launch(
-                ATTENTION_COMBINE, groups, _COMBINE_GROUP, rows=tokens * heads, LANES=lanes, **shared
+                ATTENTION_COMBINE,
+                groups,
+                _COMBINE_GROUP,
+                extent=extent,
+                rows=tokens * heads,
+                LANES=lanes,
+                **shared,
             )

@@ -15,14 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from linattn import dtypes
-from linattn.integers import bucket_size, ceil_div, power_of_two
+from linattn.integers import bucket_size, ceil_div, power_of_four, power_of_two
 from linattn.memory.page_format import PAGE, page_count
 from linattn.memory.pages import PageLedger, Usage, numbers
 from linattn.operators.attention import cpu, gpu, portable
 from linattn.operators.attention.launches import NO_WINDOW, Block, Pass, Scoring
 from linattn.operators.attention.segments import segment_slots
 from linattn.operators.attention.tiling import Problem, Tiling
-from linattn.operators.call import bucket_work
+from linattn.operators.call import bucket_work, room_for
 from linattn.runtime.device import Device
 
 _STAGED_PAGES = 4  # in a pass of mode="staged"
@@ -63,11 +63,17 @@ def _choose(device: Device, problem: Problem, mode: str) -> Tiling:
 
 
 class PassPlanner:
-    def __init__(self, device: Device, query: Query) -> None:
+    def __init__(self, device: Device, query: Query, room: int = 0, skipped: int = 0) -> None:
+        """`room` is a `Request`'s. The first `skipped` sequences have one query each, and are left out."""
         self.query = query
-        self._device = device
+        self._device, self._skipped = device, skipped
         self._problem, _, self._scoring, _ = problem, _, scoring, _ = query
-        self._tiling = _choose(device, problem, scoring.mode)
+        own = problem.queries[skipped:]
+        self._sequences = room_for(len(own), sum(own), room)
+        # With a room, launches are chosen and sized for the largest call that they serve.
+        largest = (1,) * self._sequences if sum(own) == len(own) else (room,)
+        self._largest = problem._replace(queries=largest) if room else None
+        self._tiling = _choose(device, self._largest or problem, scoring.mode)
         self._offsets = (0, *itertools.accumulate(problem.queries))
         heads = problem.kv_heads * problem.share
         self._pair_work = 2.0 * heads * (problem.d + problem.dv)  # of one query and one key
@@ -86,7 +92,9 @@ class PassPlanner:
 
     def _pieces(self, first: int, end: int) -> list[_Piece]:
         offsets = self._offsets
-        rows = range(bisect.bisect_right(offsets, first) - 1, bisect.bisect_left(offsets, end))
+        rows = range(
+            max(self._skipped, bisect.bisect_right(offsets, first) - 1), bisect.bisect_left(offsets, end)
+        )
         spans = ((s, max(first, offsets[s]), min(end, offsets[s + 1])) for s in rows)
         return [_Piece(s, a - offsets[s], b - offsets[s]) for s, a, b in spans if a < b]
 
@@ -117,12 +125,11 @@ class PassPlanner:
                 fitting = max(int(max_work / token_work), _FEWEST_BLOCK_TOKENS)
                 size = min(size, 1 << fitting.bit_length() - 1)
         ends = itertools.pairwise(self._offsets if self._mask_queries else (0, tokens))
-        return [
-            (first, min(first + size, stop)) for start, stop in ends for first in range(start, stop, size)
-        ]
+        cuts = ((at, min(at + size, stop)) for start, stop in ends for at in range(start, stop, size))
+        return [cut for cut in cuts if cut[1] > self._skipped]
 
     def _block(self, first: int, end: int) -> tuple[list[_Piece], Block, bytes]:
-        """A block's pieces, what its launches depend on, and the table `tiles` of attention.h."""
+        """A block's pieces, what its launches depend on, and its tables `tiles` and `extent`."""
         problem, tiling, mask, pieces = (
             self._problem,
             self._tiling,
@@ -133,14 +140,19 @@ class PassPlanner:
         mask_start = mask.first_element(masked) if mask else 0
         share, rows, tiles = problem.share, tiling.rows, []
         for index, (s, start, stop) in enumerate(pieces):
-            places = (self._offsets[s] - first, mask.starts[s] - mask_start if mask else 0, end - first)
+            places = (self._offsets[s] - first, mask.starts[s] - mask_start if mask else 0, 0)
             sequence = (problem.queries[s], self.query.added[s], *places)
             starts = range(start * share, stop * share, rows)
             tiles += [(index, row, min(rows, stop * share - row), *sequence) for row in starts]
         count, tokens = bucket_size(len(tiles)), min(bucket_size(end - first), self._most_tokens)
+        if self._largest and end - first == self._offsets[-1]:
+            spare = self._sequences - len(self._largest.queries)
+            count = self._largest.tiles(rows) // problem.kv_heads + spare
+            tokens = min(sum(self._largest.queries), self._most_tokens)
         table = (
             np.array(sorted(tiles, key=lambda tile: -tile[1]), np.int32).tobytes().ljust(32 * count, b"\0")
         )
+        table += np.array([max(0, self._skipped - first), end - first, 0, 0], np.int32).tobytes()
         lanes = _COMBINE_LANES if tiling.splits >= _COMBINE_LANES and self._device.kind == "gpu" else 1
         kernel = tiling._replace(splits=min(2, tiling.splits), split_keys=0, combine_lanes=lanes)
         block = Block(problem._replace(queries=()), self._scoring, kernel, first, tokens, count, masked)
@@ -172,6 +184,9 @@ class PassPlanner:
                 )
                 is_last = all(first >= end for first, end in sights)
                 rounded = bucket_work(min(work, taken * page_work), caps.max_work)
+                if self._largest and is_last and not resume:
+                    most_work = block.tokens * power_of_two(max(longest, 4 * PAGE)) * self._pair_work
+                    rounded = max(rounded, min(bucket_work(most_work, caps.max_work), caps.max_work))
                 launch = Pass(block, splits, segments, rounded, resume, is_last, staging_pages > 0)
                 yield Planned(launch, tiles + table, spilled)
                 resume = True
@@ -216,9 +231,16 @@ class PassPlanner:
             slots[pages < 0], at[pages < 0] = staging, range(len(spilled))
             slots = np.array([segments.index(home) for home in slots.tolist()], np.int32)
         table = np.array(header, np.int32).tobytes() + (at * (usage.page_bytes // 4) + slots).tobytes()
-        return (
-            table.ljust(4 * power_of_two(max(listed, _FEWEST_LISTED)), b"\0"),
-            tuple(segments),
-            spilled,
-            longest,
+        words = (
+            power_of_four(max(listed, 1024)) if self._largest else power_of_two(max(listed, _FEWEST_LISTED))
         )
+        return table.ljust(4 * words, b"\0"), tuple(segments), spilled, longest
+
+
+def planners(device: Device, query: Query, room: int) -> list[PassPlanner]:
+    """With a room, sequences of one query that come before longer ones get the kernel for decodes."""
+    queries = query.problem.queries
+    singles = next((at for at, count in enumerate(queries) if count != 1), 0) if room else 0
+    decodes = query._replace(problem=query.problem._replace(queries=queries[:singles]))
+    first = [PassPlanner(device, decodes, room)] if singles else []
+    return [*first, PassPlanner(device, query, room, singles)]

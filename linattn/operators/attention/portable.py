@@ -19,7 +19,7 @@ KBLOCK_SOFTMAX = attention_kernel(
 )
 ATTENTION_COMBINE = Kernel(
     "attention_combine",
-    reads="partial sinks tiles",
+    reads="partial sinks extent",
     writes="result",
     ints="rows kv_heads share splits",
     constants="DV LANES",

@@ -30,7 +30,7 @@ class Context(NamedTuple):
     format: PageFormat
     tensors: Tensors
     segments: Sequence[Tensor]
-    partials: dict[int, Tensor]  # the running softmaxes of each tile of queries, by its first token
+    partials: dict[Any, Tensor]  # the running softmaxes of each block of queries
 
 
 def page_arguments(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from linattn.integers import ceil_div
+from linattn.integers import ceil_div, power_of_four
 from linattn.memory.slots import SlotFormat
 from linattn.operators.delta import host
 from linattn.operators.journal import JOURNAL_INTS, Journal, journal_arguments
@@ -73,13 +73,9 @@ def _add(graph: Graph, operands: Replaying, slab: Slab) -> None:
         )
 
 
-def _power_of_four(count: int) -> int:
-    """How many sequences replay differs from step to step, so few sizes are told apart."""
-    return 4 ** ceil_div((count - 1).bit_length(), 2)
-
-
 @functools.cache
 def replaying(format: SlotFormat) -> Method:
     """A span's `cursor` is the entry of its sequence's first token."""
     cost = Cost(0, 2.0 * format.sizes["state"] + 1, loops=32, max_tokens=2**30)
-    return Method(cost, _add, rounding=_power_of_four)
+    # How many sequences replay differs from step to step, so few sizes are told apart.
+    return Method(cost, _add, rounding=power_of_four)

@@ -32,10 +32,10 @@ class RecurrentCall(Call):
             *((conv.channels, conv.width) if convolves else (0, 1)),
             *((rule.key_heads, rule.heads, rule.K, rule.V) if rule else (0, 0, 0, 0)),
         )
-        self._format = slot_format(shape, settings.history if settings else 0, rule.gates if rule else 0)
-        form = (x, conv, rule, request.params.get("mode", "auto"), self._format, settings is not None)
+        self.format = slot_format(shape, settings.history if settings else 0, rule.gates if rule else 0)
+        form = (x, conv, rule, request.params.get("mode", "auto"), self.format, settings is not None)
         self._layer: Recurrence = device.choices.fetch(form, lambda: Recurrence(device, *form))
-        self._offsets = offsets
+        self._offsets, self._room = offsets, request.room
         self._counts = tuple(map(operator.sub, offsets[1:], offsets))
         self._flips = tuple(int(count > 0) for count in self._counts)
         self._seeds = sorted({"conv_state", "initial_state"} & request.specs.keys())
@@ -58,24 +58,26 @@ class RecurrentCall(Call):
         rows, first = self._layer.bank_rows, own[0]
         banks = tuple([(place >> 1) // rows for place in own]) if max(own) >> 1 >= rows else ()
         side = first if first < 2 and own == tuple(range(first, 2 * len(own), 2)) else -1
-        return self._schedules.fetch((banks, side), lambda: self._layer.schedule(self._offsets, banks, side))
+        return self._schedules.fetch(
+            (banks, side), lambda: self._layer.schedule(self._offsets, banks, side, self._room)
+        )
 
     def open(self, layer: Layer) -> Holding:
         count, waiting = len(self._counts), len(layer.held.ledger.lengths)
         if waiting and waiting != count:
             raise StateError(f"state has sequences={waiting}; the call has sequences={count}")
-        return Holding(SlotStore(self.device, self._format, count), self._fresh)
+        return Holding(SlotStore(self.device, self.format, count), self._fresh)
 
     @functools.cached_property
     def _fresh(self) -> SlotLedger:
-        return SlotLedger.empty(self._format, len(self._counts))._replace(is_fresh=True)
+        return SlotLedger.empty(self.format, len(self._counts))._replace(is_fresh=True)
 
     def plan(self, ledger: SlotLedger, usage: Any, grows_ahead: bool = True) -> Batch:
         format, before, own, bases, peaks, is_fresh = ledger
         if self._seeds and not is_fresh:
             raise InputError(f"{self._seeds[0]} is given together with a state in use, which holds its own")
-        if format is not self._format or len(before) != len(self._counts):
-            ledger.check(self._format, len(self._counts))
+        if format is not self.format or len(before) != len(self._counts):
+            ledger.check(self.format, len(self._counts))
         lengths = tuple(map(operator.add, before, self._counts))
         # Without a history the table does not depend on the lengths, so a decode finds it here.
         known = None if format.history else self._batches.get(own)

@@ -44,21 +44,21 @@ class Recurrence:
         self._convolving, self._updating = convolving(device, self._conv), state_updating(device, self._conv)
         self.bank_rows = slot_rows(device, format)
 
-    def schedule(self, offsets: Sequence[int], banks: Sequence[int], side: int) -> Schedule:
+    def schedule(self, offsets: Sequence[int], banks: Sequence[int], side: int, room: int) -> Schedule:
         """`side` is -1 unless sequence i is in slot i, and all have their convolution state on that side."""
-        schedule, sequences = Schedule(self._device, self.bank_rows, banks), whole_sequences(offsets)
+        schedule, sequences = Schedule(self._device, self.bank_rows, banks, room), whole_sequences(offsets)
         # A state's empty sequences stay as they are, but without a state they are copied to the outputs.
         parts = [part for part in sequences if part.end > part.start] if self._stateful else sequences
         if self._methods is None:
             schedule.add(self._convolving, parts, "conv")
         else:
             steps = [part for part in parts if part.end == part.start + 1]
-            is_in_order = len(steps) == len(sequences) and not banks
+            is_in_order = len(steps) == len(sequences) and not banks and not room
             method = self._methods.for_steps(side if is_in_order else -1)
-            if method and len(steps) * _STEPS_APART >= len(parts):
+            if method and (room or len(steps) * _STEPS_APART >= len(parts)):
                 schedule.add(method, steps, "rule")
                 if len(schedule.slabs) > 1 and is_in_order and side >= 0:
-                    return self.schedule(offsets, banks, -1)
+                    return self.schedule(offsets, banks, -1, room)
                 parts = [part for part in parts if part.end != part.start + 1]
             parts = self._schedule_rule(schedule, self._methods, parts) if parts else []
         if self.format.sizes["conv"]:

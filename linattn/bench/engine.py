@@ -1,0 +1,203 @@
+"""Times an `Engine` from Python: a crowd of requests, a long conversation, and drafts."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from linattn.bench.model import TOLERANCE, ModelBench, Work
+from linattn.bench.timing import resident_bytes
+from linattn.errors import Error
+from linattn.models.engine.drafts import Drafter
+from linattn.models.engine.engine import Engine
+from linattn.models.engine.request import Job, Request
+from linattn.models.model import Model
+
+Figures = dict[str, float]
+
+_GREEDY: dict[str, Any] = {
+    "temperature": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "ignore_eos": True,
+}
+_AT_ONCE = 32
+_WAITED = 1e-4  # seconds; a read that takes longer found the device still at work
+_PASSAGE = (
+    "The ferry leaves the north pier at seven, and calls at three islands before noon. At the first it takes "
+    "on milk and post, at the second a few children for the school, and at the third whoever has waved from "
+    "the slipway. In winter the last call is often missed, because the channel is too rough to cross. The "
+    "islanders then walk over the hill to the lighthouse, where the keeper lets them use his radio."
+)
+
+
+class _Wrong(Drafter):
+    """Drafts four tokens at random. Unless it `backs_off`, it does so at every step."""
+
+    def __init__(self, bench: ModelBench, backs_off: bool) -> None:
+        super().__init__()
+        self._bench, self._backs_off = bench, backs_off
+
+    def propose(self, counts: dict[Job, int]) -> dict[Job, Sequence[int]]:
+        return {job: self._bench.ids(count) for job, count in counts.items()}
+
+    def note(self, job: Job, proposed: int, accepted: int) -> None:
+        if self._backs_off:
+            super().note(job, proposed, accepted)
+
+
+class EngineBench:
+    """Sizes are those for a GPU, over `shrink`."""
+
+    def __init__(self, model: Model, shrink: int) -> None:
+        self._model, self._bench, self._shrink = model, ModelBench(model), shrink
+        self._rng = np.random.default_rng(0)
+        self._checked: list[tuple[list[int], Request]] = []
+
+    def _sized(self, count: int) -> int:
+        return max(2, count // self._shrink)
+
+    def _crowd(
+        self, engine: Engine, count: int, prompts: tuple[int, int], answers: tuple[int, int]
+    ) -> Iterator[int]:
+        """Submits a request whenever one ends. Yields the tokens of those that ended, after each step."""
+        running: dict[Request, list[int]] = {}
+        while count or running:
+            while count and len(running) < _AT_ONCE:
+                length, answer = (
+                    int(self._rng.integers(*ends, endpoint=True)) for ends in (prompts, answers)
+                )
+                ids, count = self._bench.ids(min(length, self._model.context - answer)), count - 1
+                running[engine.submit(ids, max_tokens=answer, **_GREEDY)] = ids
+            ended = [(running.pop(request), request) for request in engine.step() if request.finish_reason]
+            self._checked = ended[:1] or self._checked
+            yield sum(len(ids) + len(request.tokens) for ids, request in ended)
+
+    @contextlib.contextmanager
+    def _waits(self) -> Iterator[list[float]]:
+        """How long each read of drawn tokens took."""
+        runtime: Any = self._model.device.runtime
+        waits, read_later = list[float](), runtime.read_later
+
+        def timed(*arguments: Any) -> Callable[[], np.ndarray]:
+            read = read_later(*arguments)
+
+            def wait() -> np.ndarray:
+                begun, tokens = time.perf_counter(), read()
+                waits.append(time.perf_counter() - begun)
+                return tokens
+
+            return wait
+
+        runtime.read_later = timed
+        try:
+            yield waits
+        finally:
+            del runtime.read_later
+
+    def serve(self) -> Figures:
+        """256 requests, 32 at a time: prompts of 50 to 2,000 tokens, answers of 20 to 300"""
+        engine, pipelines = Engine(self._model, max_sequences=_AT_ONCE), self._model.device.runtime.pipelines
+        sizes = (self._sized(50), self._sized(2000)), (self._sized(20), self._sized(300))
+        list(self._crowd(engine, self._sized(96), *sizes))
+        compiled, tokens, busy, begun = len(pipelines), 0, 0.0, time.perf_counter()
+        with self._waits() as waits:
+            last = begun
+            for count in self._crowd(engine, self._sized(256), *sizes):
+                # If the last pass was still running once the next was queued, the device never paused.
+                now = time.perf_counter()
+                tokens, busy, last = tokens + count, busy + (now - last) * (sum(waits) > _WAITED), now
+                waits.clear()
+        seconds = last - begun
+        figures = {"seconds": seconds, "tokens_per_s": tokens / seconds, "busy_at_least": busy / seconds}
+        return figures | {"kernels_compiled": len(pipelines) - compiled}
+
+    def turn(self) -> Figures:
+        """the first token of a turn of 50, after a conversation of 16,000"""
+        engine, times = Engine(self._model), dict[str, list[float]]()
+        text = self._bench.ids(min(self._sized(16000), self._model.context // 2))
+        for name in ["first_token_ms"] * 8 + ["with_answer_rewritten_ms"] * 7:
+            self._model.device.synchronize()
+            begun, request = time.perf_counter(), engine.submit(text, max_tokens=self._sized(16), **_GREEDY)
+            while not request.tokens and engine.busy:
+                engine.step()
+            times.setdefault(name, []).append(1e3 * (time.perf_counter() - begun))
+            while engine.busy:
+                engine.step()
+            self._checked = [(text, request)]
+            kept = text + request.tokens if len(times["first_token_ms"]) < 8 else text[:-2]
+            text = kept + self._bench.ids(50)
+        return {name: statistics.median(own[2:]) for name, own in times.items()}
+
+    def _decode(self, engine: Engine, prompt: list[int], count: int, **options: Any) -> tuple[float, int]:
+        """The seconds for each token after the first, and the steps. The median of three, after a warm-up."""
+        seconds = []
+        for _ in range(4):
+            request, steps = engine.submit(prompt, max_tokens=count, **_GREEDY | options), 0
+            while not request.tokens and engine.busy:
+                engine.step()
+            begun = time.perf_counter()
+            while request.finish_reason is None:
+                engine.step()
+                steps += 1
+            seconds.append((time.perf_counter() - begun) / max(1, len(request.tokens) - 1))
+        self._checked.append((prompt, request))
+        return statistics.median(seconds[1:]), steps
+
+    def drafts(self) -> Figures:
+        """256 tokens: with no drafts; with 4 wrong ones at every step; and with wrong ones and pauses"""
+        prompt, count = self._bench.ids(self._sized(128)), self._sized(256)
+        plain, _ = self._decode(Engine(self._model), prompt, count)
+        figures = {"decode_ms": 1e3 * plain}
+        for name, backs_off in (("verify_over_decode", False), ("backing_off_over_decode", True)):
+            engine = Engine(self._model, draft="lookup")
+            engine.scheduler.drafter = _Wrong(self._bench, backs_off)
+            figures[name] = self._decode(engine, prompt, count)[0] / plain
+        return figures
+
+    def copy(self) -> Figures:
+        """copying a passage, without lookup and with it; it needs real weights"""
+        prompt = self._model.tokenize(f"Original:\n{_PASSAGE}\n\nExact copy:\n{_PASSAGE[:30]}")
+        count = len(self._model.tokenize(_PASSAGE[30:]))
+        plain, _ = self._decode(Engine(self._model), prompt, count)
+        drafted, steps = self._decode(Engine(self._model, draft="lookup"), prompt, count)
+        return {"tokens_per_s": 1 / plain, "with_lookup": 1 / drafted, "tokens_per_pass": (count - 1) / steps}
+
+    def growth(self) -> Figures:
+        """the memory that 10,000 short requests add, after 2,000"""
+        engine, used = Engine(self._model), []
+        for count in (2000, 10000):
+            for _ in self._crowd(engine, self._sized(count), (2, 100), (2, 8)):
+                pass
+            used.append(np.array([self._model.device.memory_bytes(), resident_bytes()]) / 2**20)
+        return dict(zip(("device_mib", "host_mib"), (used[1] - used[0]).tolist(), strict=True))
+
+    def _error(self, prompt: list[int], request: Request) -> float:
+        if request.error:
+            raise request.error
+        if self._bench.noting:  # the routes that the engine's passes took are not known
+            return 0.0
+        return self._bench.error(Work("", len(prompt)), self._model.new_state(), prompt, request.tokens)
+
+    def measure(self, name: str) -> dict[str, Any]:
+        """A wrong result has a `failure` and no `figures`."""
+        work, self._checked = WORKS[name], []
+        result = {"workload": name, "device": self._model.device.spec, "work": work.__doc__, "ok": False}
+        try:
+            figures = work(self)
+            error = max(self._error(*each) for each in self._checked)
+        except Error as failure:
+            return result | {"failure": str(failure)}
+        if not error <= TOLERANCE:
+            return result | {"failure": f"wrong tokens: the error is {error:.1e}; run linattn-check --model"}
+        return result | {"ok": True, "figures": figures}
+
+
+WORKS: dict[str, Callable[[EngineBench], Figures]] = {
+    name: getattr(EngineBench, name) for name in ("serve", "turn", "drafts", "copy", "growth")
+}
