@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import weakref
@@ -250,16 +251,23 @@ class Replay:
         stateless = dict.fromkeys(each.call for each in self.calls if each.layer is None)
         constants = {call: graph.constant(np.frombuffer(call.batch.table, np.int32)) for call in stateless}
         places |= {output: graph.scratch(dtypes.UINT8, output.nbytes) for output in self._dropped()}
+        repeats: dict[Hashable, Callable[[Sequence[int]], None]] = {}  # a model's layers make the same calls
         for call, operands, layer in self.calls:
             own = [
                 places[x.output].window(x.offset, 0) if isinstance(x, Place) else places[x] for x in operands
             ]
             if layer is None:
-                call.add(graph, call.batch.bucket, constants[call], own, ())
+                bucket, table, buffers = call.batch.bucket, constants[call], []
             else:
                 remaining, buffers = turns[layer]
                 call, bucket, table = next(remaining)
-                call.add(graph, bucket, table, own, buffers)
+            ids = [x.buffer for x in (*own, *buffers)]
+            key = (call, table.buffer, *[x.start for x in own], *map(ids.index, ids))
+            if key in repeats:
+                repeats[key](ids)
+            else:
+                add = functools.partial(call.add, graph, bucket, table, own, buffers)
+                repeats[key] = graph.repeating(add, ids)
         return Program(graph)
 
     def _dropped(self) -> Iterable[Output]:

@@ -99,7 +99,9 @@ class Model:
 
     def _ids(self, name: str, tokens: Any, past: int) -> list[int]:
         ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        if not isinstance(ids, list | tuple | range) or not all(map(is_integer, ids)):
+        if not isinstance(ids, list | tuple | range) or not (
+            set(map(type, ids)) <= {int} or all(map(is_integer, ids))
+        ):
             raise InputError(f"{name} is {repr(tokens)[:80]}; expected a list of token ids")
         if not ids:
             raise InputError(f"{name} is empty; expected at least one token")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -100,6 +100,30 @@ class Graph:
         constants = (*fit.constants, *types, *fit.shared_lengths)
         scalars = tuple(given[name] for name in kernel.ints + kernel.floats)
         self.launches.append(Launch(kernel, constants, fit.features, tensors, scalars, groups, work))
+
+    def repeating(self, add: Callable[[], None], buffers: Sequence[int]) -> Callable[[Sequence[int]], None]:
+        """Calls `add`. The result adds the same launches with other `buffers` and new scratch, far sooner."""
+        first_launch, first_buffer = len(self.launches), len(self.buffers)
+        add()
+        launches, made = (
+            self.launches[first_launch:],
+            list(enumerate(self.buffers[first_buffer:], first_buffer)),
+        )
+
+        def repeat(others: Sequence[int]) -> None:
+            new = dict(zip(buffers, others, strict=True))
+            for index, buffer in made:
+                if buffer[0] is Source.SCRATCH:
+                    new[index] = len(self.buffers)
+                    self.buffers.append(buffer)
+            for launch in launches:
+                tensors = [
+                    x and Tensor(new.get(x.buffer, x.buffer), x.dtype, x.shape, x.strides, x.start)
+                    for x in launch.tensors
+                ]
+                self.launches.append(launch._replace(tensors=tuple(tensors)))
+
+        return repeat
 
     def launch_items(self, kernel: Kernel, items: int, work: float = 0, **given: Any) -> None:
         """Launches one invocation for each item. The kernel's scalar `items` gets their count."""

@@ -63,7 +63,7 @@ def draw(report: Report, path: Path) -> None:
     """A panel of bars for each work."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in report["rows"] if "no matrix" not in row["name"]]
+    rows = [row for row in report["rows"] if "no matrix" not in row["name"] and "decode" in row["works"]]
     works = [work for work in _CHARTED if any(work in row["works"] for row in rows)]
     figure = Figure(figsize=(2.6 * len(works) + 1.5, 0.62 * len(rows) + 1.2), layout="constrained")
     for plot, work in zip(figure.subplots(1, len(works), squeeze=False, sharey=True)[0], works, strict=True):

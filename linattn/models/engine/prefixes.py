@@ -78,7 +78,7 @@ class Prefixes(Memory):
         )
         capacity = next(fitting, 1)
         is_crowded = pool.capacity < min(capacity, crowd)
-        is_all_pages = not self._checkpoints() and self._limit - self._allocated() < pool.checkpoint_bytes
+        is_all_pages = self._most_checkpoints() < 1
         if is_crowded or is_all_pages:
             pool.clear()
         if not pool.capacity or self.most_tokens(pool.capacity) < goal:
@@ -116,7 +116,7 @@ class Prefixes(Memory):
         source = max(starts, key=starts.__getitem__, default=Line(tokens))
         start = starts.get(source, 0)
         ahead = [line for line, n in shared.items() if line.slot and line.length <= n >= start + _WORTH]
-        if ahead and self._can_keep():
+        if ahead and self._most_checkpoints() > 0:
             leader = max(ahead, key=shared.__getitem__)
             return leader, self._branch(leader, shared[leader])
 
@@ -138,12 +138,12 @@ class Prefixes(Memory):
         self._plan_stops(line, max(shared.values(), default=0))
         return line
 
-    def _can_keep(self) -> bool:
-        """Whether a checkpoint fits beside the slots and the pages."""
+    def _most_checkpoints(self) -> int:
+        """That fit beside the slots and the pages."""
         pool = self._pool
-        return (
-            pool.slot_bytes(pool.capacity) + pool.pages * pool.page_bytes + pool.checkpoint_bytes
-            <= self._limit
+        room = self._limit - pool.slot_bytes(pool.capacity) - pool.pages * pool.page_bytes
+        return min(
+            2 * self._most_kept, room // pool.checkpoint_bytes if pool.checkpoint_bytes else MAX_LENGTH
         )
 
     def _branch(self, line: Line, at: int) -> int:
@@ -153,7 +153,7 @@ class Prefixes(Memory):
         return at
 
     def _plan_stops(self, line: Line, shared: int) -> None:
-        if not self._pool.checkpoint_bytes or not self._can_keep():
+        if not self._pool.checkpoint_bytes or self._most_checkpoints() < 1:
             return
         if shared >= line.start + _WORTH:
             self._branch(line, shared)
@@ -183,11 +183,9 @@ class Prefixes(Memory):
         pool, line.marked = self._pool, line.length
         if present := line.checkpoints.get(line.length):
             present.is_major |= is_major
-        if present or not line.length or not self._can_keep():
+        if present or not line.length or self._most_checkpoints() < 1:
             return
-        while len(self._checkpoints()) >= 2 * self._most_kept or (
-            self._allocated() + pool.checkpoint_bytes > self._limit
-        ):
+        for _ in range(len(self._checkpoints()) + 1 - self._most_checkpoints()):
             self._evict_checkpoint()
         with contextlib.suppress(OutOfMemoryError):
             checkpoint = _Checkpoint(pool.save(line), is_major, next(self._clock))
