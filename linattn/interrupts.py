@@ -6,14 +6,18 @@ So a loop that is written in C and calls only C is never interrupted, and neithe
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 # A call of a function that is written in C, and that returns nothing or 0 unless it fails.
 Action = functools.partial
+# The module `signal` wraps results in enums, which takes longer than a short step.
+_SIGNALS = tuple(_signal.valid_signals())
 
 
 def perform(actions: Iterable[Action]) -> Any:
@@ -28,6 +32,34 @@ def assign(target: object, name: str, value: object) -> Action:
 def assign_each(targets: Iterable[object], name: str, value: object) -> Action:
     """One action for any number of targets. It can be performed once."""
     return Action(any, map(setattr, targets, itertools.repeat(name), itertools.repeat(value)))
+
+
+def with_signals_held(work: Callable[[], object]) -> None:
+    """Runs Python code on this thread. The handlers of the signals that come meanwhile run afterwards."""
+    if threading.current_thread() is not threading.main_thread():
+        work()
+        return
+    handlers = {number: own for number in _SIGNALS if callable(own := _signal.getsignal(number))}
+    came, is_holding = dict[int, Any](), False
+
+    def hold(number: int, frame: Any) -> None:
+        """If an interrupt leaves it in place, it passes signals on."""
+        if is_holding:
+            came[number] = frame
+        else:
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            _signal.signal(number, hold)
+        is_holding = True
+        work()
+    finally:
+        is_holding = False
+        for number, handler in handlers.items():
+            _signal.signal(number, handler)
+        while came:
+            hold(*came.popitem())
 
 
 def uninterrupted(work: Callable[[], object]) -> None:

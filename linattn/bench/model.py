@@ -135,7 +135,8 @@ class ModelBench:
         layers, _ = self._model.layers(start.fork([work.sequences - 1] if work.past else None))
         self._reference.feed(layers, ids[-work.prompt : -1])
         logits = self._reference.logits(layers, ids[-1:] + drawn[:-1])
-        least = np.sort(logits)[:, -min(_TOP_K, logits.shape[1])] if work.samples else logits.max(axis=1)
+        rank = -min(_TOP_K, logits.shape[1])
+        least = np.partition(logits, rank)[:, rank] if work.samples else logits.max(axis=1)
         return float(np.max((least - logits[np.arange(len(drawn)), drawn]) / np.abs(logits).max(), initial=0))
 
     def _mixers(self, work: Work) -> list[Workload]:

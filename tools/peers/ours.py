@@ -67,10 +67,12 @@ def time_model(spec: str, names: Sequence[str], seconds: float) -> dict[str, Any
 
 
 def load_model(spec: str, source: str, names: Sequence[str], has_matrix_units: bool) -> dict[str, Any]:
-    from linattn.bench.model import ModelBench
+    from linattn.bench.model import ModelBench, work_of
 
     device = linattn.device(spec)
     if not has_matrix_units:
         device = device.variant(features=device.caps.features - {"matrix", "bfloat", "pieces"})
     _models[spec] = ModelBench(linattn.load_model(source, device))
-    return {"name": device.name, "version": device.info.driver} | time_model(spec, names, 0)
+    for name in names:
+        _models[spec].rehearse(work_of(name, device.kind))
+    return {"name": device.name, "version": device.info.driver}

@@ -28,7 +28,7 @@ class _Pace:
 
 
 class Drafter:
-    """A request drafts more while its drafts are accepted, and pauses ever longer while none is."""
+    """A request drafts more while its drafts are accepted, and pauses ever longer while few are."""
 
     def __init__(self) -> None:
         self._paces: dict[Job, _Pace] = {}
@@ -50,7 +50,8 @@ class Drafter:
     def note(self, job: Job, proposed: int, accepted: int) -> None:
         pace = self._pace(job)
         pace.drafts = min(MOST_DRAFTS, pace.drafts + 2) if accepted == proposed else max(2, accepted + 2)
-        pace.pause = 0 if accepted else min(_LONGEST_PAUSE, 4 * pace.pause or 4)
+        # A pass that verifies takes longer, so a few accepted drafts among many do not pay for it.
+        pace.pause = 0 if 3 * accepted >= proposed else min(_LONGEST_PAUSE, 4 * pace.pause or 4)
         pace.resumes = len(job.tokens) + pace.pause
 
     def forget(self, job: Job) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from linattn.api.recording import refuse
 from linattn.errors import InputError
-from linattn.interrupts import uninterrupted
+from linattn.interrupts import with_signals_held
 from linattn.models.decoder import MOST_DRAWS
 from linattn.models.engine.drafts import MOST_DRAFTS, Drafter, DraftModel, Lookup
 from linattn.models.engine.pool import Pool
@@ -112,10 +112,7 @@ class Engine:
         """
         refuse("an engine takes its own steps, which cannot be recorded: call it outside record()")
         with self._lock:
-            if threading.current_thread() is threading.main_thread():
-                uninterrupted(self.scheduler.step)
-            else:
-                self.scheduler.step()
+            with_signals_held(self.scheduler.step)
             changed, self.scheduler.changed = list(self.scheduler.changed), {}
         return changed
 
