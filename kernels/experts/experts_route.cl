@@ -8,6 +8,8 @@
 
 #include "../include/team.h"
 
+#define AT_ONCE 16  // keys whose loads are in flight together
+
 // Integers in the order of the floats. NaN comes first, and spoils the token's shares.
 INLINE uint rank_key(float logit) {
     const uint bits = as_uint(logit), size = bits & 0x7fffffffu;
@@ -21,14 +23,17 @@ KERNEL {
         keys[e] = rank_key(LD(logits, start + e));
         largest = fmax(largest, LD(logits, start + e));
     }
+    for (int e = p.experts + LOCAL_ID; e < (p.experts + AT_ONCE - 1) / AT_ONCE * AT_ONCE; e += GROUP) keys[e] = 0u;
     BARRIER();
     largest = team_max(make2(largest, 0.0f)).x;
     float2 sums = make2(0.0f, 0.0f);  // over all, and over the chosen
     for (int e = LOCAL_ID; e < p.experts; e += GROUP) {
         const uint own = keys[e];
         int rank = 0;
-        for (int other = 0; other < p.experts && (GROUP > 1 || rank < p.top); other++)
-            rank += keys[other] > own || (keys[other] == own && other < e) ? 1 : 0;
+        for (int first = 0; first < p.experts && (GROUP > 1 || rank < p.top); first += AT_ONCE) EACH(i, AT_ONCE) {
+            const uint other = keys[first + i];
+            rank += other > own || (other == own && first + i < e) ? 1 : 0;
+        }
         const float weight = exp(LD(logits, start + e) - largest);
         sums += make2(weight, rank < p.top ? weight : 0.0f);
         if (rank < p.top) winners[rank] = e;

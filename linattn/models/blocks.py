@@ -15,6 +15,7 @@ from linattn.models.forward import Forward
 from linattn.models.weights import Rows, Weights, alternating, joined
 
 _FLOAT32_ROWS = 64  # up to which values between two products take too little memory to be worth rounding
+_FEW_ROWS = 3
 
 
 class Norm(NamedTuple):
@@ -131,8 +132,9 @@ class GatedMLP:
         self._down = Output(weights, Dense.read(weights, modules[2], width, inner, has_bias))
 
     def __call__(self, f: Forward, x: Array) -> Array:
-        """Without a norm it is part of another block, and adds no residual."""
-        feed, residual = Feed(x, self._norm), x if self._norm else None
+        return self.of(f, Feed(x, self._norm), x)
+
+    def of(self, f: Forward, feed: Feed, residual: Array | None = None) -> Array:
         if self._apart:
             gate, up = self._apart(f, feed)
             return self._down(f, Feed(up), residual, gate)
@@ -184,11 +186,13 @@ class Experts:
 
     def __call__(self, f: Forward, x: Array) -> Array:
         h = f("rms_norm", {"x": x, "weight": self._norm.weight}, eps=self._norm.eps)
-        logits, gate = self._routers(f, Feed(h), dtype="float32", round_x=False)
+        # The products of a few rows normalise x on their way, and so need not wait for h.
+        feed = Feed(x, self._norm) if x.shape[0] <= _FEW_ROWS else Feed(h)
+        logits, gate = self._routers(f, feed, dtype="float32", round_x=False)
         inputs = {
             "x": h,
             "router_logits": logits,
-            "shared": self._shared(f, h),
+            "shared": self._shared.of(f, feed),
             "shared_gate": gate,
             "residual": x,
         }

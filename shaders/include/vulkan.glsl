@@ -81,14 +81,14 @@ layout(local_size_x_id = 0) in;
 #define unpack_halves unpackHalf2x16
 
 // Vulkan lets packHalf2x16 round towards zero, and RADV's does. Where it MAY_TRUNCATE, these round by themselves.
+// They select rather than branch: with a branch, NVIDIA's compiler makes the matrix scan a seventh slower.
 layout(constant_id = 1) const int MAY_TRUNCATE = 1;
-uint half_bits(float x) {
-    const uint bits = as_uint(x), size = bits & 0x7fffffffu;
-    const uint normal = (size + 0xfffu + (size >> 13 & 1u) >> 13) - (112u << 10), small = uint(rint(as_float(min(size, 0x38800000u)) * 16777216.0));
-    return (size > 0x7f800000u ? 0x7e00u : size < 0x38800000u ? small : min(normal, 0x7c00u)) | (bits >> 16 & 0x8000u);
-}
 uint pack_halves(float first, float second) {
-    return MAY_TRUNCATE != 0 ? half_bits(first) | half_bits(second) << 16 : packHalf2x16(vec2(first, second));
+    const uvec2 bits = as_uint(vec2(first, second)), size = bits & 0x7fffffffu;
+    const uvec2 normal = (size + 0xfffu + (size >> 13 & 1u) >> 13) - (112u << 10), small = uvec2(rint(as_float(min(size, 0x38800000u)) * 16777216.0));
+    const uvec2 finite = mix(min(normal, 0x7c00u), small, lessThan(size, uvec2(0x38800000u)));
+    const uvec2 halves = mix(finite, uvec2(0x7e00u), greaterThan(size, uvec2(0x7f800000u))) | (bits >> 16 & 0x8000u);
+    return mix(packHalf2x16(vec2(first, second)), halves.x | halves.y << 16, MAY_TRUNCATE != 0);
 }
 // Cheaper, for operands in float16's range: a tie may go either way, and a subnormal towards zero.
 uint operand_halves(float first, float second) {

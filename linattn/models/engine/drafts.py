@@ -16,14 +16,14 @@ from linattn.models.engine.prefixes import Prefixes
 from linattn.models.engine.request import Job
 
 MOST_DRAFTS = 7
-_LONGEST_PAUSE = 256
+_PAUSES = (0, 0, 8, 64, 256)  # in tokens, by the misses in a row
 _SHORT_MATCH, _LONG_MATCH = 3, 8
 
 
 @dataclass
 class _Pace:
     drafts: int = 4
-    pause: int = 0  # after the last miss, in tokens
+    misses: int = 0
     resumes: int = 0  # at this length
 
 
@@ -51,8 +51,8 @@ class Drafter:
         pace = self._pace(job)
         pace.drafts = min(MOST_DRAFTS, pace.drafts + 2) if accepted == proposed else max(2, accepted + 2)
         # A pass that verifies takes longer, so a few accepted drafts among many do not pay for it.
-        pace.pause = 0 if 3 * accepted >= proposed else min(_LONGEST_PAUSE, 4 * pace.pause or 4)
-        pace.resumes = len(job.tokens) + pace.pause
+        pace.misses = 0 if 3 * accepted >= proposed else min(pace.misses + 1, len(_PAUSES) - 1)
+        pace.resumes = len(job.tokens) + _PAUSES[pace.misses]
 
     def forget(self, job: Job) -> None:
         self._paces.pop(job, None)
