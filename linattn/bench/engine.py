@@ -178,24 +178,23 @@ class EngineBench:
         return dict(zip(("device_mib", "host_mib"), (used[1] - used[0]).tolist(), strict=True))
 
     def _error(self, prompt: list[int], request: Request) -> float:
-        if request.error:
-            raise request.error
-        if self._bench.noting:  # the routes that the engine's passes took are not known
-            return 0.0
         return self._bench.error(Work("", len(prompt)), self._model.new_state(), prompt, request.tokens)
 
     def measure(self, name: str) -> dict[str, Any]:
         """A wrong result has a `failure` and no `figures`."""
         work, self._checked = WORKS[name], []
+        is_checked = not self._bench.noting  # the reference would need the routes that the engine took
         result = {"workload": name, "device": self._model.device.spec, "work": work.__doc__, "ok": False}
         try:
             figures = work(self)
-            error = max(self._error(*each) for each in self._checked)
+            for prompt, request in self._checked:
+                if request.error:
+                    raise request.error
+                if is_checked and not (error := self._error(prompt, request)) <= TOLERANCE:
+                    raise Error(f"wrong tokens: the error is {error:.1e}; run linattn-check --model")
         except Error as failure:
             return result | {"failure": str(failure)}
-        if not error <= TOLERANCE:
-            return result | {"failure": f"wrong tokens: the error is {error:.1e}; run linattn-check --model"}
-        return result | {"ok": True, "figures": figures}
+        return result | {"ok": True, "checked": is_checked, "figures": figures}
 
 
 WORKS: dict[str, Callable[[EngineBench], Figures]] = {

@@ -92,7 +92,8 @@ def _model_lines(result: dict[str, Any]) -> str:
         return f"{result['workload']:<20}FAILED: {result['failure']}"
     if "figures" in result:
         figures = (f"\n  {name:<28}{value:>12,.3f}" for name, value in result["figures"].items())
-        return "{workload}: {work}".format(**result) + "".join(figures)
+        caveat = "" if result["checked"] else " (tokens unchecked: the model has experts)"
+        return "{workload}: {work}".format(**result) + caveat + "".join(figures)
     lines = ["{workload:<20}{tokens_per_s:>12,.1f}{pass_ms:>10.3f}  {work}".format(**result)]
     lines += map(
         "  {kernel:<50}{launches:>4} launches{ms:>10.3f} ms{share:>5.0%}{of_limit:>5.0%} of limit".format_map,

@@ -14,6 +14,7 @@ from linattn.bench import limits
 from linattn.bench.engine import EngineBench
 from linattn.bench.model import ModelBench
 from linattn.cli.bench import main
+from linattn.models.engine.request import Job
 
 WORKS = ["decode", "sampled", "context-20", "prompt-9", "batch-3"]
 LLAMA_BENCH = """#!{python}
@@ -75,6 +76,13 @@ def test_an_engine_is_timed(model, tmp_path):
     results = {name: EngineBench(loaded, 256).measure(name) for name in ("serve", "turn", "drafts", "growth")}
     assert all(each["ok"] for each in results.values()), results
     assert results["drafts"]["figures"]["verify_over_decode"] > 0
+
+
+def test_an_engines_wrong_tokens_get_no_figures(bench, monkeypatch):
+    add = Job.add
+    monkeypatch.setattr(Job, "add", lambda job, token: add(job, token ^ 1))
+    done = bench("--engine=drafts")
+    assert done.exit_code == 1 and "FAILED: wrong tokens" in done.stdout
 
 
 @pytest.mark.parametrize(
