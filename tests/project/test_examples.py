@@ -27,7 +27,16 @@ def check_decode_loop(output):
     assert float(output.split()[-1]) < 2e-5
 
 
-CHECKS = {"chat.py": check_chat, "decode_loop.py": check_decode_loop}
+def check_serve(output):
+    answers = re.findall(r"(\w): .* is (\w+)\. \[(\d+) tokens reused", output)
+    assert [city for _, city, _ in sorted(answers, key=lambda answer: answer[0])] == [
+        *("Paris", "Madrid", "Rome", "Tokyo", "Berlin", "Moscow", "London")
+    ]
+    reused = sorted(int(count) for *_, count in answers)
+    assert reused[0] == 0 and reused[1] > 30 and reused[4] > 50
+
+
+CHECKS = {"chat.py": check_chat, "decode_loop.py": check_decode_loop, "serve.py": check_serve}
 
 
 def succeed(*arguments, env=None, **options):
