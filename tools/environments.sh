@@ -14,6 +14,7 @@ fail() {
 environment() {
     local folder=$1 stamp
     shift
+    set -- "$@" 'ml_dtypes!=0.7.0'  # that release takes two seconds to import, in every process
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
         fail "needs Python 3.10 or later, as python3 or in \$PYTHON"
     stamp=$({ echo "$PWD $*"; "$python" -VV; cat pyproject.toml; } | cksum)
