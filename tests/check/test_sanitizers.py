@@ -44,9 +44,24 @@ def check_everything(target, env=None, cases=()):
     assert {result["op"] for result in found["results"]} == set(OPS)
 
 
-@pytest.mark.parametrize("target", [pytest.param("numpy", marks=pytest.mark.quick), "opencl"])
-def test_the_check_passes(target):
-    check_everything(target)
+def covering_cases(target):
+    """Compiling takes the time, so a case runs only if no smaller one has reached its op and its kernels."""
+    device, seen, names = open_target(target), set(), set()
+    for case, inputs in cases_by_size():
+        if new := {case.op, *(x.kernel for x in launches(case, inputs, device))} - seen:
+            seen |= new
+            names.add(case.name)
+    return names
+
+
+@pytest.mark.quick
+def test_the_check_passes_on_numpy():
+    check_everything("numpy")
+
+
+def test_each_op_and_kernel_passes_on_the_systems_opencl():
+    """The whole check runs on Intel's runtime, and in tools/test on the PoCL that a new user gets."""
+    check_everything("opencl", cases=covering_cases("opencl"))
 
 
 @pytest.mark.quick
@@ -63,13 +78,7 @@ def test_the_check_passes_and_the_validation_layer_finds_nothing(validation):
     "target", ["swiftshader", "vulkan-matrix", pytest.param("kompute", marks=pytest.mark.kompute)]
 )
 def test_each_op_and_shader_passes_on_the_other_vulkan_drivers(target, validation):
-    """Compiling takes the time, so a case runs only if no smaller one has reached its op and its shaders."""
-    device, seen, names = open_target(target), set(), set()
-    for case, inputs in cases_by_size():
-        if new := {case.op, *(x.kernel for x in launches(case, inputs, device))} - seen:
-            seen |= new
-            names.add(case.name)
-    check_everything(target, validation, names)
+    check_everything(target, validation, covering_cases(target))
 
 
 def test_tracing_blames_no_sound_kernel():

@@ -152,7 +152,7 @@ def test_bad_options(clean, options):
 
 
 def test_a_model_larger_than_the_device_is_refused_with_both_sizes(clean, monkeypatch):
-    monkeypatch.setattr("linattn.models.loading._host_bytes", lambda: 1000)
+    monkeypatch.setattr(linattn.Device, "total_bytes", lambda _: 1000)
     with pytest.raises(linattn.BackendError, match=r"needs \d{6} bytes.* has 1000 bytes"):
         linattn.load_model(clean, "numpy")
 
