@@ -7,7 +7,6 @@ for the products that no other device here would choose.
 import dataclasses
 import sys
 
-import numpy as np
 import ptx_in_c
 from attention_support import draw
 from check_cases import cases_by_size
@@ -17,10 +16,9 @@ import linattn
 from linattn.accuracy import relative_error
 from linattn.check.case import Case
 from linattn.check.cases import CASES
-from linattn.check.cases.decoder import WeightCase
+from linattn.check.cases.decoder import experts_case
 from linattn.check.trial import announce
 from linattn.check.variants import launches, variants
-from linattn.operators.linear.formats import random_blocks
 from linattn.runtime import sources
 from linattn.runtime.buffers import Buffer, Memory, Pool
 
@@ -30,22 +28,16 @@ WIDE = [
     Case("gated_delta_rule", "wide", lambda _: rule_inputs(T=3, Hv=1, K=256), {"mode": "recurrent"}),
 ]
 
-
-def narrow_experts(tokens):
-    """As the check's cases, whose wider weights take Oclgrind a minute."""
-    weights = {"gate_weight": (6 * 64, 64), "down_weight": (6 * 64, 32)}
-    rows = dict.fromkeys(("x", "shared", "residual"), 64) | {"router_logits": 6, "shared_gate": 1}
-
-    def make(rng):
-        inputs = {name: rng.standard_normal((tokens, width), np.float32) for name, width in rows.items()}
-        inputs["router_logits"][:, 1] = -100  # an expert that gets no row
-        return inputs | {name: random_blocks(rng, "q8_0", *shape) for name, shape in weights.items()}
-
-    return WeightCase("experts", "narrow", make, {"top_k": 2}, formats=dict.fromkeys(weights, "q8_0"))
+# The check's wider weights take Oclgrind a minute.
+NARROW = [
+    experts_case("narrow-one", 1, apart=True, width=64, format="q8_0", normalize=False),
+    experts_case("narrow-many", 70, width=64, format="q8_0"),
+]
 
 
 def fewer_columns(case):
-    return dataclasses.replace(case, make=lambda _: case.inputs() | {"weight": case.inputs()["weight"][:40]})
+    inputs = case.inputs()
+    return dataclasses.replace(case, make=lambda _: inputs | {"weight": inputs["weight"][:40]})
 
 
 class ExactPool(Pool):
@@ -96,7 +88,7 @@ def main(family, *ops):
     if family.isdecimal():
         device = device.variant(subgroup_size=int(family))
         sources.opencl_source = ptx_in_c.opencl_source
-    smallest_first = cases_by_size(ops, [narrow_experts(1), narrow_experts(70)])
+    smallest_first = cases_by_size(ops, NARROW)
     seen = set()
     for form in variants(device).values():
         for case, inputs in smallest_first if form.caps.features == features else ():

@@ -96,11 +96,14 @@ def _rope(name: str, width: int, pairs: int, **params: Any) -> Case:
     return Case("rope", name, make, params)
 
 
-def _experts(name: str, tokens: int, apart: bool = False, **params: Any) -> Case:
-    count, width, inner = 6, 256, 32
+def experts_case(
+    name: str, tokens: int, apart: bool = False, width: int = 256, format: str = "q4_k", **params: Any
+) -> Case:
+    """`format` is that of the gate and up weights, whose rows are `width` long."""
+    count, inner = 6, 32
     shapes = {"gate_weight": (count * inner * (2 - apart), width), "down_weight": (count * width, inner)}
     shapes |= {"up_weight": (count * inner, width)} if apart else {}
-    formats = {name: "q8_0" if name == "down_weight" else "q4_k" for name in shapes}
+    formats = {name: "q8_0" if name == "down_weight" else format for name in shapes}
     rows = dict.fromkeys(("x", "shared", "residual"), (tokens, width))
 
     def make(rng: np.random.Generator) -> Arrays:
@@ -171,8 +174,8 @@ CASES = [
     _linear("deep", 40, "q8_0", depth=2**14, full=True),
     _linear("large-tiles", 128, "q4_k", FLOAT16, columns=4090, depth=256),
     _linear("wide", 300, "q4_k", FLOAT16, columns=4100, depth=256, full=True),
-    _experts("one", 1, normalize=False, apart=True),
-    _experts("many", 70, round_x=True),
+    experts_case("one", 1, normalize=False, apart=True),
+    experts_case("many", 70, round_x=True),
     _ExactCase("sample", "filters", _logits(1001)),
     _ExactCase("sample", "248320-tokens", _logits(248320), full=True),
 ]
