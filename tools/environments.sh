@@ -14,10 +14,9 @@ fail() {
 environment() {
     local folder=$1 stamp
     shift
-    set -- "$@" 'ml_dtypes!=0.7.0'  # that release takes two seconds to import, in every process
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
         fail "needs Python 3.10 or later, as python3 or in \$PYTHON"
-    stamp=$({ echo "$PWD $*"; "$python" -VV; cat pyproject.toml; } | cksum)
+    stamp=$({ echo "$PWD $*"; "$python" -VV; cat pyproject.toml tools/constraints.txt; } | cksum)
     [[ -f $folder/installed && $(<"$folder/installed") == "$stamp" ]] && return
 
     echo "Installing into $folder" >&2
@@ -28,7 +27,8 @@ environment() {
         "$python" -m venv --without-pip "$folder" && "${pip[@]}" --version >/dev/null ||
             fail "needs Python's venv or pip: apt install python3-venv"
     fi
-    VIRTUAL_ENV=$PWD/$folder PATH=$PWD/$folder/$bin:$PATH "${pip[@]}" install --quiet "$@" >&2 ||
+    VIRTUAL_ENV=$PWD/$folder PATH=$PWD/$folder/$bin:$PATH "${pip[@]}" install --quiet \
+        --constraint tools/constraints.txt "$@" >&2 ||
         fail "could not install into $folder"
     echo "$stamp" >"$folder/installed"
 }
