@@ -32,4 +32,5 @@ KERNEL {
     for (int i = total + LOCAL_ID; i < tiles * p.tile; i += GROUP) STW(routes, start + i / p.tile * pitch + 1 + i % p.tile, 0xffffffffu);
     // The last expert's group makes the tiles that are left over idle.
     for (int i = first_tile + tiles + LOCAL_ID; GROUP_ID == p.groups - 1 && i < p.tiles; i += GROUP) STW(routes, i * pitch, 0xffffffffu);
+    BARRIER();  // without it, PoCL compiles the loops above into stores out of bounds
 }

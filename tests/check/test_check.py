@@ -110,6 +110,11 @@ def test_by_default_every_device_is_checked_and_json_names_the_drivers():
     assert found["versions"]["numpy"] == np.__version__
 
 
+def test_the_portable_kernels_group_rows_by_expert(api):
+    (result,) = report(f"--backend {api.spec} --op experts --case many/portable", 0)["results"]
+    assert "experts_group" in result["kernels"]
+
+
 def test_auto_is_the_device_that_run_would_take():
     assert [device["spec"] for device in report("--backend auto --list", 0)["devices"]] == [
         linattn.device().spec
