@@ -84,4 +84,5 @@ KERNEL {
         if (HAS(k) && is_key) ST_QUAD(k_result, start + i, p.width - i, values)
         else ST_QUAD(q_result, start + i, p.width - i, values)
     }
+    BARRIER();  // without it, PoCL also runs the loop above in lanes that are past the head's end
 }

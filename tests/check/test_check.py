@@ -115,6 +115,11 @@ def test_the_portable_kernels_group_rows_by_expert(api):
     assert "experts_group" in result["kernels"]
 
 
+def test_the_portable_rope_writes_nothing_past_a_narrow_head(api):
+    (result,) = report(f"--backend {api.spec} --op rope --case interleaved-odd/portable", 0)["results"]
+    assert "rope" in result["kernels"]
+
+
 def test_auto_is_the_device_that_run_would_take():
     assert [device["spec"] for device in report("--backend auto --list", 0)["devices"]] == [
         linattn.device().spec
