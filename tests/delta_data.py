@@ -46,6 +46,15 @@ def layer_inputs(seed=0, B=1, T=40, Hk=1, Hv=2, K=16, V=16, W=4, dtype=np.float3
     }
 
 
+def state_space(inputs):
+    """The same inputs as a Mamba-2 layer's, for delta=False."""
+    rest = {name: x for name, x in inputs.items() if name != "beta"}
+    return rest | {
+        "dt": inputs["beta"],
+        "skip": np.linspace(-3, 2, inputs["beta"].shape[2], dtype=np.float32),
+    }
+
+
 def conv_inputs(seed=0, B=1, T=20, H=12, W=3, dtype=np.float32, rows=None):
     rng = np.random.default_rng(seed)
     return {
@@ -62,7 +71,10 @@ def without_states(inputs):
 
 def tokens(inputs, start, end):
     """The inputs of a stateful call on some of the tokens."""
-    return {n: x if n.startswith("conv_") else x[:, start:end] for n, x in without_states(inputs).items()}
+    return {
+        n: x if n.startswith(("conv_", "skip")) else x[:, start:end]
+        for n, x in without_states(inputs).items()
+    }
 
 
 def reference(op, inputs, **params):

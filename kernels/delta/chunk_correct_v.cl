@@ -1,4 +1,4 @@
-// U = M (beta v) and Wk = M (beta k exp G). With no beta, U = M v and Wk = 0.
+// U = M (beta v) and Wk = M (beta k exp G). Without p.delta, Wk = 0.
 // An invocation owns one element of U or of Wk.
 
 #include "stage.h"
@@ -13,7 +13,7 @@ KERNEL {
         const int other = at.span.first + j;
         float term = row < 0 ? LD(v, other * p.value_stride + at.head * p.value_width + at.column)
                              : LD(k, KEY_AT(other, at.head) + row) * gate_exp(LD(G, GATE_AT(other, at.head, row)));
-        term *= HAS(beta) ? LD(beta, other * p.heads + at.head) : row < 0 ? 1.0f : 0.0f;
+        term *= row >= 0 && p.delta == 0 ? 0.0f : HAS(beta) ? LD(beta, other * p.heads + at.head) : 1.0f;
         sum = fma(LD(M, HEAD_AT(token, at.head, p.chunk) + j), term, sum);
     }
     if (row < 0) ST(U, HEAD_AT(token, at.head, p.value_width) + at.column, sum);

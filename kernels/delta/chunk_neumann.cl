@@ -1,5 +1,5 @@
 // M = (I - A)^-1 with A[i,j] = -beta_i (k_i . k_j) exp(G_i - G_j) for j < i, by substitution:
-// M[i] = e_i + sum over j < i of A[i,j] M[j]. q is bound to k. With no beta, M = I.
+// M[i] = e_i + sum over j < i of A[i,j] M[j]. q is bound to k. Without p.delta, M = I.
 // A work-group owns one head of one chunk, and an invocation one column, which it keeps in `column`.
 
 #include "stage_products.h"
@@ -11,7 +11,7 @@ KERNEL {
     for (int i = 0; i < span.count; i++) {
         const int token = span.first + i;
         float a = 0.0f;
-        if (HAS(beta) && j < i) {
+        if (p.delta != 0 && j < i) {
             a = -LD(beta, token * p.heads + head) * decayed_product(PASS token, span.first + j, head);
         }
         a_row[j] = a;

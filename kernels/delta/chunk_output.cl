@@ -1,4 +1,4 @@
-// out = scale (q exp G) S + P Vn. An invocation owns one element.
+// out = scale (q exp G) S + P Vn + skip v. An invocation owns one element.
 
 #include "stage.h"
 #include "state_source.h"
@@ -19,5 +19,6 @@ KERNEL {
         const float value = LD(Vn, HEAD_AT(at.span.first + j, at.head, p.value_width) + at.column);
         sum = fma(LD(P, HEAD_AT(token, at.head, p.chunk) + j), value, sum);
     }
+    if (HAS(skip)) sum = fma(LD(skip, at.head), LD(v, token * p.value_stride + at.head * p.value_width + at.column), sum);
     ST(result, HEAD_AT(token, at.head, p.value_width) + at.column, sum);
 }

@@ -76,14 +76,14 @@ KERNEL {
                 const float gate = i < count && HAS(g) ? floor_gate(LD(g, token * p.heads + head)) : 0.0f;
                 const float2 parts = decay_of(gate);
                 const float decay = parts.x + parts.y;
-                strength[i] = i < count && HAS(beta) ? LD(beta, token * p.heads + head) : 0.0f;
+                strength[i] = i >= count ? 0.0f : HAS(beta) ? LD(beta, token * p.heads + head) : 1.0f;
                 total += gate;
                 until[i] = i > 0 ? until[i - 1] * decay : decay;
                 // Subnormal products are slow on many CPUs, and nothing next to the newest token.
                 if (until[i] < 1e-30f) until[i] = 0.0f;
                 for (int j = 0; j <= i; j++) {
                     since[j] = j == i ? 1.0f : since[j] * decay < 1e-30f ? 0.0f : since[j] * decay;
-                    A[i][j] = HAS(beta) ? key_key[i][j] * since[j] : 0.0f;
+                    A[i][j] = DELTA ? key_key[i][j] * since[j] : 0.0f;
                     P[i][j] = query_key[i][j] * since[j];
                 }
             }
@@ -92,12 +92,11 @@ KERNEL {
             NO_UNROLL for (int n = 0; n < VALUE_VECTORS; n++) {
                 float16* strip = s[h][n];
                 float16 w[CHUNK], sums[CHUNK];
-                if (HAS(beta)) project(&tokens, 1, strip, is_zero, sums);
+                if (DELTA) project(&tokens, 1, strip, is_zero, sums);
                 UNROLL for (int i = 0; i < CHUNK; i++) {
                     w[i] = tokens.vectors[i][VALUE_VECTOR(h, n)];
-                    if (!HAS(beta)) continue;
-                    w[i] -= until[i] * sums[i];
-                    UNROLL for (int j = 0; j < i; j++) w[i] -= A[i][j] * w[j];
+                    if (DELTA) w[i] -= until[i] * sums[i];
+                    UNROLL for (int j = 0; j < i * DELTA; j++) w[i] -= A[i][j] * w[j];
                     w[i] *= strength[i];
                 }
                 project(&tokens, 0, strip, is_zero, sums);
@@ -105,7 +104,9 @@ KERNEL {
                     sums[i] *= until[i];
                     UNROLL for (int j = 0; j <= i; j++) sums[i] += P[i][j] * w[j];
                     const int at = ((span.first + done + i) * p.heads + head) * V + 16 * n;
-                    if (i < count) ST16(result, at, VALID(V, n), p.scale * sums[i]);
+                    sums[i] *= p.scale;
+                    if (HAS(skip)) sums[i] += LD(skip, head) * tokens.vectors[i][VALUE_VECTOR(h, n)];
+                    if (i < count) ST16(result, at, VALID(V, n), sums[i]);
                 }
                 UNROLL for (int i = 0; i < CHUNK; i++) w[i] *= since[i];
                 _Pragma("unroll 4") for (int row = 0; row < K; row++) {

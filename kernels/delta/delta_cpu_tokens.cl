@@ -76,10 +76,10 @@ KERNEL {
             }
             const float common_decay = GATES > 1 ? 1.0f : decays[0].x + decays[0].y;
             ALONG_ROW for (int n = 0; n < VALUE_VECTORS; n++) {
-                written[n] = token.vectors[VALUE_VECTOR(h, n)];
-                if (HAS(beta)) written[n] = LD(beta, unit) * (written[n] - common_decay * by_key[n]);
-                const float16 sum = common_decay * by_query[n] + overlap * written[n];
-                ST16(result, unit * V + 16 * n, VALID(V, n), p.scale * sum);
+                const float16 value = token.vectors[VALUE_VECTOR(h, n)];
+                written[n] = (HAS(beta) ? LD(beta, unit) : 1.0f) * (DELTA ? value - common_decay * by_key[n] : value);
+                const float16 sum = p.scale * (common_decay * by_query[n] + overlap * written[n]);
+                ST16(result, unit * V + 16 * n, VALID(V, n), HAS(skip) ? sum + LD(skip, head) * value : sum);
                 if (HAS(journal)) ST16(journal, entry + JOURNAL_WRITTEN + head * V + 16 * n, VALID(V, n), written[n]);
             }
             // Backwards, since the last rows are the ones still in the first-level cache. Meanwhile

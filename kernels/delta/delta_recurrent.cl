@@ -1,4 +1,5 @@
-// The delta rule token by token:  S = exp(g) S;  w = beta (v - S^T k);  S += k (x) w;  out = scale S^T q
+// The delta rule token by token:  S = exp(g) S;  w = beta (v - S^T k);  S += k (x) w;  out = scale S^T q + skip v
+// Without DELTA, w = beta v.
 //
 //   q, k [tokens, Hk, K], v [tokens, Hv, V], with their own token strides, and chunk-padded if
 //   p.padded_chunk is set;  g [tokens, Hv, GATES];  state [slots, Hv, K, V];  result [tokens, Hv, V]
@@ -70,7 +71,7 @@ KERNEL {
         const bool has_gate = LOCAL_ID < TOKENS && next + LOCAL_ID < span.count;
         const int gate_token = span.first + next + LOCAL_ID;
         const float next_gate = has_gate && HAS(g) ? LD(g, gate_token * p.heads * GATES + head * GATES) : 0.0f;
-        const float next_beta = has_gate && HAS(beta) ? LD(beta, gate_token * p.heads + head) : 0.0f;
+        const float next_beta = has_gate && HAS(beta) ? LD(beta, gate_token * p.heads + head) : has_gate ? 1.0f : 0.0f;
 
         const int done = next - TOKENS, count = done < 0 ? 0 : min(TOKENS, span.count - done);
         NO_UNROLL for (int first = 0; first < count; first += UNROLLED) {
@@ -88,7 +89,7 @@ KERNEL {
                     }
                 }
                 float sums[OWN];
-                if (HAS(beta)) {
+                if (DELTA != 0) {
                     UNROLL for (int c = 0; c < OWN; c++) {
                         float4 sum = s[c] * key[0];
                         UNROLL for (int r = 1; r < DEPTH; r++) sum = fma(s[r * OWN + c], key[r], sum);
@@ -98,7 +99,7 @@ KERNEL {
                 }
                 UNROLL for (int c = 0; c < OWN; c++) {
                     float w = values[t * COLUMNS + own + c];
-                    if (HAS(beta)) w = gate.w * (w - (GATES > 1 ? 1.0f : gate.z) * sums[c]);
+                    w = gate.w * (DELTA != 0 ? w - (GATES > 1 ? 1.0f : gate.z) * sums[c] : w);
                     if (HAS(journal) && lane == 0) written[t * COLUMNS + own + c] = w;
                     float4 sum = splat4(0.0f);
                     UNROLL for (int r = 0; r < DEPTH; r++) {
@@ -108,7 +109,7 @@ KERNEL {
                     }
                     sums[c] = sum4(sum);
                 }
-                sum_lanes(PASS sums, HAS(beta) ? 1 : u % 2);
+                sum_lanes(PASS sums, DELTA != 0 ? 1 : u % 2);
                 if (lane == 0) {
                     UNROLL for (int c = 0; c < OWN; c++) outputs[t * COLUMNS + own + c] = sums[c];
                 }
@@ -120,7 +121,8 @@ KERNEL {
             const int i = 4 * (n * GROUP + LOCAL_ID), t = i / COLUMNS, column = first_column + i % COLUMNS;
             if (t < count) {
                 const int at = ((span.first + done + t) * p.heads + head) * V + column;
-                ST_QUAD(result, at, V - column, p.scale * SHARED_QUAD(outputs, i));
+                const float4 sum = p.scale * SHARED_QUAD(outputs, i);
+                ST_QUAD(result, at, V - column, HAS(skip) ? sum + LD(skip, head) * SHARED_QUAD(values, i) : sum);
             }
             if (t < count && HAS(journal)) {
                 const int at = journal_entry(PASS span, done + t) + JOURNAL_WRITTEN + head * V + column;

@@ -94,7 +94,8 @@ KERNEL {
 
             ADD_TRIANGLE(by_query, 1, written);
             const int t = next - CHUNK + i;
-            ST_QUAD(result, ((span.first + t) * p.heads + head) * V + column, t < span.count ? V - column : 0, factor * by_query);
+            ST_QUAD(result, ((span.first + t) * p.heads + head) * V + column, t < span.count ? V - column : 0,
+                    HAS(skip) ? factor * by_query + LD(skip, head) * value : factor * by_query);
 
             float4 added[4 * BLOCKS];
             EACH(r, 4 * BLOCKS) added[r] = splat4(0.0f);

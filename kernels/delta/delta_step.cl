@@ -1,6 +1,7 @@
 // One token of each sequence through the whole layer, reading and writing the state once:
 //   q, k, v = silu(conv(x)), q and k normalised      (as given, if there is no conv_weight)
-//   S = exp(g) S;  w = beta (v - S^T k);  out = scale (S^T q + (k . q) w);  S += k (x) w
+//   S = exp(g) S;  w = beta (v - S^T k);  out = scale (S^T q + (k . q) w) + skip v;  S += k (x) w
+// Without DELTA, w = beta v.
 //
 //   x [tokens, channels], or q [tokens, Hk, K] beside k and v;  g [tokens, Hv, GATES];  beta [tokens, Hv]
 //   state [slots, Hv, K, V];  result [tokens, Hv, V];  next_state, the new convolution state
@@ -60,7 +61,7 @@ KERNEL {
         }
     }
     const float gate = HAS(g) ? LD(g, unit * GATES) : 0.0f;
-    const float strength = HAS(beta) ? LD(beta, unit) : 1.0f;
+    const float strength = HAS(beta) ? LD(beta, unit) : 1.0f, passed = HAS(skip) ? LD(skip, head) : 0.0f;
     const int position = HAS(journal) ? load_span(PASS index).cursor : 0;
     float4 s[ROWS];
     EACH(r, ROWS) {
@@ -116,8 +117,8 @@ KERNEL {
     products = totals[2 * QUADS];
     const float key_norm = NORM != 0 ? rsqrt(products.y + NORM_EPSILON) : 1.0f;
     const int own = 2 * K + 4 * quad;
-    float4 written = make4(qkv[own], qkv[own + 1], qkv[own + 2], qkv[own + 3]);
-    if (HAS(beta)) written = strength * (written - key_norm * by_key);
+    const float4 value = make4(qkv[own], qkv[own + 1], qkv[own + 2], qkv[own + 3]);
+    const float4 written = strength * (DELTA != 0 ? value - key_norm * by_key : value);
     UNROLL for (int r = 0; r < ROWS; r++) {
         const int i = r * LANES + lane;
         if (i < K) ST_QUAD(state, (matrix * K + i) * V + column, V - column, fma(splat4(qkv[K + i] * key_norm), written, s[r]));
@@ -125,7 +126,7 @@ KERNEL {
     if (lane == 0) {
         by_query = (products.z * key_norm) * written + totals[QUADS + quad];
         const float factor = NORM != 0 ? p.scale * rsqrt(products.x + NORM_EPSILON) : p.scale;
-        ST_QUAD(result, unit * V + column, V - column, factor * by_query);
+        ST_QUAD(result, unit * V + column, V - column, HAS(skip) ? factor * by_query + passed * value : factor * by_query);
     }
 
     if (HAS(journal)) {

@@ -139,7 +139,7 @@ INLINE void solve_heads(CONTEXT Token token) {
     NO_UNROLL for (int first = 0; first < sharing; first += GROUP / CHUNK) {
         const int offset = first + LOCAL_ID / CHUNK;
         if (first > 0) token = load_token(PASS first);
-        steps[LOCAL_ID] = make4(gate_exp(token.gate), HAS(beta) ? token.strength * token.nk * token.nk : 0.0f, token.gate, 0.0f);
+        steps[LOCAL_ID] = make4(gate_exp(token.gate), DELTA != 0 ? token.strength * token.nk * token.nk : 0.0f, token.gate, 0.0f);
         BARRIER();
         if (offset < sharing) solve_column(PASS GROUP_ID * sharing + offset, token);
         BARRIER();

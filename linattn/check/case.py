@@ -21,7 +21,7 @@ Arrays = dict[str, np.ndarray]
 Maker = Callable[[np.random.Generator], Arrays]
 
 # The inputs that have a token axis, which is axis 1 of each.
-_PER_TOKEN = ("q", "k", "v", "g", "beta", "qkv", "bcx")
+_PER_TOKEN = ("q", "k", "v", "g", "beta", "dt", "qkv", "bcx")
 
 
 @dataclass(frozen=True, eq=False)

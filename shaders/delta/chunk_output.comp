@@ -11,9 +11,11 @@ layout(constant_id = 7) const int q_type = 1;
 layout(constant_id = 8) const int G_type = 1;
 layout(constant_id = 9) const int P_type = 1;
 layout(constant_id = 10) const int Vn_type = 1;
-layout(constant_id = 11) const int initial_type = 1;
-layout(constant_id = 12) const int state_type = 1;
-layout(constant_id = 13) const int result_type = 1;
+layout(constant_id = 11) const int v_type = 1;
+layout(constant_id = 12) const int skip_type = 1;
+layout(constant_id = 13) const int initial_type = 1;
+layout(constant_id = 14) const int state_type = 1;
+layout(constant_id = 15) const int result_type = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int spans_at;
@@ -21,6 +23,8 @@ layout(push_constant) uniform Scalars {
     int G_at;
     int P_at;
     int Vn_at;
+    int v_at;
+    int skip_at;
     int initial_at;
     int state_at;
     int result_at;
@@ -34,6 +38,7 @@ layout(push_constant) uniform Scalars {
     int key_stride;
     int value_stride;
     int fresh;
+    int delta;
     float scale;
 } p;
 READS(0, spans)
@@ -41,9 +46,11 @@ READS(1, q)
 READS(2, G)
 READS(3, P)
 READS(4, Vn)
-READS(5, initial)
-READS(6, state)
-WRITES(7, result)
+READS(5, v)
+READS(6, skip)
+READS(7, initial)
+READS(8, state)
+WRITES(9, result)
 
 #include "../../kernels/delta/chunk_output.cl"
 KERNEL_ENTRY

@@ -32,6 +32,7 @@ layout(push_constant) uniform Scalars {
     int key_stride;
     int value_stride;
     int fresh;
+    int delta;
     float scale;
 } p;
 READS(0, spans)

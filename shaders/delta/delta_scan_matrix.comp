@@ -19,24 +19,26 @@ layout(constant_id = 15) const int prepared_type = 1;
 layout(constant_id = 16) const int solved_type = 1;
 layout(constant_id = 17) const int weights_type = 1;
 layout(constant_id = 18) const int output_factors_type = 1;
-layout(constant_id = 19) const int initial_type = 1;
-layout(constant_id = 20) const int spans_type = 1;
-layout(constant_id = 21) const int result_type = 1;
-layout(constant_id = 22) const int state_type = 1;
-layout(constant_id = 23) const int queries_length = 1;
-layout(constant_id = 24) const int keys_length = 1;
-layout(constant_id = 25) const int matrices_length = 1;
-layout(constant_id = 26) const int values_length = 1;
-layout(constant_id = 27) const int token_weights_length = 1;
-layout(constant_id = 28) const int exchange_length = 1;
-layout(constant_id = 29) const int staged_length = 1;
-layout(constant_id = 30) const int operand_tiles_length = 1;
+layout(constant_id = 19) const int skip_type = 1;
+layout(constant_id = 20) const int initial_type = 1;
+layout(constant_id = 21) const int spans_type = 1;
+layout(constant_id = 22) const int result_type = 1;
+layout(constant_id = 23) const int state_type = 1;
+layout(constant_id = 24) const int queries_length = 1;
+layout(constant_id = 25) const int keys_length = 1;
+layout(constant_id = 26) const int matrices_length = 1;
+layout(constant_id = 27) const int values_length = 1;
+layout(constant_id = 28) const int token_weights_length = 1;
+layout(constant_id = 29) const int exchange_length = 1;
+layout(constant_id = 30) const int staged_length = 1;
+layout(constant_id = 31) const int operand_tiles_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
     int solved_at;
     int weights_at;
     int output_factors_at;
+    int skip_at;
     int initial_at;
     int spans_at;
     int result_at;
@@ -51,10 +53,11 @@ READS(0, prepared)
 READS(1, solved)
 READS(2, weights)
 READS(3, output_factors)
-READS(4, initial)
-READS(5, spans)
-WRITES(6, result)
-WRITES(7, state)
+READS(4, skip)
+READS(5, initial)
+READS(6, spans)
+WRITES(7, result)
+WRITES(8, state)
 shared uint4 queries[queries_length];
 shared uint4 keys[keys_length];
 shared uint4 matrices[matrices_length];

@@ -14,24 +14,26 @@ layout(constant_id = 10) const int K = 64;
 layout(constant_id = 11) const int V = 64;
 layout(constant_id = 12) const int NORM = 1;
 layout(constant_id = 13) const int GATES = 1;
-layout(constant_id = 14) const int COLUMNS = 64;
-layout(constant_id = 15) const int x_type = 1;
-layout(constant_id = 16) const int conv_state_type = 1;
-layout(constant_id = 17) const int conv_weight_type = 1;
-layout(constant_id = 18) const int conv_bias_type = 1;
-layout(constant_id = 19) const int k_type = 1;
-layout(constant_id = 20) const int v_type = 1;
-layout(constant_id = 21) const int g_type = 1;
-layout(constant_id = 22) const int beta_type = 1;
-layout(constant_id = 23) const int initial_type = 1;
-layout(constant_id = 24) const int spans_type = 1;
-layout(constant_id = 25) const int result_type = 1;
-layout(constant_id = 26) const int next_state_type = 1;
-layout(constant_id = 27) const int journal_type = 1;
-layout(constant_id = 28) const int state_type = 1;
-layout(constant_id = 29) const int qkv_length = 1;
-layout(constant_id = 30) const int partial_length = 1;
-layout(constant_id = 31) const int totals_length = 1;
+layout(constant_id = 14) const int DELTA = 1;
+layout(constant_id = 15) const int COLUMNS = 64;
+layout(constant_id = 16) const int x_type = 1;
+layout(constant_id = 17) const int conv_state_type = 1;
+layout(constant_id = 18) const int conv_weight_type = 1;
+layout(constant_id = 19) const int conv_bias_type = 1;
+layout(constant_id = 20) const int k_type = 1;
+layout(constant_id = 21) const int v_type = 1;
+layout(constant_id = 22) const int g_type = 1;
+layout(constant_id = 23) const int beta_type = 1;
+layout(constant_id = 24) const int skip_type = 1;
+layout(constant_id = 25) const int initial_type = 1;
+layout(constant_id = 26) const int spans_type = 1;
+layout(constant_id = 27) const int result_type = 1;
+layout(constant_id = 28) const int next_state_type = 1;
+layout(constant_id = 29) const int journal_type = 1;
+layout(constant_id = 30) const int state_type = 1;
+layout(constant_id = 31) const int qkv_length = 1;
+layout(constant_id = 32) const int partial_length = 1;
+layout(constant_id = 33) const int totals_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
@@ -42,6 +44,7 @@ layout(push_constant) uniform Scalars {
     int v_at;
     int g_at;
     int beta_at;
+    int skip_at;
     int initial_at;
     int spans_at;
     int result_at;
@@ -68,12 +71,13 @@ READS(4, k)
 READS(5, v)
 READS(6, g)
 READS(7, beta)
-READS(8, initial)
-READS(9, spans)
-WRITES(10, result)
-WRITES(11, next_state)
-WRITES(12, journal)
-WRITES(13, state)
+READS(8, skip)
+READS(9, initial)
+READS(10, spans)
+WRITES(11, result)
+WRITES(12, next_state)
+WRITES(13, journal)
+WRITES(14, state)
 shared float qkv[qkv_length];
 shared float4 partial[partial_length];
 shared float4 totals[totals_length];

@@ -9,6 +9,7 @@ from delta_data import (
     layer_inputs,
     reference,
     rule_inputs,
+    state_space,
     tokens,
     without_states,
 )
@@ -118,7 +119,7 @@ def test_packed_sequences(device, mode, offsets):
 
 
 @every_mode
-@pytest.mark.parametrize("variant", ["no gate", "gate by row", "no delta"])
+@pytest.mark.parametrize("variant", ["no gate", "gate by row", "no delta", "state space"])
 def test_the_rest_of_the_family(backend, mode, variant):
     for T in (1, 70):
         inputs, params = rule_inputs(T=T), {}
@@ -126,6 +127,8 @@ def test_the_rest_of_the_family(backend, mode, variant):
             del inputs["g"]
         elif variant == "gate by row":
             inputs["g"] = rule_inputs(T=T, Hv=32)["g"].reshape(1, T, 2, 16)
+        elif variant == "state space":
+            inputs, params = state_space(inputs), {"delta": False}
         else:
             del inputs["beta"]
             params["delta"] = False

@@ -29,7 +29,7 @@ def _solver(name: str, constants: str = "", **more: Any) -> Kernel:
         writes="solved weights output_factors",
         ints="key_heads heads",
         floats="scale",
-        constants=f"K V ALIGNED CHUNK {constants}",
+        constants=f"K V ALIGNED CHUNK DELTA {constants}",
         shared={"stage": ("uint4", "CHUNK * max(10, CHUNK // 2)"), "steps": ("float4", "GROUP")},
         **more,
     )
@@ -38,7 +38,7 @@ def _solver(name: str, constants: str = "", **more: Any) -> Kernel:
 def _scanner(name: str, constants: str = "", ints: str = "", **more: Any) -> Kernel:
     return Kernel(
         name,
-        reads="prepared solved weights output_factors initial spans",
+        reads="prepared solved weights output_factors skip initial spans",
         writes="result",
         updates="state",
         ints=f"key_heads heads fresh {ints}",
@@ -131,7 +131,7 @@ def spreads(device: Device, rule: Rule, busy: float) -> bool:
 
 def on_matrix_units(device: Device, rule: Rule, spread: bool) -> Variant | None:
     """The matrix-unit kernels, if the device has such units and the activations have 16 bits."""
-    if rule.dtype == dtypes.FLOAT32 or not (layout := matrix.layout(device)):
+    if rule.dtype == dtypes.FLOAT32 or not rule.delta or not (layout := matrix.layout(device)):
         return None
     knob, tile, lanes = device.knob, device.caps.matrix_tile, device.caps.subgroup_size
     multiple = 2 * tile  # two subgroups share the rows of S

@@ -13,12 +13,12 @@ from linattn.runtime.kernel import Kernel
 TOKENS, CHUNKS = (
     Kernel(
         name,
-        reads=f"{INPUT_BUFFERS} conv_weight conv_bias k v g beta initial spans",
+        reads=f"{INPUT_BUFFERS} conv_weight conv_bias k v g beta skip initial spans",
         writes="result next_state journal",
         updates="state",
         ints=f"{INPUT_INTS} key_heads heads key_stride value_stride fresh {JOURNAL_INTS}",
         floats="scale",
-        constants=f"{INPUT_CONSTANTS} K V NORM GATES HEADS",
+        constants=f"{INPUT_CONSTANTS} K V NORM GATES DELTA HEADS",
         needs="cpu",
     )
     for name in ("delta_cpu_tokens", "delta_cpu_chunks")

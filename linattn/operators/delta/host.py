@@ -19,6 +19,10 @@ def _state(a: Any, span: Span, *shape: int) -> np.ndarray:
     return np.zeros((1, *shape)) if source is None else host_row(source, span.row, *shape)
 
 
+def _skipped(a: Any, v: Any) -> Any:
+    return 0 if a.skip is None else delta.skipped(a.skip[: a.heads], v)
+
+
 def l2_norm(a: Any) -> None:
     span = Span(0, a.items // a.heads, 0, 0)
     x = host_tokens(a.x, span, a.heads, a.width, stride=a.x_stride)
@@ -32,9 +36,10 @@ def delta_recurrent(a: Any) -> None:
         v = host_tokens(a.v, source, a.heads, a.V, stride=a.value_stride)
         g = host_tokens(a.g, span, a.heads, a.GATES)
         start = _state(a, span, a.heads, a.K, a.V)
-        out, written, state = delta.recurrence(q, k, v, g, host_tokens(a.beta, span, a.heads), start)
+        beta = host_tokens(a.beta, span, a.heads)
+        out, written, state = delta.recurrence(q, k, v, g, beta, start, bool(a.DELTA))
         host_row(a.state, span.row, a.heads, a.K, a.V)[:] = state
-        host_tokens(a.result, span, a.heads, a.V)[:] = a.scale * out
+        host_tokens(a.result, span, a.heads, a.V)[:] = a.scale * out + _skipped(a, v)
         if a.journal is not None and span.length:
             parts = (k, written, np.zeros(v.shape[:3]) if g is None else g)
             rows = np.concatenate([exact(part).reshape(span.length, -1) for part in parts], axis=1)
@@ -52,7 +57,9 @@ def delta_replay(a: Any) -> None:
             k, written, g = (
                 x.reshape(1, span.length, *shape) for x, shape in zip(parts, shapes, strict=False)
             )
-            *_, state = delta.recurrence(k, k, written, g, None, _state(a, span, a.heads, a.K, a.V))
+            *_, state = delta.recurrence(
+                k, k, written, g, None, _state(a, span, a.heads, a.K, a.V), delta=False
+            )
             host_row(a.state, span.row, a.heads, a.K, a.V)[:] = state
         if a.conv_state is not None and not span.after:
             last = host_journal(a, span._replace(before=span.before + span.length - a.W + 1, length=a.W - 1))[
@@ -100,7 +107,7 @@ def chunk_g_cumsum(a: Any) -> None:
 
 def chunk_neumann(a: Any) -> None:
     for c in _chunks(a):
-        beta = np.zeros(c.G.shape[:3]) if a.beta is None else c["beta"]
+        beta = c["beta"] if a.delta else np.zeros(c.G.shape[:3])
         c["M"][:] = chunks.chunk_neumann(c["k"], beta, c.G, a.chunk)["M"]
 
 
@@ -108,7 +115,7 @@ def chunk_correct_v(a: Any) -> None:
     for c in _chunks(a):
         beta = np.ones(c.G.shape[:3]) if a.beta is None else c["beta"]
         result = chunks.chunk_correct_v(c["M"], c["k"], c["v"], beta, c.G)
-        c["U"][:], c["Wk"][:] = result["U"], 0 if a.beta is None else result["Wk"]
+        c["U"][:], c["Wk"][:] = result["U"], result["Wk"] if a.delta else 0
 
 
 def chunk_qk(a: Any) -> None:
@@ -123,7 +130,8 @@ def chunk_vnew(a: Any) -> None:
 
 def chunk_output(a: Any) -> None:
     for c in _chunks(a):
-        c["result"][:] = chunks.chunk_output(c["q"], c.G, c.S, c["P"], c["Vn"], a.scale)["out"]
+        out = chunks.chunk_output(c["q"], c.G, c.S, c["P"], c["Vn"], a.scale)["out"]
+        c["result"][:] = out + _skipped(a, c["v"])
 
 
 def chunk_state_update(a: Any) -> None:

@@ -16,7 +16,7 @@ from linattn.runtime.tensor import Tensor
 
 @dataclass(frozen=True)
 class Rule:
-    """It has tensors once there is a graph. Without `g` nothing decays; without `beta` a token adds k ⊗ v."""
+    """It has tensors once there is a graph. Without `g` nothing decays, and without `beta` it is 1."""
 
     key_heads: int
     heads: int
@@ -28,10 +28,12 @@ class Rule:
     gates: int  # for each head: 1, or K
     norm: bool
     scale: float
+    delta: bool  # if not, a token adds k ⊗ beta v, and `beta` is the op's dt
     k: Tensor | None = None
     v: Tensor | None = None
     g: Tensor | None = None
     beta: Tensor | None = None
+    skip: Tensor | None = None
     result: Tensor | None = None
     state: Tensor | None = None
     fresh: bool = False  # whether sequences start from `initial`, or zeros, and not from `state`
@@ -78,12 +80,14 @@ class Rule:
         return front | self.keys_and_values(slab) | self.shape() | {"NORM": self.norm}
 
     def gating(self, slab: Slab) -> dict[str, Any]:
-        return {"g": slab.tokens(self.g, self.heads * self.gates), "beta": slab.tokens(self.beta, self.heads)}
+        g, beta = slab.tokens(self.g, self.heads * self.gates), slab.tokens(self.beta, self.heads)
+        return {"g": g, "beta": beta, "DELTA": self.delta}
 
     def outputs(self, slab: Slab) -> dict[str, Any]:
-        """`result`, and what state_source.h needs of a launch."""
+        """`result` and `skip`, and what state_source.h needs of a launch."""
         return {
             "result": slab.tokens(self.result, self.heads * self.V),
+            "skip": self.skip,
             "initial": slab.rows(self.initial, self.state_elements),
             "state": slab.rows(self.state, self.state_elements),
             "fresh": self.fresh,

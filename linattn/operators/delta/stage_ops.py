@@ -100,6 +100,7 @@ def _stage(kernel: Kernel, request: Request) -> Call:
         "key_stride": dims["Hk"] * dims["K"],
         "value_stride": dims["Hv"] * dims["V"],
         "fresh": True,
+        "delta": True,
         "scale": dims["K"] ** -0.5 if scale is None else scale,
     }
     widest, state = dims["Hv"] * max(dims["K"], dims["V"], dims["C"]), dims["Hv"] * dims["K"] * dims["V"]

@@ -22,7 +22,7 @@ _SLAB_TOKENS = 512  # the stages keep about 100 KB for each token of a large lay
 
 def _stage(function: Callable[[Any], None], reads: str, writes: str = "", **more: Any) -> Kernel:
     """Declares a kernel that includes stage.h."""
-    ints = "items chunk key_heads heads key_width value_width gates key_stride value_stride fresh"
+    ints = "items chunk key_heads heads key_width value_width gates key_stride value_stride fresh delta"
     return Kernel(
         function.__name__,
         reads=f"spans {reads}",
@@ -40,7 +40,7 @@ NEUMANN = _stage(host.chunk_neumann, "q k beta G G_low", "M", shared={"a_row": (
 CORRECT_V = _stage(host.chunk_correct_v, "M k v beta G", "U Wk")
 QK = _stage(host.chunk_qk, "q k G G_low", "P")
 VNEW = _stage(host.chunk_vnew, "U Wk initial state", "Vn")
-OUTPUT = _stage(host.chunk_output, "q G P Vn initial state", "result")
+OUTPUT = _stage(host.chunk_output, "q G P Vn v skip initial state", "result")
 STATE_UPDATE = _stage(host.chunk_state_update, "k G G_low Vn initial", updates="state")
 
 
@@ -120,7 +120,7 @@ def staging(device: Device, rule: Rule) -> Method:
             name: graph.scratch(dtypes.FLOAT32, slab.size * rule.heads * n) for name, n in widths.items()
         }
         given |= {"chunk": CHUNK, "key_width": rule.K, "value_width": rule.V}
-        given |= {"gates": rule.gates, "scale": rule.scale}
+        given |= {"gates": rule.gates, "scale": rule.scale, "delta": rule.delta}
         for kernel in (G_CUMSUM, NEUMANN, CORRECT_V, QK):
             add_stage(graph, kernel, slab, 1, given)
         for listed, kernel in itertools.product(range(2, len(slab.sizes)), (VNEW, OUTPUT, STATE_UPDATE)):

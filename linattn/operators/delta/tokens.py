@@ -17,12 +17,12 @@ from linattn.runtime.tuning import Knob
 
 STEP = Kernel(
     "delta_step",
-    reads=f"{INPUT_BUFFERS} conv_weight conv_bias k v g beta initial spans",
+    reads=f"{INPUT_BUFFERS} conv_weight conv_bias k v g beta skip initial spans",
     writes="result next_state journal",
     updates="state",
     ints=f"{INPUT_INTS} key_heads heads fresh sides side {JOURNAL_INTS}",
     floats="scale",
-    constants=f"{INPUT_CONSTANTS} K V NORM GATES COLUMNS",
+    constants=f"{INPUT_CONSTANTS} K V NORM GATES DELTA COLUMNS",
     shared={
         "qkv": ("float", "2 * K + COLUMNS"),
         "partial": ("float4", "2 * GROUP + 4 * GROUP // COLUMNS"),
@@ -31,12 +31,12 @@ STEP = Kernel(
 )
 RECURRENT = Kernel(
     "delta_recurrent",
-    reads="q k v g beta initial spans",
+    reads="q k v g beta skip initial spans",
     writes="result journal",
     updates="state",
     ints=f"key_heads heads key_stride value_stride padded_chunk fresh {JOURNAL_INTS}",
     floats="scale",
-    constants="K V ALIGNED GATES LANES DEPTH OWN TOKENS UNROLLED JOURNALS",
+    constants="K V ALIGNED GATES DELTA LANES DEPTH OWN TOKENS UNROLLED JOURNALS",
     shared={
         "queries": ("float4", "TOKENS * DEPTH * LANES"),
         "keys": ("float4", "TOKENS * DEPTH * LANES"),

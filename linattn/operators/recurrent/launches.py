@@ -94,7 +94,8 @@ class Recurrence:
             conv = replace(conv, state=stored["conv"], next_state=stored["conv"])
         if self._rule is None:
             return {"conv": conv}
-        given: dict[str, Any] = {name: tensors.get(name) for name in ("k", "v", "g", "beta")}
+        given: dict[str, Any] = {name: tensors.get(name) for name in ("k", "v", "g", "skip")}
+        given["beta"] = tensors.get("beta" if self._rule.delta else "dt")
         if stored:
             given["state"] = stored["state"]
         else:

@@ -24,9 +24,13 @@ _STATES = {
     "initial_state": Input("S,Hv,K,V", "S before the first token", optional=True),
     "cu_seqlens": CU_SEQLENS,
 }
+_STATE_SPACE = {
+    "dt": Input("B,T,Hv", "step size, already activated; only with delta=False", optional=True),
+    "skip": Input("Hv", "out gains skip v", optional=True),
+}
 _PARAMS = {
     "scale": SCALE,
-    "delta": Param(bool, True, "if False, each token adds k (x) v and there is no beta"),
+    "delta": Param(bool, True, "if False, each token adds k (x) dt v and there is no beta"),
     "mode": Param(MODES, "auto", "which kernels run; the result is the same within the tolerance"),
 }
 _NORM = "whether q and k are divided by sqrt(sum(x^2) + 1e-6)"
@@ -37,12 +41,15 @@ def _match_beta(request: Request) -> None:
         raise InputError(f"{request.op.name} needs the input beta [B,T,Hv], unless delta=False")
     if not request.params["delta"] and "beta" in request.specs:
         raise InputError("beta is given with delta=False, which takes none")
-    request.match("beta")
-    request.match("g")
+    if request.params["delta"] and "dt" in request.specs:
+        raise InputError("dt is given with delta=True, whose write strength is beta; dt needs delta=False")
+    for name in ("beta", "g", "dt"):
+        request.match(name)
 
 
 def _call(request: Request, first: str, offsets: tuple[int, ...], front: Conv) -> Call:
     request.match("initial_state")
+    request.match("skip")
     dims, specs, scale = request.dims, request.specs, request.params["scale"]
     rule = Rule(
         dims["Hk"],
@@ -55,6 +62,7 @@ def _call(request: Request, first: str, offsets: tuple[int, ...], front: Conv) -
         gates=math.prod(specs["g"].shape[3:]) if "g" in specs else 1,
         norm=request.params["use_qk_l2norm"],
         scale=dims["K"] ** -0.5 if scale is None else scale,
+        delta=request.params["delta"],
     )
     return RecurrentCall(request, first, Spec(request.shape("B,T,Hv,V"), rule.dtype), offsets, front, rule)
 
@@ -89,7 +97,15 @@ def _linear_attention(request: Request) -> Call:
     _match_beta(request)
     if "Hv" not in dims:
         raise InputError("linear_attention needs the parameter num_v_heads when it has neither g nor beta")
-    source = "num_v_heads" if params["num_v_heads"] else "beta" if params["delta"] else "g"
+    source = (
+        "num_v_heads"
+        if params["num_v_heads"]
+        else "beta"
+        if params["delta"]
+        else "g"
+        if "g" in request.specs
+        else "dt"
+    )
     heads = request.within("Hv", source, 1)
     request.multiple("Hv", source, "Hk")
     dims["V"], left = divmod(dims["D"] - 2 * keys, heads)
@@ -114,7 +130,7 @@ Op(
 Op(
     "gated_delta_rule",
     "For each head and token: S = exp(g) S; S += k (x) beta (v - S^T k); out = scale S^T q.",
-    TOKEN_INPUTS | _GATES | _STATES,
+    TOKEN_INPUTS | _GATES | _STATES | _STATE_SPACE,
     {"out": "B,T,Hv,V", "final_state": "S,Hv,K,V"},
     {"use_qk_l2norm": Param(bool, False, _NORM), **_PARAMS},
     _gated_delta_rule,
@@ -129,6 +145,7 @@ Op(
         **_GATES,
         **conv_inputs("D"),
         **_STATES,
+        **_STATE_SPACE,
     },
     {"out": "B,T,Hv,V", "conv_state": "S,D,W-1", "final_state": "S,Hv,K,V"},
     {
