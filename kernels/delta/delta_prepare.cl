@@ -2,32 +2,34 @@
 // k and v are given.
 //
 //   prepared [chunks, CHUNK, | q [Hk, KP] | k [Hk, KP] | v [Hv, VP] |], zero beyond K, V and a chunk's end
-//   factors  [chunks, 2 Hk + Hv, CHUNK], only for matrix units
+//   factors  [chunks, 2 Hk, CHUNK], only for matrix units
 //   next_state, if given, gets the new convolution state from each sequence's last chunk
-//   journal, if given, gets the convolution's inputs
+//   journal, if given, gets k and the convolution's inputs
 //
 // With `factors`, prepared is float16: each head's row is brought near 1 by a power of two, and
 // its factor gives the true size. The norm is that of the rounded row, so keys stay exactly unit.
+// VP is then 0, since the scan takes v from x itself.
 //
 // A work-group owns one head of one chunk; an invocation, four channels of RUN tokens.
 
+#include "../conv/conv_move.h"
 #include "../conv/conv_run.h"
 #include "../include/gates.h"
 #include "../include/journal.h"
 #include "../include/scaling.h"
 
 KERNEL {
-    const int all_heads = 2 * p.key_heads + p.heads, head = GROUP_ID % all_heads;
+    const int all_heads = 2 * p.key_heads + (VP > 0 ? p.heads : 0), head = GROUP_ID % all_heads;
     const Span span = load_span(PASS GROUP_ID / all_heads);
     if (span.left == 0) return;
     const int lane = LOCAL_ID % LANES, start = LOCAL_ID / LANES * RUN;
     const int key_heads_before = min(head, 2 * p.key_heads), value_heads_before = head - key_heads_before;
-    const bool is_key = head < 2 * p.key_heads, normalised = is_key && NORM != 0;
-    const int valid = (is_key ? K : V) - 4 * lane;
+    const bool is_key = VP == 0 || head < 2 * p.key_heads, normalised = is_key && NORM != 0;
+    const int first_channel = key_heads_before * K + value_heads_before * V, valid = (is_key ? K : V) - 4 * lane;
 
     float4 y[RUN];
     if (HAS(conv_weight)) {
-        convolve_run(PASS span, start, key_heads_before * K + value_heads_before * V + (valid > 0 ? 4 * lane : 0), max(valid, 1), y);
+        convolve_run(PASS span, start, first_channel + (valid > 0 ? 4 * lane : 0), max(valid, 1), y);
         EACH(t, RUN) y[t] = silu4(y[t]);
         if (start + RUN > span.count || valid < 4) EACH(t, RUN) y[t] = first_of(y[t], start + t < span.count ? valid : 0);
     } else {
@@ -60,19 +62,15 @@ KERNEL {
 
     const int stride = 2 * p.key_heads * KP + p.heads * VP, room = (is_key ? KP : VP) - 4 * lane;
     const int first = (span.chunk * CHUNK + start) * stride + key_heads_before * KP + value_heads_before * VP + 4 * lane;
-    UNROLL for (int t = 0; t < RUN; t++) ST_QUAD(prepared, first + t * stride, room, y[t] * multipliers[start + t]);
+    EACH(t, RUN) {
+        y[t] *= multipliers[start + t];
+        ST_QUAD(prepared, first + t * stride, room, y[t]);
+    }
 
     if (HAS(journal) && valid > 0) EACH(t, RUN) if (start + t < span.count) {
-        const int channel = key_heads_before * K + value_heads_before * V + 4 * lane;
-        ST_QUAD(journal, journal_entry(PASS span, start + t) + JOURNAL_INPUTS + channel, valid,
-                x_quad(PASS span.first + start + t, channel, valid));
+        const int entry = journal_entry(PASS span, start + t), channel = first_channel + 4 * lane;
+        if (is_key && head >= p.key_heads) ST_QUAD(journal, entry + channel - p.key_heads * K, valid, y[t]);
+        if (HAS(conv_weight)) ST_QUAD(journal, entry + JOURNAL_INPUTS + channel, valid, x_quad(PASS span.first + start + t, channel, valid));
     }
-    if (HAS(next_state) && span.after == 0) {
-        for (int i = LOCAL_ID; i < (is_key ? K : V) * (W - 1); i += GROUP) {
-            const int channel = key_heads_before * K + value_heads_before * V + i / max(W - 1, 1);
-            const int t = span.count + i % max(W - 1, 1) - (W - 1);
-            const float value = conv_input(PASS span.first + t, span.before + t, span.past_row, channel);
-            ST(next_state, (span.next_row * p.channels + channel + 1) * (W - 1) + t - span.count, value);
-        }
-    }
+    move_conv_state(PASS span, first_channel, is_key ? K : V, LOCAL_ID, GROUP);
 }

@@ -1,7 +1,7 @@
-// Every chunk's triangular system at once (solve.h), from `prepared` (delta_prepare.cl).
-// A work-group owns one key head of one chunk, so its products serve all that head's value heads.
+// Every chunk's triangular system at once (solved.h), from `prepared` (delta_prepare.cl).
+// A work-group owns one key head of one chunk, so its products serve several value heads.
 
-#include "solve.h"
+#include "solve_slices.h"
 
 #define SLICES CEIL_DIV(K, 4 * SLICE_QUADS)
 #define PAIRS (CHUNK / 2)
@@ -17,10 +17,11 @@ KERNEL {
     uint4 loaded[SLICES * SLICE_LOADS];
     EACH(slice, SLICES) EACH(n, SLICE_LOADS) {
         const int column = 4 * (slice * SLICE_QUADS + LOCAL_ID % SLICE_QUADS);
-        loaded[slice * SLICE_LOADS + n] = as_uint4(LD_QUAD(prepared, slice_row(PASS n, K, V) + column, K - column));
+        loaded[slice * SLICE_LOADS + n] = as_uint4(LD_QUAD(prepared, slice_row(PASS n) + column, K - column));
     }
-    const Token token = load_token(PASS 0);
-    if (is_idle(PASS_ONLY)) return;
+    const Span span = load_span(PASS OWN_CHUNK);
+    const Token token = load_token(PASS span);
+    if (span.left == 0) return;
 
     float4 sums[6 * JOBS];
     EACH(n, 6 * JOBS) sums[n] = splat4(0.0f);
@@ -39,5 +40,5 @@ KERNEL {
         const int row = m / 3 * CHUNK + JOB_I + (m % 3 > 0 ? PAIRS : 0);
         QUAD_WORD(stage, row * (CHUNK / 4), JOB_J + (m % 3 == 2 ? PAIRS : 0)) = as_uint(sum4(sums[6 * n + m]));
     }
-    solve_heads(PASS token);
+    solve_heads(PASS span, token);
 }

@@ -1,8 +1,8 @@
-// Every chunk's triangular system at once (solve.h), with k k^T and q k^T on matrix units.
+// Every chunk's triangular system at once (solved.h), with k k^T and q k^T on matrix units.
 // `prepared` is float16 (delta_prepare.cl). A work-group owns one key head of one chunk.
 
 #include "../include/matrix.h"
-#include "solve.h"
+#include "solve_slices.h"
 
 #define SLICES CEIL_DIV(KP, 8 * SLICE_QUADS)
 #define TILES (CHUNK / TILE)
@@ -11,10 +11,11 @@ KERNEL {
     uint4 loaded[SLICES * SLICE_LOADS];
     EACH(slice, SLICES) EACH(n, SLICE_LOADS) {
         const int column = min(8 * (slice * SLICE_QUADS + LOCAL_ID % SLICE_QUADS), KP - 8);
-        loaded[slice * SLICE_LOADS + n] = LDW4(prepared, slice_row(PASS n, KP, VP) + column);
+        loaded[slice * SLICE_LOADS + n] = LDW4(prepared, slice_row(PASS n) + column);
     }
-    const Token token = load_token(PASS 0);
-    if (is_idle(PASS_ONLY)) return;
+    const Span span = load_span(PASS OWN_CHUNK);
+    const Token token = load_token(PASS span);
+    if (span.left == 0) return;
 
     // One subgroup multiplies k with k, and the next q with k.
     const int first_row = (SUBGROUP_ID & 1) * CHUNK;
@@ -37,5 +38,5 @@ KERNEL {
         const int row = first_row + n / TILES * TILE + matrix_row(e);
         QUAD_WORD(stage, row * (CHUNK / 4), n % TILES * TILE + matrix_column(e)) = as_uint(ELEMENT(sums[n], e));
     }
-    solve_heads(PASS token);
+    solve_heads(PASS span, token);
 }

@@ -84,6 +84,7 @@ INLINE float row_sum(float x) {
 #define SPREAD_EVENLY(c) (c.length() == ELEMENTS)
 #define OPERAND_SPREAD_EVENLY SPREAD_EVENLY
 #define matrix_fill(x) MatrixC(x)
+#define matrix_a_zero() MatrixA(Operand(0.0))
 #define matrix_b_zero() MatrixB(Operand(0.0))
 #define matrix_mad(a, b, c) coopMatMulAdd(a, b, c)
 
@@ -117,7 +118,8 @@ INLINE bool any_lane(bool condition) {
 // Each word of an operand is an 8 x 8 block: top left, bottom left, top right, bottom right.
 #define MatrixA uint4
 #define MatrixB uint4
-#define matrix_b_zero() ((uint4)(0u))
+#define matrix_a_zero() ((uint4)(0u))
+#define matrix_b_zero matrix_a_zero
 typedef struct { float element[8]; } MatrixC;
 #define ELEMENT(c, e) (c).element[e]
 

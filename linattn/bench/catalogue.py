@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, Linear, ShortConv, Workload
+from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, Linear, Mamba2, ShortConv, Workload
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from linattn.errors import InputError
 from linattn.runtime.device import Device
@@ -63,6 +63,8 @@ def workloads(sizes: Sizes) -> dict[str, Workload]:
             f"delta-prefill-{suffix}": DeltaLayer(dtype, prefill),
             f"delta-short-{suffix}": DeltaLayer(dtype, sizes.short),
             f"rule-prefill-{suffix}": DeltaRule(dtype, prefill),
+            f"kda-prefill-{suffix}": DeltaRule(dtype, prefill, k_heads=32, row_gates=True),
+            f"mamba-prefill-{suffix}": Mamba2(dtype, prefill),
             f"conv-prefill-{suffix}": ShortConv(dtype, prefill),
             f"attention-prefill-{suffix}": Attention(dtype, prefill),
             f"attention-decode-{suffix}": Attention(dtype, past=past),
@@ -88,6 +90,7 @@ def workloads(sizes: Sizes) -> dict[str, Workload]:
         "delta-odd-f16": DeltaLayer(FLOAT16, prefill * 3 // 4 + 5),
         "delta-packed-f32": DeltaLayer(FLOAT32, prefill, packed=sizes.batch),
         "delta-packed-f16": DeltaLayer(FLOAT16, prefill, packed=sizes.batch),
+        "mamba-decode": Mamba2(past=PROMPT),
         "rule-decode": DeltaRule(past=PROMPT),
         "conv-decode": ShortConv(past=PROMPT),
         "attention-decode-int8": Attention(FLOAT16, past=past, cache_format="int8"),

@@ -155,7 +155,7 @@ class Recurrent(Workload):
         if self.past:
             past = self.past_inputs()
             last = {name: np.concatenate([past[name][-1:], value], 1) for name, value in last.items()}
-        weights = {name: value for name, value in inputs.items() if value.ndim == 2}
+        weights = {name: value for name, value in inputs.items() if value.ndim <= 2 and name != "cu_seqlens"}
         part, expected = self._expected(last | weights, out[-1:, span])
         return relative_error(part, expected[:, self.past :])
 
@@ -167,10 +167,11 @@ class DeltaRule(Recurrent):
     k_heads: int = 16
     v_heads: int = 32
     head: int = 128
+    row_gates: bool = False  # a gate for each row of S, as in KDA
 
     @property
     def heads(self) -> str:
-        return f"Hk={self.k_heads} Hv={self.v_heads} K=V={self.head}"
+        return f"Hk={self.k_heads} Hv={self.v_heads} K=V={self.head}" + " gates by row" * self.row_gates
 
     @property
     def channels(self) -> int:
@@ -190,14 +191,16 @@ class DeltaRule(Recurrent):
 
     @property
     def nbytes(self) -> int:
-        token = (self.channels + self.v_heads * (self.head + 1)) * self.dtype.itemsize + 4 * self.v_heads
+        token = (self.channels + self.v_heads * (self.head + 1)) * self.dtype.itemsize
+        token += 4 * self.v_heads * (self.head if self.row_gates else 1)
         return self.batch * self.tokens * token + self.state_bytes * (2 if self.past else 1)
 
     def _gates(self, rng: np.random.Generator, tokens: int) -> Inputs:
         """Decays slow enough that an error in the state lasts for several chunks."""
         shape = (self.batch, tokens, self.v_heads)
-        g = -np.exp(rng.uniform(math.log(1e-4), math.log(0.1), shape))
-        return {"g": g.astype(np.float32), "beta": rng.uniform(0, 1, shape).astype(self.dtype)}
+        of_gates = (*shape, self.head) if self.row_gates else shape
+        g = -np.exp(rng.uniform(math.log(1e-4), math.log(0.1), min(math.prod(of_gates), _PERIOD)))
+        return {"g": np.resize(g.astype(np.float32), of_gates), "beta": rng.uniform(0, 1, shape).astype(self.dtype)}
 
     def _draw(self, rng: np.random.Generator, tokens: int) -> Inputs:
         heads = {"q": self.k_heads, "k": self.k_heads, "v": self.v_heads}
@@ -254,6 +257,58 @@ class DeltaLayer(DeltaRule):
     def _expected(self, inputs: Inputs, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         exact = self._exact(self.last_key_head(inputs), num_k_heads=1, head_k_dim=self.head)
         return out[:, :, -exact.shape[2] :], exact
+
+
+@dataclass(frozen=True)
+class Mamba2(Recurrent):
+    """The convolution and the state space of a Granite 4.0-H layer. All heads share one q and k."""
+
+    op = "linear_attention"
+
+    v_heads: int = 64
+    head: int = 64
+    state: int = 128
+    width: int = 4
+
+    @property
+    def heads(self) -> str:
+        return f"Hk=1 Hv={self.v_heads} K={self.state} V={self.head} Mamba-2"
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.state + self.v_heads * self.head
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {"num_k_heads": 1, "head_k_dim": self.state, "delta": False, "use_qk_l2norm": False, "scale": 1.0}
+
+    @property
+    def flops(self) -> float:
+        token = 5.0 * self.v_heads * self.state * self.head + 2.0 * self.channels * self.width
+        return self.batch * self.tokens * token
+
+    @property
+    def nbytes(self) -> int:
+        token = (self.channels + self.v_heads * self.head) * self.dtype.itemsize + 8 * self.v_heads
+        state = 4 * (self.v_heads * self.state * self.head + self.channels * (self.width - 1))
+        return self.batch * (self.tokens * token + state * (2 if self.past else 1))
+
+    def _draw(self, rng: np.random.Generator, tokens: int) -> Inputs:
+        dt = np.exp(rng.uniform(math.log(1e-3), math.log(0.1), (self.batch, tokens, self.v_heads)))
+        rates = np.linspace(2, 0.1, self.v_heads)
+        return {
+            "qkv": self._normal(rng, self.batch, tokens, self.channels),
+            "g": (-rates * dt).astype(np.float32),
+            "dt": dt.astype(np.float32),
+            "skip": rates.astype(np.float32) + 1,
+            "conv_weight": self._taps(self.channels, self.width),
+        }
+
+    def _expected(self, inputs: Inputs, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        channels = np.r_[: 2 * self.state, self.channels - self.head : self.channels]
+        last = {name: inputs[name][..., -1:] for name in ("g", "dt", "skip")}
+        last |= {"qkv": inputs["qkv"][..., channels], "conv_weight": inputs["conv_weight"][channels]}
+        return out[:, :, -1:], self._exact(last, **self.params)
 
 
 @dataclass(frozen=True)

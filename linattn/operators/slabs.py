@@ -113,10 +113,10 @@ class Slab(NamedTuple):
         """The slab's part of a tensor with `stride` elements for each slot."""
         return tensor and tensor.window(self.first_row * stride, self.row_count * stride)
 
-    def spans(self, index: int = 0) -> Tensor:
-        return self.table.window(
-            (self.at + sum(self.sizes[:index])) * SPAN_WORDS, self.sizes[index] * SPAN_WORDS
-        )
+    def spans(self, index: int = 0, lists: int = 1) -> Tensor:
+        """The rows of one list, or of several in a row."""
+        first, count = self.at + sum(self.sizes[:index]), sum(self.sizes[index : index + lists])
+        return self.table.window(first * SPAN_WORDS, count * SPAN_WORDS)
 
     def add(self, graph: Graph, operands: Any, table: Tensor) -> None:
         self.method.add(graph, operands, self._replace(table=table))

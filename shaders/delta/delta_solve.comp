@@ -8,19 +8,24 @@ layout(constant_id = 4) const int TILE = 16;
 layout(constant_id = 5) const int PIECE = 161616;
 layout(constant_id = 6) const int K = 64;
 layout(constant_id = 7) const int V = 64;
-layout(constant_id = 8) const int ALIGNED = 1;
+layout(constant_id = 8) const int KP = 64;
 layout(constant_id = 9) const int CHUNK = 16;
-layout(constant_id = 10) const int DELTA = 1;
-layout(constant_id = 11) const int prepared_type = 1;
-layout(constant_id = 12) const int factors_type = 1;
-layout(constant_id = 13) const int g_type = 1;
-layout(constant_id = 14) const int beta_type = 1;
-layout(constant_id = 15) const int spans_type = 1;
-layout(constant_id = 16) const int solved_type = 1;
-layout(constant_id = 17) const int weights_type = 1;
-layout(constant_id = 18) const int output_factors_type = 1;
-layout(constant_id = 19) const int stage_length = 1;
-layout(constant_id = 20) const int steps_length = 1;
+layout(constant_id = 10) const int BLOCK = 1;
+layout(constant_id = 11) const int GATES = 1;
+layout(constant_id = 12) const int DELTA = 1;
+layout(constant_id = 13) const int ALIGNED = 1;
+layout(constant_id = 14) const int prepared_type = 1;
+layout(constant_id = 15) const int factors_type = 1;
+layout(constant_id = 16) const int g_type = 1;
+layout(constant_id = 17) const int beta_type = 1;
+layout(constant_id = 18) const int spans_type = 1;
+layout(constant_id = 19) const int solved_type = 1;
+layout(constant_id = 20) const int weights_type = 1;
+layout(constant_id = 21) const int output_factors_type = 1;
+layout(constant_id = 22) const int faded_type = 1;
+layout(constant_id = 23) const int journal_type = 1;
+layout(constant_id = 24) const int stage_length = 1;
+layout(constant_id = 25) const int steps_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
@@ -31,8 +36,13 @@ layout(push_constant) uniform Scalars {
     int solved_at;
     int weights_at;
     int output_factors_at;
+    int faded_at;
+    int journal_at;
     int key_heads;
     int heads;
+    int stride;
+    int ring;
+    int entry_size;
     float scale;
 } p;
 READS(0, prepared)
@@ -43,6 +53,8 @@ READS(4, spans)
 WRITES(5, solved)
 WRITES(6, weights)
 WRITES(7, output_factors)
+WRITES(8, faded)
+WRITES(9, journal)
 shared uint4 stage[stage_length];
 shared float4 steps[steps_length];
 

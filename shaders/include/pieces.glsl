@@ -24,6 +24,12 @@ MatrixC matrix_fill(float x) {
     return c;
 }
 
+MatrixA matrix_a_zero() {
+    MatrixA a;
+    EACH(n, 4) a.piece[n] = PieceA(Operand(0.0));
+    return a;
+}
+
 MatrixB matrix_b_zero() {
     MatrixB b;
     EACH(n, 4) b.piece[n] = PieceB(Operand(0.0));

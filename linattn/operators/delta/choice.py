@@ -51,8 +51,7 @@ class Methods:
         device, mode = self._device, self._mode
         counts = [part.end - part.start for part in parts]
         longest, on_host = max(counts), device.caps.language == "host"
-        # Chunks need one gate for a whole head, and do not keep a journal.
-        may_chunk = mode != "recurrent" and self._rule.gates == 1 and not journals
+        may_chunk = mode != "recurrent" and ("cpu" not in device.caps.features or (self._rule.gates == 1 and not journals))
 
         def chunks_pay(crossover: Knob) -> bool:
             return may_chunk and (mode == "chunked" or longest >= device.knob(crossover))
@@ -62,7 +61,7 @@ class Methods:
         if "cpu" in device.caps.features:
             return self._get(cpu.on_cpu, cpu.CHUNKS if chunks_pay(CPU_FROM) else cpu.TOKENS)
         if "matrix" in device.caps.features and chunks_pay(MATRIX_FROM):
-            spread = chunked.spreads(device, self._rule, sum(counts) / max(1, longest))
+            spread = chunked.spread(device, self._rule, sum(counts) / max(1, longest))
             if method := self._get(_matrix_chunks, spread):
                 return method
         if chunks_pay(CHUNKS_FROM) and not on_host:
@@ -70,7 +69,7 @@ class Methods:
         return self._get(tokens.recurring, journals)
 
 
-def _matrix_chunks(device: Device, rule: Rule, spread: bool) -> Method | None:
+def _matrix_chunks(device: Device, rule: Rule, spread: int) -> Method | None:
     variant = chunked.on_matrix_units(device, rule, spread)
     return variant and chunked.chunking(device, rule, variant)
 

@@ -1,7 +1,7 @@
 """The chunked prefill on a GPU: three launches for a slab, however many chunks it has.
 
-One prepares q, k and v, one solves every chunk's triangular system, and one scans the chunks with
-S on chip. The last two come in float32 and for matrix units.
+One prepares q and k, one solves every chunk's triangular system, and one scans the chunks with S on chip.
+They come in float32 and for matrix units. kernels/delta/solved.h has the formulas and the buffers.
 """
 
 from __future__ import annotations
@@ -12,68 +12,84 @@ from typing import Any, NamedTuple
 from linattn import dtypes
 from linattn.integers import ceil_div, power_of_two, round_up
 from linattn.operators import matrix
+from linattn.operators.conv.launches import INPUT_BUFFERS, INPUT_CONSTANTS, INPUT_INTS, Conv
 from linattn.operators.delta import prepare
 from linattn.operators.delta.rule import Rule
+from linattn.operators.journal import JOURNAL_INTS, journal_arguments
 from linattn.operators.slabs import Method, Slab, chunks
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
 from linattn.runtime.tuning import Knob
 
+_CONSTANTS = "K V KP CHUNK BLOCK GATES DELTA"
 
-def _solver(name: str, constants: str = "", **more: Any) -> Kernel:
+
+def _solver(name: str, constants: str = "", shared: Any = None, **more: Any) -> Kernel:
     """Declares a kernel that includes solve.h."""
+    shared = shared or {"stage": ("uint4", "CHUNK * max(10, CHUNK // 2)")}
     return Kernel(
         name,
         reads="prepared factors g beta spans",
-        writes="solved weights output_factors",
-        ints="key_heads heads",
+        writes="solved weights output_factors faded journal",
+        ints=f"key_heads heads stride {JOURNAL_INTS}",
         floats="scale",
-        constants=f"K V ALIGNED CHUNK DELTA {constants}",
-        shared={"stage": ("uint4", "CHUNK * max(10, CHUNK // 2)"), "steps": ("float4", "GROUP")},
+        constants=f"{_CONSTANTS} ALIGNED {constants}",
+        shared=shared | {"steps": ("float4", "GROUP")},
         **more,
     )
 
 
-def _scanner(name: str, constants: str = "", ints: str = "", **more: Any) -> Kernel:
+def _scanner(name: str, reads: str, writes: str, ints: str, constants: str, **more: Any) -> Kernel:
     return Kernel(
         name,
-        reads="prepared solved weights output_factors skip initial spans",
-        writes="result",
+        reads=f"prepared solved weights output_factors skip initial spans {reads}",
+        writes=f"result journal {writes}",
         updates="state",
-        ints=f"key_heads heads fresh {ints}",
-        constants=f"K V ALIGNED CHUNK COLUMNS {constants}",
+        ints=f"key_heads heads fresh {JOURNAL_INTS} {ints}",
+        constants=f"{_CONSTANTS} COLUMNS {constants}",
         **more,
     )
 
+
+SOLVE = _solver("delta_solve")
+SOLVE_MATRIX = _solver("delta_solve_matrix", "LAYOUT", **matrix.features())
+SOLVE_ROWS = _solver(
+    "delta_solve_rows", shared={"stage": ("uint4", "CHUNK * CHUNK // 2"), "rows": ("float4", "24 * CHUNK")}
+)
 
 _KEY_QUADS = "((K + 7) // 8 * 2)"
 _ROWS = f"CHUNK * ({_KEY_QUADS} + 1)"
-SOLVE = _solver("delta_solve")
 SCAN = _scanner(
     "delta_scan",
+    reads="faded",
+    writes="",
+    ints="",
+    constants="ALIGNED",
     shared={
         "s": ("float4", f"{_KEY_QUADS} * COLUMNS"),
         "queries": ("float4", _ROWS),
-        "keys": ("float4", _ROWS),
+        "keys": ("float4", f"{_ROWS} * (2 if GATES > 1 else 1)"),
         "matrices": ("float4", "2 * CHUNK * (CHUNK // 4 + 1)"),
         "residuals": ("float4", "GROUP"),
-        "written": ("float4", "2 * GROUP"),
+        "written": ("float4", "GROUP"),
     },
 )
-SOLVE_MATRIX = _solver("delta_solve_matrix", "KP VP LAYOUT", **matrix.features())
 SCAN_MATRIX = _scanner(
     "delta_scan_matrix",
-    "KP VP LAYOUT PARTS",
-    "together last_chunk",
+    reads=f"{INPUT_BUFFERS} conv_weight conv_bias",
+    writes="next_state",
+    ints=f"{INPUT_INTS} together chunks_at",
+    constants=f"{INPUT_CONSTANTS} LAYOUT PARTS MOVERS RUN",
     switches="PARTS",
     shared={
-        "queries": ("uint4", "CHUNK * (KP // 8 + 1)"),
-        "keys": ("uint4", "CHUNK * (KP // 8 + 1)"),
-        "matrices": ("uint4", "4 * CHUNK * (CHUNK // 8 + 1)"),
-        "values": ("uint4", "CHUNK * (COLUMNS // 8 + 1)"),
-        "token_weights": ("float4", "CHUNK + 1"),
-        "exchange": ("float4", "ceil_div(CHUNK * TILE, 4 * SUBGROUP) * GROUP // 2 * (PARTS - 1)"),
+        "keys": ("uint4", "CHUNK * (KP // 8 + 1) * (2 if GATES > 1 else 1)"),
+        "queries": ("uint4", "CHUNK * (KP // 8 + 1) * (3 if GATES > 1 else 1)"),
+        "matrices": ("uint4", "TILE * ((1 + 2 * DELTA) * CHUNK * (CHUNK // TILE + 1) // 16 | 1)"),
+        "taps": ("float4", "(W + 1) * COLUMNS // 4"),
+        "values": ("float4", "CHUNK * (COLUMNS // 4 + 1)"),
+        "token_weights": ("float4", "CHUNK + 1 + KP // 4 * (GATES > 1)"),
+        "exchange": ("float4", "ceil_div(CHUNK * TILE, 4 * SUBGROUP) * (GROUP - MOVERS) * DELTA"),
         "staged": ("float4", "PARTS * CHUNK * (COLUMNS // 4 + 1)"),
         **matrix.OPERAND_TILES,
     },
@@ -89,23 +105,25 @@ CHUNK = Knob("delta.chunk", 16, (8, 16, 32), ("delta-prefill-f32",))
 COLUMNS = Knob("delta.scan_columns", 32, (16, 32, 64), ("delta-prefill-f32",))
 SOLVE_GROUP = Knob("delta.solve_group", 64, (32, 64, 128), ("delta-prefill-f32",))
 
+# With a gate for each row, a chunk's products cost too much in longer chunks.
+_ROWS_CHUNK = 16
 # A matrix scan takes short spans together, up to this many chunks, while it leaves this many groups.
 _CHUNKS_TOGETHER = 32
 _FEWEST_GROUPS = 256
 
 
 class Variant(NamedTuple):
-    """A pair of kernels with sizes that fit the device."""
+    """A solver and a scan, with their sizes."""
 
     solve: Kernel
     solve_group: int
     scan: Kernel
     scan_group: int
     constants: dict[str, int]
-    multiple: int = 1  # to which heads are padded
+    multiple: int = 1  # to which keys are padded
 
     def fits(self, device: Device, rule: Rule) -> bool:
-        constants = rule.shape() | self.constants
+        constants = rule.shape() | self.constants | {"W": rule.front.width}
         return (
             device.fits(self.solve, self.solve_group, **constants)
             and device.fits(self.scan, self.scan_group, **constants)
@@ -113,75 +131,114 @@ class Variant(NamedTuple):
         )
 
 
+def _variant(rule: Rule, *fields: Any) -> Variant:
+    """A `Variant`, completed for the rule. Gates for each row have a solver of their own."""
+    variant = Variant(*fields)
+    constants = {"KP": round_up(rule.K, variant.multiple), "GATES": rule.gates, "DELTA": rule.delta}
+    variant = variant._replace(constants=variant.constants | constants)
+    if rule.gates > 1:
+        return variant._replace(solve=SOLVE_ROWS, solve_group=4 * variant.constants["CHUNK"])
+    return variant
+
+
+def _longest_chunk(rule: Rule, tuned: int) -> int:
+    return min(tuned, _ROWS_CHUNK) if rule.gates > 1 else tuned
+
+
 def portable(device: Device, rule: Rule) -> Variant:
     """The float32 kernels, with the largest tiles up to the tuned ones that fit."""
-    chunk, columns = device.knob(CHUNK), min(device.knob(COLUMNS), max(4, power_of_two(rule.V)))
+    chunk = _longest_chunk(rule, device.knob(CHUNK))
+    columns = min(device.knob(COLUMNS), max(4, power_of_two(rule.V)))
     while True:
-        group = device.group_size(device.knob(SOLVE_GROUP))
-        variant = Variant(SOLVE, group, SCAN, chunk * columns // 4, {"CHUNK": chunk, "COLUMNS": columns})
+        group, sizes = device.group_size(device.knob(SOLVE_GROUP)), {"CHUNK": chunk, "COLUMNS": columns}
+        variant = _variant(rule, SOLVE, group, SCAN, chunk * columns // 4, sizes | {"BLOCK": 0})
         if variant.fits(device, rule) or chunk == columns == 4:
             return variant
         chunk, columns = (chunk, columns // 2) if columns > chunk else (chunk // 2, columns)
 
 
-def spreads(device: Device, rule: Rule, busy: float) -> bool:
-    """Whether `busy` sequences leave so much of the device idle that subgroups should share columns."""
-    return busy * rule.heads * ceil_div(rule.V, 2 * device.caps.matrix_tile) <= device.knob(MATRIX_SPREAD)
+def spread(device: Device, rule: Rule, busy: float) -> int:
+    """The tiles of columns in a group whose subgroups share them, or 0 if `busy` sequences fill the device."""
+    tiles, most = busy * rule.heads * ceil_div(rule.V, device.caps.matrix_tile), device.knob(MATRIX_SPREAD)
+    return 1 if tiles <= most and device.knobs.get("x.narrow", 1) else 2 if tiles <= 2 * most else 0
 
 
-def on_matrix_units(device: Device, rule: Rule, spread: bool) -> Variant | None:
+def on_matrix_units(device: Device, rule: Rule, spread: int) -> Variant | None:
     """The matrix-unit kernels, if the device has such units and the activations have 16 bits."""
-    if rule.dtype == dtypes.FLOAT32 or not rule.delta or not (layout := matrix.layout(device)):
+    if rule.dtype == dtypes.FLOAT32 or not (layout := matrix.layout(device)):
         return None
     knob, tile, lanes = device.knob, device.caps.matrix_tile, device.caps.subgroup_size
     multiple = 2 * tile  # two subgroups share the rows of S
     if rule.K % multiple and (device.caps.vendor, device.caps.language) == ("nvidia", "spirv"):
         return None  # its driver 580 can take very long to compile a scan with padded keys
-    padded = {"KP": round_up(rule.K, multiple), "VP": round_up(rule.V, multiple), "LAYOUT": layout}
     solve_group = max(knob(MATRIX_SOLVE_GROUP), 2 * lanes)
     widest = max(2 * tile, min(4 * tile, power_of_two(rule.V)))
-    tilings = [(2, 2 * tile)] * spread + [(1, widest), (1, widest // 2)]
-    for chunk, (parts, columns) in itertools.product((min(knob(MATRIX_CHUNK), 2 * tile), 16), tilings):
-        constants = padded | {"CHUNK": chunk, "COLUMNS": columns, "PARTS": parts}
-        group = parts**2 * columns // tile * lanes
-        variant = Variant(SOLVE_MATRIX, solve_group, SCAN_MATRIX, group, constants, multiple)
+    tilings = [(2, spread * tile)] * (spread > 0) + [(1, widest), (1, widest // 2)]
+    longest = _longest_chunk(rule, min(knob(MATRIX_CHUNK), 2 * tile))
+    for chunk, (parts, columns) in itertools.product((longest, 16), tilings):
+        computers = parts * columns // tile * lanes
+        movers = 4 * lanes if parts > 1 else computers
+        sizes = {"CHUNK": chunk, "COLUMNS": columns, "PARTS": parts, "BLOCK": tile, "LAYOUT": layout}
+        sizes |= {"MOVERS": movers, "RUN": ceil_div(chunk * columns, 4 * movers)}
+        group = computers + movers * (parts > 1)
+        variant = _variant(rule, SOLVE_MATRIX, solve_group, SCAN_MATRIX, group, sizes, multiple)
         if variant.fits(device, rule):
             return variant
     return None
 
 
+def _records(rule: Rule, variant: Variant) -> dict[str, int]:
+    """The elements that each buffer of solved.h has for one value head of one chunk."""
+    chunk, block, keys = (variant.constants[name] for name in ("CHUNK", "BLOCK", "KP"))
+    by_row = rule.gates > 1
+    return {
+        "solved": (1 + 2 * rule.delta) * chunk * (chunk + block) // 2 if block else 2 * chunk * chunk,
+        "faded": (5 if block else 3) * chunk * keys * by_row,
+        "weights": 4 * (chunk + 1) + 2 * round_up(keys, 4) * by_row,
+        "output_factors": chunk,
+    }
+
+
+def _values(rule: Rule, slab: Slab) -> dict[str, Any]:
+    """What scan_values.h needs of a launch."""
+    front = rule.front if rule.convolves else Conv(rule.heads * rule.V, x=rule.v)
+    return front.arguments(slab, rule.aligned) | {"next_state": front.next_rows(slab)}
+
+
 def chunking(device: Device, rule: Rule, variant: Variant) -> Method:
     chunk, columns = variant.constants["CHUNK"], variant.constants["COLUMNS"]
-    halves = variant.multiple > 1
+    records, stride = _records(rule, variant), prepare.stride(rule, variant.multiple)
 
-    def declared(kernel: Kernel, given: dict[str, Any]) -> dict[str, Any]:
-        return given | {name: value for name, value in variant.constants.items() if name in kernel.constants}
+    def launch(graph: Graph, kernel: Kernel, groups: int, group: int, work: float, given: Any) -> None:
+        given = {name: x for name, x in (given | variant.constants).items() if name in kernel.arguments}
+        graph.launch(kernel, groups, group, work, **given)
 
     def add(graph: Graph, rule: Rule, slab: Slab) -> None:
         rows, factors = prepare.add_prepare(graph, rule, slab, chunk, variant.multiple)
         span_count, chunk_count = slab.sizes
         units = max(1, chunk_count) * rule.heads
-        shared = rule.shape() | {
-            "prepared": rows,
-            "solved": graph.scratch(rows.dtype, units * (4 if halves else 2) * chunk * chunk),
-            "weights": graph.scratch(dtypes.FLOAT32, units * 4 * (chunk + 1)),
-            "output_factors": graph.scratch(dtypes.FLOAT32, units * chunk),
-        }
+        shared = rule.shape() | journal_arguments(rule.journal, slab) | {"prepared": rows, "stride": stride}
+        for name, size in records.items():
+            dtype = rows.dtype if name in ("solved", "faded") else dtypes.FLOAT32
+            shared[name] = graph.scratch(dtype, units * size) if size else None
+
         given = shared | rule.gating(slab) | {"factors": factors, "spans": slab.spans(1), "scale": rule.scale}
-        work = 4.0 * units * chunk * chunk * (rule.K + chunk)
-        groups = chunk_count * rule.key_heads
-        graph.launch(variant.solve, groups, variant.solve_group, work, **declared(variant.solve, given))
+        taken = 1 if rule.gates > 1 else variant.solve_group // chunk
+        groups = chunk_count * rule.key_heads * ceil_div(rule.heads // rule.key_heads, taken)
+        work = 6.0 * units * chunk * chunk * (rule.K + chunk)
+        launch(graph, variant.solve, groups, variant.solve_group, work, given)
 
         given = shared | rule.outputs(slab) | {"spans": slab.spans()}
         span_groups, together = rule.heads * ceil_div(rule.V, columns), 1
-        if halves:
+        if variant.scan is SCAN_MATRIX:
             most = _CHUNKS_TOGETHER * span_count // max(1, chunk_count) * (variant.constants["PARTS"] == 1)
             together = max(1, min(most, span_count * span_groups // _FEWEST_GROUPS))
-            given |= {"together": together, "last_chunk": max(0, chunk_count - 1)}
+            given |= _values(rule, slab) | {"prepared": shared["faded"] or rows, "together": together}
+            given |= {"spans": slab.spans(lists=2), "chunks_at": span_count}
         groups = ceil_div(span_count, together) * span_groups
-        graph.launch(variant.scan, groups, variant.scan_group, slab.work, **declared(variant.scan, given))
+        launch(graph, variant.scan, groups, variant.scan_group, slab.work, given)
 
-    scratch = max(prepare.stride(rule, variant.multiple), 4 * chunk * rule.heads)
-    loops = rule.K if halves else 4 * (rule.K + 8 * chunk) // min(chunk, 4)
+    scratch = max(stride, ceil_div(max(records.values()) * rule.heads, chunk))
+    loops = rule.K if variant.scan is SCAN_MATRIX else 4 * (rule.K + 8 * chunk) // min(chunk, 4)
     cost = rule.cost(device, scratch, loops=loops, chunk=chunk)
     return Method(cost, add, lambda spans: [spans, chunks(spans, chunk)], moves_conv_state=True)

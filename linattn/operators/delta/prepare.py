@@ -27,13 +27,19 @@ PREPARE = Kernel(
 RUN = Knob("delta.prepare_run", 8, (4, 8, 16), ("delta-prefill-f32", "delta-prefill-f16"))
 
 
+def _widths(rule: Rule, multiple: int) -> tuple[int, int]:
+    """Of a prepared key and value. For matrix units keys are padded to a multiple, and values left out."""
+    return round_up(rule.K, multiple), rule.V if multiple == 1 else 0
+
+
 def stride(rule: Rule, multiple: int = 1) -> int:
-    """The elements of one prepared token, when each head is padded to a multiple."""
-    return 2 * rule.key_heads * round_up(rule.K, multiple) + rule.heads * round_up(rule.V, multiple)
+    """The elements of one prepared token."""
+    key, value = _widths(rule, multiple)
+    return 2 * rule.key_heads * key + rule.heads * value
 
 
 def _geometry(device: Device, rule: Rule, chunk: int, multiple: int) -> tuple[int, dict[str, int]]:
-    padded_key, padded_value = (round_up(width, multiple) for width in (rule.K, rule.V))
+    padded_key, padded_value = _widths(rule, multiple)
     lanes = power_of_two(ceil_div(max(padded_key, padded_value), 4))
     group = max(chunk, lanes, device.group_size(max(1, chunk * lanes // device.knob(RUN))))
     shape = {
@@ -56,13 +62,13 @@ def add_prepare(
 ) -> tuple[Tensor, Tensor | None]:
     """Prepares the chunks that are the slab's second list. Returns their rows and factors.
 
-    With a `multiple`, the rows are for matrix units: padded, in float16, and with factors.
+    With a `multiple`, the rows are for matrix units: only q and k, padded, in float16, and with factors.
     """
-    all_heads, tokens = 2 * rule.key_heads + rule.heads, max(1, slab.sizes[1]) * chunk
+    all_heads, tokens = 2 * rule.key_heads + rule.heads * (multiple == 1), max(1, slab.sizes[1]) * chunk
     rows = graph.scratch(dtypes.FLOAT16 if multiple > 1 else dtypes.FLOAT32, tokens * stride(rule, multiple))
     factors = graph.scratch(dtypes.FLOAT32, tokens * all_heads) if multiple > 1 else None
     group, shape = _geometry(graph.device, rule, chunk, multiple)
-    given = rule.inputs(slab) | journal_arguments(rule.journal if rule.convolves else None, slab) | shape
+    given = rule.inputs(slab) | journal_arguments(rule.journal, slab) | shape
     given |= {"spans": slab.spans(1), "prepared": rows, "factors": factors}
     graph.launch(PREPARE, slab.sizes[1] * all_heads, group, 30.0 * rows.size, **given)
     return rows, factors

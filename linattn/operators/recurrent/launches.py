@@ -69,8 +69,8 @@ class Recurrence:
         """Returns the sequences whose convolution state still has to be written."""
         history, long = self.format.history, []
         if history:
-            # Only the last tokens can be rewound. So those before them take the fast kernels, which
-            # keep no journal, and the state between the two becomes the checkpoint.
+            # Only the last tokens can be rewound. So those before them go without a journal, and the
+            # state between the two becomes the checkpoint.
             long = [part for part in parts if part.end - part.start > history]
             if heads := [Part(s, start, end - history, 0, history) for s, start, end, _, _ in long]:
                 schedule.add(methods.for_parts(heads, journals=False), heads, "unjournaled")
