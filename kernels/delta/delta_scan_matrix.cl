@@ -30,6 +30,16 @@
 #define HOLDS_KEYS (PARTS > 1 && GATES == 1)
 #define EXCHANGES (PARTS > 1 && DELTA != 0)
 
+// In PTX, subgroups may reach a barrier from different places. Each role then gets a copy of the loop,
+// and needs no registers for the other's values.
+#ifdef GLSL
+#define ROLES_APART false
+#define ROLE_BARRIER BARRIER
+#else
+#define ROLES_APART true
+#define ROLE_BARRIER() asm volatile("barrier.sync 0;" ::: "memory")
+#endif
+
 // A running maximum in four chains, which do not wait for each other.
 INLINE float4 with_size(float4 sizes, float x) { return make4(sizes.y, sizes.z, sizes.w, fmax(sizes.x, fabs(x))); }
 INLINE float largest_of(float4 sizes) { return fmax(fmax(sizes.x, sizes.y), fmax(sizes.z, sizes.w)); }
@@ -65,10 +75,9 @@ INLINE MatrixC split_mad(MatrixA high, MatrixA low, MatrixB b, MatrixC sum) {
         by_query[i] = matrix_mad(operands[d], query, by_query[i]);   \
     }
 
-KERNEL {
+INLINE void scan(CONTEXT bool computes, bool moves) {
     const int column_tiles = CEIL_DIV(V, COLUMNS), first_span = GROUP_ID / column_tiles / p.heads * p.together;
     const int head = GROUP_ID / column_tiles % p.heads, first_column = GROUP_ID % column_tiles * COLUMNS;
-    const bool computes = PARTS == 1 || SUBGROUP_ID < COMPUTERS / SUBGROUP;
     const int part = SUBGROUP_ID & (PARTS - 1), own = (SUBGROUP_ID >> (PARTS - 1)) * TILE, first_row = part * OWN_TILES * TILE;
 
     Span span = load_span(PASS first_span);
@@ -77,15 +86,15 @@ KERNEL {
     const int end_span = first_span + (PARTS > 1 ? 1 : min(p.together, span.left));
     const Span last_span = PARTS > 1 ? span : load_span(PASS end_span - 1);
     const int last_chunk = last_span.chunk + CEIL_DIV(last_span.count, CHUNK) - 1;
-    const bool moves = PARTS == 1 || !computes, has_tokens = last_chunk >= span.chunk;
+    const bool has_tokens = last_chunk >= span.chunk;
     Feed feed;
     uint4 held[HELD];
     if (moves && has_tokens) feed = start_feed(PASS head, first_column, span.chunk, last_chunk, held);
     share_taps(PASS head, first_column);
-    BARRIER();
+    ROLE_BARRIER();
     if (PARTS > 1) {
         if (moves && has_tokens) feed = feed_early(PASS feed, held);
-        BARRIER();
+        ROLE_BARRIER();
     }
 
     for (int index = first_span; index < end_span; index++) {
@@ -124,7 +133,7 @@ KERNEL {
             EACH(i, TILES) by_query[i] = matrix_fill(0.0f);
             if (PARTS == 1) feed = feed_early(PASS feed, held);
             if (moves) feed = feed_late(PASS feed, span.first + done, span.count - done, held);
-            if (PARTS == 1) BARRIER();
+            if (PARTS == 1) ROLE_BARRIER();
 
             if (computes) {
                 MatrixC by_key[TILES];
@@ -164,7 +173,7 @@ KERNEL {
                 EACH(d, OWN_TILES) operands[d] = matrix_a_zero();
                 EACH(n, OWN_TILES * TILES) own_keys[n] = matrix_b_zero();
             }
-            if (PARTS > 1) BARRIER();
+            if (PARTS > 1) ROLE_BARRIER();
 
             if (computes) {
                 MatrixC u[TILES], sum = matrix_fill(0.0f);
@@ -240,7 +249,7 @@ KERNEL {
             } else {
                 feed = feed_early(PASS feed, held);
             }
-            BARRIER();
+            ROLE_BARRIER();
         }
 
         if (computes) EACH_OF_STATE if (IN_STATE) ST(state, STATE_AT, ELEMENT(s[d], e) * unit);
@@ -250,4 +259,12 @@ KERNEL {
         span = next_span;
     }
     if (moves && has_tokens) store_outputs(PASS feed, held);
+}
+
+KERNEL {
+    const bool computes = SUBGROUP_ID < COMPUTERS / SUBGROUP;
+    if (PARTS == 1) scan(PASS true, true);
+    else if (!ROLES_APART) scan(PASS computes, !computes);
+    else if (computes) scan(PASS true, false);
+    else scan(PASS false, true);
 }

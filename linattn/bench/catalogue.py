@@ -85,6 +85,8 @@ def workloads(sizes: Sizes) -> dict[str, Workload]:
         "delta-decode-64": DeltaLayer(batch=sizes.batch, past=PROMPT),
         "delta-decode-f16": DeltaLayer(FLOAT16, past=PROMPT),
         "delta-decode-history": DeltaLayer(past=PROMPT, history=64),
+        "delta-continued-f16": DeltaLayer(FLOAT16, prefill // 2, past=PROMPT),
+        "delta-history-f16": DeltaLayer(FLOAT16, prefill // 2, past=PROMPT, history=prefill // 4),
         "delta-hv16-f16": DeltaLayer(FLOAT16, prefill, v_heads=16),
         "delta-hv48-f16": DeltaLayer(FLOAT16, prefill, v_heads=48),
         "delta-odd-f16": DeltaLayer(FLOAT16, prefill * 3 // 4 + 5),

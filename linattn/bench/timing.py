@@ -112,6 +112,10 @@ class Bench:
     def ok(self) -> bool:
         return self.error <= self.workload.tolerance
 
+    @property
+    def _steps_to_checkpoint(self) -> int:
+        return getattr(self.workload, "history", 0) // self.workload.tokens
+
     def _instance(self, resident: bool = True) -> Instance:
         formats = self.workload.formats  # a NumPy array cannot say its format, so these are always resident
         moved = {name: x for name, x in self._host.items() if resident or name in formats}
@@ -158,7 +162,7 @@ class Bench:
         """
         if not self._rotation:
             self._record()
-        steps = max(1, getattr(self.workload, "history", 0))
+        steps = max(1, self._steps_to_checkpoint)
         repeat(self._step, seconds / 4, least=0)  # brings the clocks up
         return repeat(lambda: statistics.fmean(self._step() for _ in range(steps)), seconds)
 
@@ -167,7 +171,7 @@ class Bench:
 
         A sample of a cache's decode spans a page of steps, since a new page is planned for.
         """
-        steps = max(self.workload.steps, getattr(self.workload, "history", 0))
+        steps = max(self.workload.steps, self._steps_to_checkpoint)
         if isinstance(self.workload, Attention) and self.workload.past:
             steps = max(1, min(PAGE, self.workload.past // PAGE) // self.workload.tokens)
         return repeat(lambda: self.first.wall_seconds(steps), seconds)

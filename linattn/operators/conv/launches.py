@@ -140,9 +140,10 @@ def state_updating(device: Device, conv: Conv) -> Method:
     return Method(conv.cost(device)._replace(loops=1, work=1), _add_state_update)
 
 
-def tails(parts: list[Part], ring: int = 0) -> list[Part]:
-    """The last tokens of whole sequences: as many as a journal keeps, or one."""
-    starts = [max(part.start, part.end - max(1, ring)) for part in parts]
+def tails(parts: list[Part], count: int = 0) -> list[Part]:
+    """The last `count` tokens of each part, and at least one if it has any."""
+    starts = [max(part.start, part.end - max(1, count)) for part in parts]
     return [
-        Part(part.sequence, at, part.end, at - part.start) for part, at in zip(parts, starts, strict=True)
+        Part(part.sequence, at, part.end, part.before + at - part.start, part.after)
+        for part, at in zip(parts, starts, strict=True)
     ]

@@ -51,6 +51,7 @@ class Recurrence:
         parts = [part for part in sequences if part.end > part.start] if self._stateful else sequences
         if self._methods is None:
             schedule.add(self._convolving, parts, "conv")
+            parts = tails(parts, self.format.ring)
         else:
             steps = [part for part in parts if part.end == part.start + 1]
             is_in_order = len(steps) == len(sequences) and not banks and not room
@@ -62,12 +63,12 @@ class Recurrence:
                 parts = [part for part in parts if part.end != part.start + 1]
             parts = self._schedule_rule(schedule, self._methods, parts) if parts else []
         if self.format.sizes["conv"]:
-            schedule.add(self._updating, tails(parts, self.format.ring), "conv")
+            schedule.add(self._updating, parts, "conv")
         return schedule
 
     def _schedule_rule(self, schedule: Schedule, methods: Methods, parts: list[Part]) -> list[Part]:
-        """Returns the sequences whose convolution state still has to be written."""
-        history, long = self.format.history, []
+        """Returns the tokens whose inputs the convolution state or the journal still lack."""
+        history, heads = self.format.history, []
         if history:
             # Only the last tokens can be rewound. So those before them go without a journal, and the
             # state between the two becomes the checkpoint.
@@ -81,7 +82,10 @@ class Recurrence:
         journaled = tails(parts, history) if history else parts
         method = methods.for_parts(journaled, journals=history > 0)
         schedule.add(method, journaled, "rule")
-        return long + [part for part in parts if part.start == part.end] if method.moves_conv_state else parts
+        if not method.moves_conv_state:
+            return tails(parts, self.format.ring)
+        # A rewind to the checkpoint needs the inputs just before it.
+        return tails(heads, self._conv.width - 1) + [part for part in parts if part.start == part.end]
 
     def operands(self, tensors: Tensors, stored: dict[str, Tensor], from_zeros: bool) -> dict[str, Any]:
         """What each slab's method takes, by the slab's `role`."""
