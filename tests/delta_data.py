@@ -55,6 +55,13 @@ def state_space(inputs):
     }
 
 
+def by_row(inputs):
+    """The same inputs with a gate for each row of S: from none, through weak and strong ones, to -inf."""
+    g = gates(np.random.default_rng(1), (*inputs["g"].shape, inputs["initial_state"].shape[2]))
+    g[..., 0], g[..., 1], g[..., 2], g[:, 5::7, :, -1] = 0, -27.6, -np.inf, -np.inf
+    return inputs | {"g": g}
+
+
 def conv_inputs(seed=0, B=1, T=20, H=12, W=3, dtype=np.float32, rows=None):
     rng = np.random.default_rng(seed)
     return {

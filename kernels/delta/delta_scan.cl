@@ -18,7 +18,7 @@
 #define MATRIX_LOADS CEIL_DIV(CHUNK * CHUNK / 2, GROUP)
 #define BLOCKS CEIL_DIV(KEY_QUADS, CHUNK)
 
-#define KEYS_TO_WRITE (GATES > 1 ? CHUNK * PITCH : 0)  // where they are in `keys`
+#define KEYS_TO_WRITE (BY_ROW != 0 ? CHUNK * PITCH : 0)  // where they are in `keys`
 
 KERNEL {
     const int tiles = CEIL_DIV(V, COLUMNS), head = GROUP_ID / tiles % p.heads;
@@ -46,7 +46,7 @@ KERNEL {
         float4 next_q[KEY_LOADS], next_k[KEY_LOADS], next_to_write[KEY_LOADS], next_matrices[MATRIX_LOADS];
         EACH(n, KEY_LOADS) {
             const int item = n * GROUP + LOCAL_ID, token = min(item / KEY_QUADS, CHUNK - 1), row = item % KEY_QUADS * 4;
-            if (GATES > 1) {
+            if (BY_ROW != 0) {
                 const int at = (unit * FADED_BLOCKS * CHUNK + token) * K + row;
                 next_k[n] = LD_QUAD(faded, at, K - row);
                 next_q[n] = LD_QUAD(faded, at + CHUNK * K, K - row);
@@ -67,7 +67,7 @@ KERNEL {
 
         if (next > 0) {
             float4 row_decays[2 * BLOCKS];
-            if (GATES > 1) EACH(n, BLOCKS) EACH(plane, 2) {
+            if (BY_ROW != 0) EACH(n, BLOCKS) EACH(plane, 2) {
                 const int first = ((span.chunk + next / CHUNK - 1) * p.heads + head) * WEIGHT_QUADS + CHUNK + 1;
                 row_decays[2 * n + plane] = LD4(weights, 4 * (first + plane * DECAY_QUADS + min(n * CHUNK + i, DECAY_QUADS - 1)));
             }
@@ -121,7 +121,7 @@ KERNEL {
             }
             EACH(n, BLOCKS) if (KEY_QUADS % CHUNK == 0 || n * CHUNK + i < KEY_QUADS) EACH(r, 4) {
                 const int at = (4 * (n * CHUNK + i) + r) * QUADS + quad;
-                if (GATES > 1) decay = make2(part4(row_decays[2 * n], r), part4(row_decays[2 * n + 1], r));
+                if (BY_ROW != 0) decay = make2(part4(row_decays[2 * n], r), part4(row_decays[2 * n + 1], r));
                 s[at] = decayed_by(s[at], decay) + added[4 * n + r];
             }
         }
@@ -132,7 +132,7 @@ KERNEL {
             if (item < CHUNK * KEY_QUADS) {
                 queries[at] = next_q[n];
                 keys[at] = next_k[n];
-                if (GATES > 1) keys[KEYS_TO_WRITE + at] = next_to_write[n];
+                if (BY_ROW != 0) keys[KEYS_TO_WRITE + at] = next_to_write[n];
             }
         }
         EACH(n, MATRIX_LOADS) {

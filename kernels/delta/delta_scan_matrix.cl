@@ -27,7 +27,7 @@
 // Of tokens i and the own rows d, in one block of `keys` or `queries`.
 #define KEY_TILE(block, i, d) (((block) * CHUNK + (i) * TILE) * KEY_PITCH + first_row / 8 + (d) * TILE_QUADS)
 // The movers overwrite `keys` during the second phase, which then finds them in registers.
-#define HOLDS_KEYS (PARTS > 1 && GATES == 1)
+#define HOLDS_KEYS (PARTS > 1 && BY_ROW == 0)
 #define EXCHANGES (PARTS > 1 && DELTA != 0)
 
 // In PTX, subgroups may reach a barrier from different places. Each role then gets a copy of the loop,
@@ -141,19 +141,19 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                 EACH(i, TILES) by_key[i] = matrix_fill(0.0f);
                 EACH(d, OWN_TILES) {
                     operands[d] = matrix_operand(PASS s[d]);
-                    if (DELTA != 0) EACH(half_, GATES > 1 ? 2 : 1) EACH(i, TILES) {
+                    if (DELTA != 0) EACH(half_, BY_ROW != 0 ? 2 : 1) EACH(i, TILES) {
                         MatrixB key;
                         LOAD_B_T(key, keys, KEY_TILE(half_, i, d), KEY_PITCH);
                         by_key[i] = matrix_mad(operands[d], key, by_key[i]);
                     }
                     if (PARTS == 1) ADD_BY_QUERY(d)
                     EACH_ELEMENT {
-                        if (GATES > 1) ELEMENT(s[d], e) *= QUAD_FLOAT(token_weights, CHUNK + 1 + (first_row + d * TILE) / 4, matrix_column(e));
+                        if (BY_ROW != 0) ELEMENT(s[d], e) *= QUAD_FLOAT(token_weights, CHUNK + 1 + (first_row + d * TILE) / 4, matrix_column(e));
                         sizes = with_size(sizes, ELEMENT(s[d], e));
                     }
                 }
                 largest = largest_of(sizes);
-                kept = GATES > 1 ? unit : (token_weights[CHUNK].x + token_weights[CHUNK].y) * unit;
+                kept = BY_ROW != 0 ? unit : (token_weights[CHUNK].x + token_weights[CHUNK].y) * unit;
                 EACH(i, TILES) EACH_ELEMENT {
                     const int n = i * ELEMENTS + e, token = i * TILE + matrix_column(e);
                     const float4 weight = token_weights[token];
@@ -233,7 +233,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                 EACH(d, OWN_TILES) {
                     sum = matrix_fill(0.0f);
                     EACH(j, TILES) {
-                        if (GATES > 1) {
+                        if (BY_ROW != 0) {
                             LOAD_B(b, queries, KEY_TILE(2, j, d), KEY_PITCH);
                             sum = matrix_mad(high[j], b, sum);
                             LOAD_B(b, queries, KEY_TILE(1, j, d), KEY_PITCH);

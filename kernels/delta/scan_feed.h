@@ -6,7 +6,7 @@
 //   late   queries [CHUNK, KEY_PITCH] and matrices [TILE j, MATRIX_PITCH], whose tiles lie side by side
 //   out    staged [PARTS, CHUNK, STAGED_PITCH]
 //
-// With GATES > 1, `prepared` is `faded`: `keys` has its first two blocks, and `queries` the other three.
+// With BY_ROW, `prepared` is `faded`: `keys` has its first two blocks, and `queries` the other three.
 // `spans` has the spans, and from row p.chunks_at on their chunks.
 
 #define MOVER (LOCAL_ID & (MOVERS - 1))
@@ -19,8 +19,8 @@
 #define KEY_PITCH (KEY_QUADS + 1)
 #define MATRIX_PITCH (SOLVED_TILES * TILE_QUADS | 1)
 
-#define EARLY_ITEMS ((GATES > 1 ? 2 : 1) * CHUNK * KEY_QUADS)
-#define LATE_ITEMS ((GATES > 1 ? 3 : 1) * CHUNK * KEY_QUADS)
+#define EARLY_ITEMS ((BY_ROW != 0 ? 2 : 1) * CHUNK * KEY_QUADS)
+#define LATE_ITEMS ((BY_ROW != 0 ? 3 : 1) * CHUNK * KEY_QUADS)
 #define WEIGHT_ITEMS (CHUNK + 1 + DECAY_QUADS)
 #define MATRIX_ITEMS (SOLVED_TILES * TILE * TILE_QUADS)
 #define ROUNDS(items) CEIL_DIV(items, MOVERS)
@@ -55,7 +55,7 @@ INLINE int own_channel(CONTEXT Feed f) { return value_channel(PASS f.head, f.col
 
 // Where item i of the early or the late rows is in `prepared`.
 INLINE int item_at(CONTEXT Feed f, bool late, int i) {
-    if (GATES > 1) return 8 * (unit_of(PASS f, f.chunk) * (EARLY_ITEMS + LATE_ITEMS) + (late ? EARLY_ITEMS : 0) + i);
+    if (BY_ROW != 0) return 8 * (unit_of(PASS f, f.chunk) * (EARLY_ITEMS + LATE_ITEMS) + (late ? EARLY_ITEMS : 0) + i);
     const int token = min(f.chunk, f.last_chunk) * CHUNK + i / KEY_QUADS;
     return ((2 * token + (late ? 0 : 1)) * p.key_heads + f.head / (p.heads / p.key_heads)) * KP + i % KEY_QUADS * 8;
 }

@@ -8,7 +8,7 @@
 #include "../include/scaling.h"
 #include "solved.h"
 
-#define TAKEN (GATES > 1 ? 1 : GROUP / CHUNK)
+#define TAKEN (BY_ROW != 0 ? 1 : GROUP / CHUNK)
 #define SHARING (p.heads / p.key_heads)
 #define BATCHES CEIL_DIV(SHARING, TAKEN)
 #define OWN_CHUNK (GROUP_ID / BATCHES / p.key_heads)
@@ -31,7 +31,7 @@ typedef struct Token Token;
 INLINE Token load_token(CONTEXT Span span) {
     const int j = LOCAL_ID % CHUNK, at = (span.first + min(j, max(span.count, 1) - 1)) * p.heads + HEAD;
     const int of_query = (2 * OWN_CHUNK * p.key_heads + KEY_HEAD) * CHUNK + j;
-    const float gate = HAS(g) && GATES == 1 ? LD(g, at) : 0.0f, strength = HAS(beta) ? LD(beta, at) : 1.0f;
+    const float gate = HAS(g) && BY_ROW == 0 ? LD(g, at) : 0.0f, strength = HAS(beta) ? LD(beta, at) : 1.0f;
     Token token;
     token.nq = HAS(factors) ? LD(factors, of_query) : 1.0f;
     token.nk = HAS(factors) ? LD(factors, of_query + p.key_heads * CHUNK) : 1.0f;
@@ -111,7 +111,7 @@ INLINE void solve_heads(CONTEXT Span span, Token token) {
     BARRIER();
     if (LOCAL_ID < TAKEN * CHUNK && OFFSET < SHARING) {
         const int j = LOCAL_ID % CHUNK;
-        if (HAS(journal) && GATES == 1 && j < span.count) ST(journal, journal_entry(PASS span, j) + JOURNAL_GATES + HEAD, token.gate);
+        if (HAS(journal) && BY_ROW == 0 && j < span.count) ST(journal, journal_entry(PASS span, j) + JOURNAL_GATES + HEAD, token.gate);
         solve_column(PASS token);
     }
 }

@@ -15,16 +15,16 @@
 //
 // Each buffer has a record for each unit, which is one value head of one chunk:
 //   weights         quads. For each token: the multipliers of v and of k S in r, exp(G_i) and D[last,j].
-//                   Then exp(G_last) in two parts, and with GATES > 1 each row's decay, in two planes.
+//                   Then exp(G_last) in two parts, and with BY_ROW each row's decay, in two planes.
 //   output_factors  [CHUNK]: scale nq_i
 //   solved          in float32, [M or O, quad of i, CHUNK j, i within it]
 //                   in float16, [O or M's high or low half, tile, eighth of i, BLOCK j, i within it]
-//   faded           only with GATES > 1: [block, CHUNK, KP]. In float32 the blocks are k and q for S, and
+//   faded           only with BY_ROW: [block, CHUNK, KP]. In float32 the blocks are k and q for S, and
 //                   k to write. In float16 each k is a high and a low half, and all are times LIFT.
 
 #include "../include/quads.h"
 
-#define DECAY_QUADS (GATES > 1 ? CEIL_DIV(KP, 4) : 0)
+#define DECAY_QUADS (BY_ROW != 0 ? CEIL_DIV(KP, 4) : 0)
 #define WEIGHT_QUADS (CHUNK + 1 + 2 * DECAY_QUADS)
 
 // BLOCK is the side of a tile, or 0 for float32. Only the tiles with j <= i are stored.
@@ -35,4 +35,4 @@
 
 #define KEY_BLOCKS (BLOCK > 0 ? 2 : 1)
 #define FADED_BLOCKS (2 * KEY_BLOCKS + 1)
-#define LIFT (GATES > 1 && BLOCK > 0 ? 256.0f : 1.0f)  // keeps faded rows clear of float16's subnormals
+#define LIFT (BY_ROW != 0 && BLOCK > 0 ? 256.0f : 1.0f)  // keeps faded rows clear of float16's subnormals

@@ -200,7 +200,10 @@ class DeltaRule(Recurrent):
         shape = (self.batch, tokens, self.v_heads)
         of_gates = (*shape, self.head) if self.row_gates else shape
         g = -np.exp(rng.uniform(math.log(1e-4), math.log(0.1), min(math.prod(of_gates), _PERIOD)))
-        return {"g": np.resize(g.astype(np.float32), of_gates), "beta": rng.uniform(0, 1, shape).astype(self.dtype)}
+        return {
+            "g": np.resize(g.astype(np.float32), of_gates),
+            "beta": rng.uniform(0, 1, shape).astype(self.dtype),
+        }
 
     def _draw(self, rng: np.random.Generator, tokens: int) -> Inputs:
         heads = {"q": self.k_heads, "k": self.k_heads, "v": self.v_heads}
@@ -280,7 +283,13 @@ class Mamba2(Recurrent):
 
     @property
     def params(self) -> dict[str, Any]:
-        return {"num_k_heads": 1, "head_k_dim": self.state, "delta": False, "use_qk_l2norm": False, "scale": 1.0}
+        return {
+            "num_k_heads": 1,
+            "head_k_dim": self.state,
+            "delta": False,
+            "use_qk_l2norm": False,
+            "scale": 1.0,
+        }
 
     @property
     def flops(self) -> float:

@@ -11,7 +11,7 @@ layout(constant_id = 7) const int V = 64;
 layout(constant_id = 8) const int KP = 64;
 layout(constant_id = 9) const int CHUNK = 16;
 layout(constant_id = 10) const int BLOCK = 1;
-layout(constant_id = 11) const int GATES = 1;
+layout(constant_id = 11) const int BY_ROW = 1;
 layout(constant_id = 12) const int DELTA = 1;
 layout(constant_id = 13) const int ALIGNED = 1;
 layout(constant_id = 14) const int LAYOUT = 1;

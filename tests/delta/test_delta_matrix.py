@@ -7,7 +7,7 @@ import delta_data
 import machine
 import numpy as np
 import pytest
-from delta_data import check
+from delta_data import assert_close, by_row, check, reference, state_space, tokens, without_states
 
 import linattn
 from linattn.dtypes import BFLOAT16
@@ -21,17 +21,20 @@ layer_inputs, rule_inputs = (
 
 
 @pytest.fixture(scope="module", params=itertools.product(["lavapipe", *GPUS], SPREADS), ids="-".join)
-def run(request):
+def units(request):
     name, spread = request.param
     device = linattn.device(name) if name in GPUS else machine.lavapipe(matrix=True)
     if "matrix" not in device.caps.features:
         pytest.skip(f"{device.name} has no matrix units")
-    device = device.variant({"delta.matrix_spread": SPREADS[spread]})
+    return device.variant({"delta.matrix_spread": SPREADS[spread]})
 
+
+@pytest.fixture
+def run(units):
     def checked(op, inputs, **params):
-        with device.runtime.profile() as profile:
-            check(op, inputs, device, mode="chunked", **params)
-        refuses_padding = (device.caps.vendor, device.backend) == ("nvidia", "vulkan")
+        with units.runtime.profile() as profile:
+            check(op, inputs, units, mode="chunked", **params)
+        refuses_padding = (units.caps.vendor, units.backend) == ("nvidia", "vulkan")
         is_padded = inputs["initial_state"].shape[2] != K
         assert ("delta_scan_matrix" in dict(profile.times)) != (refuses_padding and is_padded)
 
@@ -94,7 +97,46 @@ def test_large_state_forgotten_within_a_chunk(run):
 
 
 def test_widths_that_fill_no_tile(run):
-    run("gated_delta_rule", rule_inputs(T=17, K=20, V=7, dtype=np.float16))
+    inputs, params = layer_inputs(T=17, K=20, V=7, dtype=np.float16)
+    inputs["qkv"] = inputs["qkv"].swapaxes(1, 2)
+    run("linear_attention", inputs | {"skip": np.float32([2, -1])}, channels_first=True, **params)
+
+
+@pytest.mark.parametrize("trouble", ["closed gates", "identical keys", "a forgotten state", "a faded state"])
+def test_gates_by_row(run, trouble):
+    inputs = by_row(rule_inputs(T=256 if trouble == "identical keys" else 45, dtype=np.float16))
+    if trouble == "identical keys":
+        inputs["k"][:], inputs["beta"][:] = inputs["k"][0, 0, 0], 1.99
+        inputs["g"][:] = np.linspace(0, -2e-4, K)
+    elif trouble == "a forgotten state":
+        inputs["initial_state"] *= 1e4
+        inputs["g"][:, 0] = -np.linspace(9, 16, K)
+    elif trouble == "a faded state":
+        inputs["beta"][:, 34:], inputs["g"][:, 34:] = 0, -np.linspace(3, 4, K)
+    run("gated_delta_rule", inputs)
+
+
+@pytest.mark.parametrize("kind", ["gates by row", "state space"])
+def test_a_prompt_is_journaled_in_chunks(units, kind):
+    inputs, params = layer_inputs(T=45, Hv=3, dtype=np.float16)
+    if kind == "state space":
+        inputs, params = state_space(inputs), params | {"delta": False, "use_qk_l2norm": False}
+    else:
+        inputs = by_row(inputs)
+    state = linattn.RecurrentState(48)
+    with units.runtime.profile() as profile:
+        out = linattn.run(
+            "linear_attention", tokens(inputs, 0, 45), units, state=state, mode="chunked", **params
+        )
+    assert "delta_scan_matrix" in dict(profile.times)
+    assert_close(
+        out["out"], reference("linear_attention", without_states(inputs), **params)["out"], np.float16
+    )
+    for length in (44, 33, 2):
+        state.rewind(state.lengths[0] - length)
+        expected = reference("linear_attention", tokens(inputs, 0, length), **params)
+        assert_close(state.arrays()["recurrent_state"], expected["final_state"], np.float16)
+        assert_close(state.arrays()["conv_state"], expected["conv_state"])
 
 
 @pytest.mark.parametrize("way", ["tiles of pieces", "operands through shared memory"])

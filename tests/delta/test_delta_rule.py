@@ -5,6 +5,7 @@ import pytest
 from delta_data import (
     MODES,
     assert_close,
+    by_row,
     check,
     layer_inputs,
     reference,
@@ -126,13 +127,27 @@ def test_the_rest_of_the_family(backend, mode, variant):
         if variant == "no gate":
             del inputs["g"]
         elif variant == "gate by row":
-            inputs["g"] = rule_inputs(T=T, Hv=32)["g"].reshape(1, T, 2, 16)
+            inputs = by_row(inputs)
         elif variant == "state space":
             inputs, params = state_space(inputs), {"delta": False}
         else:
             del inputs["beta"]
             params["delta"] = False
         check("gated_delta_rule", inputs, backend, mode=mode, scale=0.7, **params)
+
+
+def test_gates_by_row_in_chunks(device):
+    inputs = rule_inputs(T=70, Hk=2, Hv=4, K=37, V=5, rows=3) | {"cu_seqlens": np.array([0, 3, 3, 70])}
+    inputs = by_row(inputs)
+    inputs["g"][:, 20], inputs["g"][:, 40:44, :, 3:6] = -np.inf, 1.5
+    check("gated_delta_rule", inputs, device, mode="chunked")
+
+
+def test_weak_decay_by_row_adds_up(backend):
+    inputs, rates = rule_inputs(T=4096, Hv=1), np.linspace(0, -3e-4, 16, dtype=np.float32)
+    inputs["initial_state"][:], inputs["beta"][:], inputs["g"] = 1, 0, inputs["g"][..., None] * 0 + rates
+    state = linattn.run("gated_delta_rule", inputs, backend, mode="chunked")["final_state"]
+    assert_close(state, np.broadcast_to(np.exp(4096 * rates.astype(float))[:, None], state.shape))
 
 
 @pytest.mark.parametrize("mode", ["auto", "staged"])

@@ -25,9 +25,12 @@ def assert_state_after(state, op, inputs, params, count):
         assert_close(array, expected["final_state" if name == "recurrent_state" else name])
 
 
-@pytest.mark.parametrize("op", LAYERS)
-def test_rewind_equals_a_shorter_run(backend, op):
+@pytest.mark.parametrize(
+    ("op", "mode"), [*((op, {}) for op in LAYERS), ("linear_attention", {"mode": "chunked"})]
+)
+def test_rewind_equals_a_shorter_run(backend, op, mode):
     inputs, params = LAYERS[op]()
+    params |= mode
     whole, state, at = reference(op, without_states(inputs), **params)["out"], linattn.RecurrentState(10), 0
     for move in (2, -2, 5, -1, 40, -10, *[1] * 45, -3, -7, 9, 9, 9, 9, -10, 10, 11, -10, 1):
         if move > 0:

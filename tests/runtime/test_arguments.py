@@ -18,6 +18,8 @@ RULE, (LAYER, SHAPE), CONV = rule_inputs(T=5), layer_inputs(T=5), conv_inputs(T=
         ("gated_delta_rule", RULE, {"chunk": 4}, "no parameter 'chunk'"),
         ("gated_delta_rule", RULE | {"v": None}, {}, "needs the input v"),
         ("gated_delta_rule", RULE | {"beta": None}, {}, "needs the input beta"),
+        ("gated_delta_rule", RULE | {"dt": RULE["beta"]}, {}, "dt needs delta=False"),
+        ("gated_delta_rule", RULE | {"skip": np.ones(7, np.float32)}, {}, "skip has"),
         ("gated_delta_rule", RULE, {"delta": False}, "beta is given with delta=False"),
         ("gated_delta_rule", RULE, {"mode": "fast"}, "mode is 'fast'"),
         ("gated_delta_rule", RULE, {"mode": ["auto"]}, "mode is"),

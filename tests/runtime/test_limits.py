@@ -90,9 +90,11 @@ def test_the_default_check_reaches_every_kernel_with_every_set_of_features():
             assert all((kernel, kernel.needs | {feature}) in reached for feature in kernel.uses), kernel
 
 
-def test_the_default_check_reaches_both_matrix_scans():
+def test_the_default_check_reaches_every_matrix_scan():
     launched = scheduled("Vulkan matrices")
-    assert {x.form[2:] for x in launched if x.kernel.name == "delta_scan_matrix"} == {(1,), (2,)}
+    layers = ((False, True), (True, True), (False, False))  # BY_ROW and DELTA
+    forms = {x.form[2:] for x in launched if x.kernel.name == "delta_scan_matrix"}
+    assert forms == {(parts, *layer) for parts in (1, 2) for layer in layers}
 
 
 @pytest.mark.parametrize("profile", PROFILES)

@@ -1,17 +1,20 @@
-"""flash-linear-attention: its convolution, then its chunked or its recurrent delta rule."""
+"""flash-linear-attention: its delta layer, its KDA, and its form of Mamba-2."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import fla
 import torch
 from fla.modules.causal_conv1d import causal_conv1d, causal_conv1d_update
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from fla.ops.kda import chunk_kda
+from fla.ops.simple_gla import chunk_simple_gla
 from torch import Tensor
 
-from linattn.bench.workloads import DeltaLayer, Workload
+from linattn.bench.workloads import DeltaLayer, DeltaRule, Mamba2, Workload
 from peers import cuda
 from peers.contender import Entry
 from peers.torch_common import Call, Maker, split_heads, tensors
@@ -49,7 +52,20 @@ def _layer(w: DeltaLayer, x: Tensors, exact: bool) -> tuple[Tensor, Tensor]:
     )
 
 
-def _started(w: DeltaLayer) -> tuple[Tensor, Maker]:
+def _maker(x: Tensors, layer: Callable[[Tensors], tuple[Tensor, Tensor]]) -> Maker:
+    def make() -> Call:
+        own = {name: tensor.clone() for name, tensor in x.items()}
+
+        def call() -> Tensor:
+            out, own["final_state"] = layer(own)  # kept, so no other call reuses it
+            return out
+
+        return call
+
+    return make
+
+
+def _delta(w: DeltaLayer) -> tuple[Tensor, Maker]:
     x = tensors(w.inputs(), cuda.DEVICE)
     if w.past:
         x["window"] = x["qkv"].new_zeros(w.batch, w.channels, w.width)
@@ -58,22 +74,47 @@ def _started(w: DeltaLayer) -> tuple[Tensor, Maker]:
         for token in range(w.past):
             step = {name: past[name][:, token : token + 1].contiguous() for name in ("qkv", "g", "beta")}
             _, x["state"] = _layer(w, x | step, exact=True)
+    return _layer(w, x, exact=True)[0], _maker(x, functools.partial(_layer, w, exact=False))
 
-    def make() -> Call:
-        own = {name: tensor.clone() for name, tensor in x.items()}
 
-        def call() -> Tensor:
-            out, own["final_state"] = _layer(w, own, exact=False)  # kept, so no other call reuses it
-            return out
+def _kda(w: DeltaRule) -> tuple[Tensor, Maker]:
+    def rule(x: Tensors) -> tuple[Tensor, Tensor]:
+        return chunk_kda(
+            **{name: x[name] for name in given}, output_final_state=True, use_qk_l2norm_in_kernel=True
+        )
 
-        return call
+    given = tensors(w.inputs(), cuda.DEVICE)
+    return rule(given)[0], _maker(given, rule)
 
-    return _layer(w, x, exact=True)[0], make
+
+def _mamba(w: Mamba2) -> tuple[Tensor, Maker]:
+    """The rule wants q and k for every head, and v times dt. Those steps and the skip term are not timed."""
+
+    def convolved(x: Tensors) -> Tensor:
+        return causal_conv1d(x["qkv"], x["conv_weight"], activation="silu")[0]
+
+    def layer(x: Tensors) -> tuple[Tensor, Tensor]:
+        x["mixed"] = convolved(x)
+        return chunk_simple_gla(x["q"], x["k"], x["v"], x["g"], scale=1.0, output_final_state=True)
+
+    x = tensors(w.inputs(), cuda.DEVICE)
+    q, k, v = convolved(x).split([w.state, w.state, w.v_heads * w.head], -1)
+    v = v.unflatten(-1, (w.v_heads, w.head))
+    x |= {name: part[:, :, None].repeat(1, 1, w.v_heads, 1) for name, part in (("q", q), ("k", k))}
+    x["v"] = (v * x["dt"][..., None]).to(v.dtype)
+    return layer(dict(x))[0] + x["skip"][:, None] * v, _maker(x, layer)
+
+
+_WAYS: dict[type, tuple[str, Callable[[Any], tuple[Tensor, Maker]]]] = {
+    DeltaLayer: ("convolution + rule", _delta),
+    DeltaRule: ("chunk_kda", _kda),
+    Mamba2: ("convolution + chunk_simple_gla", _mamba),
+}
 
 
 def enter(contender: str, workload: Workload) -> Entry:
-    assert isinstance(workload, DeltaLayer)
-    return cuda.CudaEntry(workload, {"convolution + rule": functools.partial(_started, workload)})
+    way, start = _WAYS[type(workload)]
+    return cuda.CudaEntry(workload, {way: functools.partial(start, workload)})
 
 
 def describe(contender: str) -> dict[str, object]:
@@ -84,8 +125,7 @@ def warm(contender: str, workloads: list[Workload]) -> None:
     """Lets the library tune itself. It keeps its first choice for all lengths, so the largest go first."""
     torch.set_grad_enabled(False)
     for workload in sorted(workloads, key=lambda each: -each.nbytes):
-        assert isinstance(workload, DeltaLayer)
-        _started(workload)
+        _WAYS[type(workload)][1](workload)
     torch.cuda.synchronize()
 
 

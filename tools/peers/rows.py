@@ -104,6 +104,11 @@ def _gpu_rows(w: Mapping[str, Workload], retune: bool) -> list[Row]:
         timed("delta-decode", "Delta layer, decode, B={B}", fla, _ms(0.014), _on_one("≤ 0.007 ms", 0.007)),
         Row("delta-decode-call", "Delta layer, decode, B=1, from Python", decode, (thrice,), fla, "call"),
         timed("delta-decode-64", "Delta layer, decode, B={B}", fla, _ms(0.13), _on_one("≤ 0.105 ms", 0.105)),
+        timed("kda-prefill-f16", "Gates by row (KDA), float16, T={T}", fla, level),
+        timed("mamba-prefill-f16", "Mamba-2 layer, float16, T={T}", fla, level),
+        timed("mamba-decode", "Mamba-2 layer, decode, B={B}", ()),
+        timed("delta-continued-f16", "Delta layer, float16, T={T}, on a state", ()),
+        timed("delta-history-f16", f"The same with history={w['delta-prefill-f16'].tokens // 4}", ()),
         timed("attention-prefill-f16", "Attention, float16, T={T}", sdpa, flash),
         timed("attention-prefill-f32", "Attention, float32, T={T}", ("efficient",), _ms(6)),
         timed("attention-decode-f16", "Attention, float16, decode at {N}", sdpa, _ms(0.08), cudnn),
@@ -116,10 +121,19 @@ def _gpu_rows(w: Mapping[str, Workload], retune: bool) -> list[Row]:
             "device",
         ),
         _study(
-            "first-result", "First result in a new process", w["delta-prefill-f16"], 5, "s", "first_result"
+            "first-result", "First result in a new process", w["delta-prefill-f16"], 5, "s", "first_result", 0
+        ),
+        _study(
+            "first-result-warm",
+            "The same with warm caches",
+            w["delta-prefill-f16"],
+            1,
+            "s",
+            "first_result",
+            1,
         ),
         timed("delta-odd-f16", "Delta layer, float16, T={T}", fla),
-        timed("delta-hv16-f16", "Delta layer, float16, T={T}, Hv=16", retuned),
+        timed("delta-hv16-f16", "Delta layer, float16, T={T}, Hv=16", retuned, *[level] * retune),
         timed("delta-hv48-f16", "Delta layer, float16, T={T}, Hv=48", retuned),
         timed("attention-odd-f16", "Attention, float16, T={T}", sdpa),
         timed("attention-d64-f16", "Attention, float16, T={T}, D=64", sdpa),

@@ -51,14 +51,15 @@ def _waited(device: linattn.Device, action: Any) -> float:
     return stopwatch(action) + stopwatch(device.synchronize)
 
 
-def first_result(device: linattn.Device, workload: Workload) -> Finding:
-    """Seconds from starting Python to a result on the host, with every compile cache empty."""
+def first_result(device: linattn.Device, workload: Workload, earlier: int) -> Finding:
+    """Seconds from starting Python to a result on the host. Compile caches hold only `earlier` such runs."""
     with tempfile.TemporaryDirectory() as empty:
         paths = [str(Path(linattn.__file__).parent.parent), *sys.path]
         environment = os.environ | dict.fromkeys(_CACHES, empty) | {"PYTHONPATH": os.pathsep.join(paths)}
         command = [sys.executable, "-c", _FIRST_RESULT, device.spec]
-        start = time.time()
-        done = subprocess.run(command, input=pickle.dumps(workload), capture_output=True, env=environment)
+        for _ in range(earlier + 1):
+            start = time.time()
+            done = subprocess.run(command, input=pickle.dumps(workload), capture_output=True, env=environment)
     if done.returncode:
         raise RuntimeError(done.stderr.decode(errors="replace")[-300:])
     end, error = map(float, done.stdout.split()[-2:])

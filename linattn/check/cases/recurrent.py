@@ -25,6 +25,13 @@ def _gates(rng: np.random.Generator, batch: int, tokens: int, heads: int) -> Arr
     return {"g": g, "beta": rng.random(g.shape, np.float32)}
 
 
+def _by_row(rng: np.random.Generator, inputs: Arrays, width: int) -> Arrays:
+    """Gives each row of S its own gate. One row never decays, and one is now and then wiped."""
+    g = inputs["g"][..., None] * rng.random((*inputs["g"].shape, width), np.float32)
+    g[..., 0], g[:, 5::11, :, -1] = 0, -np.inf
+    return inputs | {"g": g}
+
+
 def _rule(
     tokens: int,
     dtype: np.dtype = FLOAT32,
@@ -43,7 +50,7 @@ def _rule(
             rng, initial_state=(batch, heads[1], *widths)
         )
         if channel_gates:
-            inputs["g"] = inputs["g"][..., None] * rng.random((*inputs["g"].shape, widths[0]), np.float32)
+            inputs = _by_row(rng, inputs, widths[0])
         return {name: x for name, x in inputs.items() if name not in without.split()}
 
     return make
@@ -74,6 +81,7 @@ def _layer(
     offsets: tuple[int, ...] = (),
     params: dict[str, Any] | None = None,
     kind: type[Case] = StatefulCase,
+    channel_gates: bool = False,
     **more: Any,
 ) -> Case:
     """A case of `linear_attention`. With `steps` it goes through a state; otherwise it is given one."""
@@ -88,7 +96,10 @@ def _layer(
                 rng, conv_state=(rows, channels, taps - 1), initial_state=(rows, heads[1], *widths)
             )
         packed = {"cu_seqlens": np.array(offsets, np.int32)} if offsets else {}
-        return inputs | _gates(rng, batch, tokens, heads[1]) | packed
+        inputs |= _gates(rng, batch, tokens, heads[1]) | packed
+        if not params.get("delta", True):
+            inputs |= {"dt": inputs.pop("beta")} | _normal(rng, skip=(heads[1],))
+        return _by_row(rng, inputs, widths[0]) if channel_gates else inputs
 
     return (kind if "steps" in more else Case)("linear_attention", name, make, params, **more)
 
@@ -128,6 +139,9 @@ _RULE = "gated_delta_rule"
 _TYPES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
 _RECURRENT, _CHUNKED, _STAGED = ({"mode": mode} for mode in ("recurrent", "chunked", "staged"))
 _MODES = {"recurrent": _RECURRENT, "chunked": _CHUNKED, "staged": _STAGED}
+_MAMBA = _CHUNKED | {"delta": False, "use_qk_l2norm": False}
+# A prompt that fits the history, a rewind into one of its chunks, and a decode step.
+_REWOUND: dict[str, Any] = {"steps": (40, -19, 1), "settings": {"history": 48}}
 _WIDE: dict[str, Any] = {"heads": (2, 4), "widths": (128, 128), "full": True}
 
 CASES = [
@@ -142,15 +156,25 @@ CASES = [
     Case(_RULE, "staged", _rule(70), _STAGED),
     Case(_RULE, "repeated-key", _repeated_key, _CHUNKED),
     Case(_RULE, "closed-gates", _closed_gates, _CHUNKED),
-    Case(_RULE, "channel-gates", _rule(70, channel_gates=True)),
+    Case(_RULE, "channel-gates", _rule(70, channel_gates=True), _RECURRENT),
     *(_layer(f"chunked-{name}", 150, dtype, params=_CHUNKED) for name, dtype in _TYPES.items()),
     _layer("packed", 68, offsets=(0, 1, 1, 3, 68), params=_CHUNKED),
     _layer("generate", 22, FLOAT16, batch=2, steps=(20, 1, 1)),
     _layer("rewind", 12, steps=(9, 1, 1, -4, 5), settings={"history": 8}),
+    *(
+        _layer(f"channel-gates-{name}", 40, _TYPES[name], params=_CHUNKED, channel_gates=True, **_REWOUND)
+        for name in ("f32", "f16")
+    ),
+    _layer("mamba", 40, FLOAT16, heads=(1, 3), params=_MAMBA, **_REWOUND),
     _layer("engine", 38, FLOAT16, batch=2, kind=EngineCase, steps=(30, 7, -4, 4, 1), settings={"history": 8}),
     *(
         _layer(f"wide-{name}", 332, dtype, steps=(330, 1, 1), params=_CHUNKED, **_WIDE)
         for name, dtype in _TYPES.items()
+    ),
+    _layer("wide-channel-gates", 332, BFLOAT16, params=_CHUNKED, channel_gates=True, **_WIDE),
+    _layer("wide-mamba", 332, BFLOAT16, heads=(1, 6), widths=(128, 64), params=_MAMBA, full=True),
+    _layer(
+        "wide-rewind", 332, FLOAT16, steps=(330, -70, 1), settings={"history": 100}, params=_CHUNKED, **_WIDE
     ),
     _layer("wide-recurrent", 67, params=_RECURRENT, **_WIDE),
     _layer("staged", 81, FLOAT16, params=_STAGED, full=True),

@@ -51,7 +51,9 @@ class Methods:
         device, mode = self._device, self._mode
         counts = [part.end - part.start for part in parts]
         longest, on_host = max(counts), device.caps.language == "host"
-        may_chunk = mode != "recurrent" and ("cpu" not in device.caps.features or (self._rule.gates == 1 and not journals))
+        may_chunk = mode != "recurrent" and (
+            "cpu" not in device.caps.features or (self._rule.gates == 1 and not journals)
+        )
 
         def chunks_pay(crossover: Knob) -> bool:
             return may_chunk and (mode == "chunked" or longest >= device.knob(crossover))

@@ -22,7 +22,7 @@ from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
 from linattn.runtime.tuning import Knob
 
-_CONSTANTS = "K V KP CHUNK BLOCK GATES DELTA"
+_CONSTANTS = "K V KP CHUNK BLOCK BY_ROW DELTA"
 
 
 def _solver(name: str, constants: str = "", shared: Any = None, **more: Any) -> Kernel:
@@ -66,10 +66,11 @@ SCAN = _scanner(
     writes="",
     ints="",
     constants="ALIGNED",
+    switches="BY_ROW",
     shared={
         "s": ("float4", f"{_KEY_QUADS} * COLUMNS"),
         "queries": ("float4", _ROWS),
-        "keys": ("float4", f"{_ROWS} * (2 if GATES > 1 else 1)"),
+        "keys": ("float4", f"{_ROWS} * (1 + BY_ROW)"),
         "matrices": ("float4", "2 * CHUNK * (CHUNK // 4 + 1)"),
         "residuals": ("float4", "GROUP"),
         "written": ("float4", "GROUP"),
@@ -81,14 +82,14 @@ SCAN_MATRIX = _scanner(
     writes="next_state",
     ints=f"{INPUT_INTS} together chunks_at",
     constants=f"{INPUT_CONSTANTS} LAYOUT PARTS MOVERS RUN",
-    switches="PARTS",
+    switches="PARTS BY_ROW DELTA",
     shared={
-        "keys": ("uint4", "CHUNK * (KP // 8 + 1) * (2 if GATES > 1 else 1)"),
-        "queries": ("uint4", "CHUNK * (KP // 8 + 1) * (3 if GATES > 1 else 1)"),
+        "keys": ("uint4", "CHUNK * (KP // 8 + 1) * (1 + BY_ROW)"),
+        "queries": ("uint4", "CHUNK * (KP // 8 + 1) * (1 + 2 * BY_ROW)"),
         "matrices": ("uint4", "TILE * ((1 + 2 * DELTA) * CHUNK * (CHUNK // TILE + 1) // 16 | 1)"),
         "taps": ("float4", "(W + 1) * COLUMNS // 4"),
         "values": ("float4", "CHUNK * (COLUMNS // 4 + 1)"),
-        "token_weights": ("float4", "CHUNK + 1 + KP // 4 * (GATES > 1)"),
+        "token_weights": ("float4", "CHUNK + 1 + KP // 4 * BY_ROW"),
         "exchange": ("float4", "ceil_div(CHUNK * TILE, 4 * SUBGROUP) * (GROUP - MOVERS) * DELTA"),
         "staged": ("float4", "PARTS * CHUNK * (COLUMNS // 4 + 1)"),
         **matrix.OPERAND_TILES,
@@ -134,7 +135,7 @@ class Variant(NamedTuple):
 def _variant(rule: Rule, *fields: Any) -> Variant:
     """A `Variant`, completed for the rule. Gates for each row have a solver of their own."""
     variant = Variant(*fields)
-    constants = {"KP": round_up(rule.K, variant.multiple), "GATES": rule.gates, "DELTA": rule.delta}
+    constants = {"KP": round_up(rule.K, variant.multiple), "BY_ROW": rule.gates > 1, "DELTA": rule.delta}
     variant = variant._replace(constants=variant.constants | constants)
     if rule.gates > 1:
         return variant._replace(solve=SOLVE_ROWS, solve_group=4 * variant.constants["CHUNK"])
@@ -158,7 +159,7 @@ def portable(device: Device, rule: Rule) -> Variant:
 
 
 def spread(device: Device, rule: Rule, busy: float) -> int:
-    """The tiles of columns in a group whose subgroups share them, or 0 if `busy` sequences fill the device."""
+    """A group's tiles of columns if its subgroups share them, or 0 if `busy` sequences fill the device."""
     tiles, most = busy * rule.heads * ceil_div(rule.V, device.caps.matrix_tile), device.knob(MATRIX_SPREAD)
     return 1 if tiles <= most and device.knobs.get("x.narrow", 1) else 2 if tiles <= 2 * most else 0
 

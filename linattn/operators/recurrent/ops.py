@@ -96,15 +96,9 @@ def _linear_attention(request: Request) -> Call:
         dims["Hv"] = params["num_v_heads"]
     _match_beta(request)
     if "Hv" not in dims:
-        raise InputError("linear_attention needs the parameter num_v_heads when it has neither g nor beta")
-    source = (
-        "num_v_heads"
-        if params["num_v_heads"]
-        else "beta"
-        if params["delta"]
-        else "g"
-        if "g" in request.specs
-        else "dt"
+        raise InputError("linear_attention needs the parameter num_v_heads when it has no g, beta or dt")
+    source = next(
+        name for name in ("num_v_heads", "beta", "g", "dt") if params.get(name) or name in request.specs
     )
     heads = request.within("Hv", source, 1)
     request.multiple("Hv", source, "Hk")
@@ -151,7 +145,7 @@ Op(
     {
         "num_k_heads": Param(int, REQUIRED, "Hk"),
         "head_k_dim": Param(int, REQUIRED, "K"),
-        "num_v_heads": Param(int, None, "Hv; needed only with neither g nor beta"),
+        "num_v_heads": Param(int, None, "Hv; needed only without g, beta and dt"),
         "use_qk_l2norm": Param(bool, True, _NORM),
         **_PARAMS,
         "channels_first": CHANNELS_FIRST,
