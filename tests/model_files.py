@@ -13,7 +13,18 @@ import transformers
 
 transformers.logging.disable_progress_bar()
 
-FAMILIES = ("llama", "qwen2", "qwen3", "lfm2", "qwen3_5", "qwen3_5_moe", "qwen3_next")
+IN_GGUF = (
+    "llama",
+    "qwen2",
+    "qwen3",
+    "lfm2",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_next",
+    "granite_h",
+    "granite_h_moe",
+)
+FAMILIES = (*IN_GGUF, "olmo_hybrid")
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 320
 TEMPLATE = (
@@ -37,7 +48,7 @@ def build(family, seed=0, **changes):
 
 def logits(model, ids):
     with torch.no_grad():
-        return model(torch.tensor([ids])).logits[0].float().numpy()
+        return model(torch.tensor([ids]), use_cache=False).logits[0].float().numpy()
 
 
 def ids(count, seed=0):
@@ -78,7 +89,7 @@ def _in_turns(config, x, axis=0, first=0):
 
 def _converted(family, config, name, x):
     """A checkpoint's tensor as the tensors that GGUF has for it."""
-    if family == "llama" and re.search(r"\.[qk]_proj", name):
+    if family.startswith(("llama", "granite")) and re.search(r"\.[qk]_proj", name):
         x = x.reshape(-1, 2, config.head_dim // 2, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)
     if re.search(r"conv(1d)?\.weight", name):
         x = x[:, 0]
@@ -86,6 +97,16 @@ def _converted(family, config, name, x):
         x = x + 1
     if name.endswith("A_log"):
         x = -np.exp(x)
+    if name.endswith(("mamba.A_log", "mamba.D")):
+        x = x[:, None]
+    if name.endswith("mamba.norm.weight"):
+        x = x.reshape(config.mamba_n_groups, -1)
+    if "shared_mlp" in name:
+        at = name.replace("shared_mlp", "mlp.shared_expert" if config.num_local_experts else "mlp")
+        parts = ("gate", "up") if "input" in name else ("down",)
+        pairs = zip(parts, np.split(x, len(parts)), strict=True)
+        return {re.sub(r"\w+_linear", f"{part}_proj", at): own for part, own in pairs}
+    name = name.replace("block_sparse_moe.router", "mlp.gate").replace("block_sparse_moe", "mlp")
     if family.startswith("qwen3_5") and "linear_attn" in name and "attn.norm" not in name:
         keys = 2 * config.linear_num_key_heads * config.linear_key_head_dim
         x = _in_turns(config, x, int("out_proj" in name), keys * bool(re.search("qkv|conv1d", name)))
@@ -96,6 +117,22 @@ def _converted(family, config, name, x):
     return {name: x[0] if "shared_expert_gate" in name else x}
 
 
+def _granite_settings(writer, config):
+    writer.add_embedding_scale(config.embedding_multiplier)
+    writer.add_attention_scale(config.attention_multiplier)
+    writer.add_residual_scale(config.residual_multiplier)
+    writer.add_logit_scale(config.logits_scaling)
+    writer.add_rope_scaling_finetuned(config.position_embedding_type == "rope")
+    writer.add_ssm_conv_kernel(config.mamba_d_conv)
+    writer.add_ssm_state_size(config.mamba_d_state)
+    writer.add_ssm_group_count(config.mamba_n_groups)
+    writer.add_ssm_time_step_rank(config.mamba_n_heads)
+    writer.add_ssm_inner_size(config.mamba_n_heads * config.mamba_d_head)
+    writer.add_expert_count(config.num_local_experts)
+    writer.add_expert_used_count(config.num_experts_per_tok)
+    writer.add_expert_shared_feed_forward_length(config.shared_intermediate_size)
+
+
 def _settings(writer, family, config):
     rotary, layers = config.rope_parameters, config.num_hidden_layers
     writer.add_block_count(layers)
@@ -104,7 +141,8 @@ def _settings(writer, family, config):
     writer.add_feed_forward_length(getattr(config, "intermediate_size", 0))
     writer.add_head_count(config.num_attention_heads)
     kv = config.num_key_value_heads
-    writer.add_head_count_kv([kv * (x != "conv") for x in config.layer_types] if family == "lfm2" else kv)
+    by_layer = family.startswith(("lfm2", "granite"))
+    writer.add_head_count_kv([kv * (x == "full_attention") for x in config.layer_types] if by_layer else kv)
     writer.add_key_length(config.head_dim)
     writer.add_layer_norm_rms_eps(config.norm_eps if family == "lfm2" else config.rms_norm_eps)
     writer.add_rope_freq_base(rotary["rope_theta"])
@@ -113,6 +151,8 @@ def _settings(writer, family, config):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rotary["rope_type"]))
         writer.add_rope_scaling_factor(rotary["factor"])
         writer.add_rope_scaling_orig_ctx_len(rotary.get("original_max_position_embeddings", 1))
+    if family.startswith("granite"):
+        _granite_settings(writer, config)
     if family == "lfm2":
         writer.add_shortconv_l_cache(config.conv_L_cache)
     if family in _ARCHITECTURES:
@@ -143,6 +183,7 @@ def _text(writer):
 def save_gguf(model, family, path, edit=lambda writer, tensors: None, **options):
     """`edit` may change the metadata and the tensors: arrays, or pairs of bytes and a ggml type."""
     config, architecture = model.config, _ARCHITECTURES.get(family, family)
+    architecture = "granitehybrid" if family.startswith("granite") else architecture
     code = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.get_tensor_name_map(code, config.num_hidden_layers), {}
     for name, weight in model.named_parameters():

@@ -70,9 +70,27 @@ FAMILIES = {
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
 }
 
+_GRANITE = {
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "shared_intermediate_size": 64,
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 5,
+    "rms_norm_eps": 0.01,
+}
+# Families that only `load_model` has.
+_UNPATCHED = {
+    "granite_h": ("granitemoehybrid", _GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0}),
+    "granite_h_moe": ("granitemoehybrid", _GRANITE | _LOCAL | {"mamba_n_groups": 2}),
+    "olmo_hybrid": ("olmo_hybrid", _DELTA | {"rope_parameters": {"rope_theta": None}, "rms_norm_eps": 0.01}),
+}
+
 
 def config(family, **changes):
-    model_type, settings = FAMILIES[family]
+    model_type, settings = (FAMILIES | _UNPATCHED)[family]
     return transformers.AutoConfig.for_model(model_type, **(_SIZES | settings | changes))
 
 

@@ -5,7 +5,7 @@
 //   result, residual  [p.rows, p.width]. With SECTIONS, the columns are cut at p.cut1 to p.cut3, and the
 //           sections follow one another, each dense.
 //   g, beta [p.rows, p.heads], if there are `rates`: the columns a and b that follow the result's become
-//           rates * softplus(a) and sigmoid(b).
+//           rates * softplus(a) and, as STRENGTH is 0, 1 or 2, sigmoid(b), 2 sigmoid(b) or softplus(b).
 //   routes  [tiles, 1 + ROWS], if given: each tile's expert, and its rows of result or -1. The expert
 //           has its own p.columns rows of weight, and a result row r is made from row r / p.share of x.
 //
@@ -87,7 +87,8 @@ INLINE void finish(CONTEXT int row, int column, float4 y, float4 added) {
     if (HAS(rates) && own >= p.width) {
         const int first = own - p.width;
         const float4 own_rates = first < p.heads ? LD_SOME(rates, first, p.heads - first) : splat4(0.0f);
-        const float4 decays = own_rates * make4(softplus(y.x), softplus(y.y), softplus(y.z), softplus(y.w)), strengths = logistic4(y);
+        const float4 steps = make4(softplus(y.x), softplus(y.y), softplus(y.z), softplus(y.w)), decays = own_rates * steps;
+        const float4 strengths = STRENGTH == 2 ? steps : logistic4(y) * (STRENGTH == 1 ? 2.0f : 1.0f);
         EACH(i, 4) {
             if (first + i < min(p.heads, first + p.columns - column)) ST(g, row * p.heads + first + i, part4(decays, i));
             else if (i < p.columns - column) ST(beta, (row - 1) * p.heads + first + i, part4(strengths, i));

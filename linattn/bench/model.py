@@ -156,6 +156,9 @@ class ModelBench:
                 return DeltaLayer(
                     **sizes, k_heads=mixer.key_heads, v_heads=mixer.value_heads, head=mixer.key_width
                 )
+            if isinstance(mixer, mixers.Mamba2):
+                groups, heads = mixer.out_norm.weight.shape[0], mixer.skip.shape[0]
+                return DeltaLayer(**sizes, k_heads=groups, v_heads=heads, head=mixer.state_size)
             return ShortConv(**sizes, channels=mixer.conv_weight.shape[0])
 
         return [workload(mixer) for mixer, _ in self._model.decoder.network.layers]

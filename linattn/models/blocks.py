@@ -13,14 +13,20 @@ import numpy as np
 from linattn.api.arrays import Array
 from linattn.models.forward import Forward
 from linattn.models.weights import Rows, Weights, alternating, joined
+from linattn.operators.experts.launches import MAX_TOP
 
 _FLOAT32_ROWS = 64  # up to which values between two products take too little memory to be worth rounding
 _FEW_ROWS = 3
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class Norm(NamedTuple):
     weight: Array
     eps: float
+
+    def __call__(self, f: Forward, x: Array, inputs: dict[str, Any] | None = None, **params: Any) -> Array:
+        """In a launch of its own. `inputs` and `params` are those of `rms_norm`."""
+        return f("rms_norm", {"x": x, "weight": self.weight} | (inputs or {}), eps=self.eps, **params)
 
 
 class Feed(NamedTuple):
@@ -56,6 +62,13 @@ class Dense(NamedTuple):
         return Dense(self.rows.chosen(indices), None if self.bias is None else self.bias[indices].ravel())
 
 
+def stacked(*parts: Dense) -> Dense:
+    """Linear layers of one input as one, whatever their formats."""
+    rows, biases = [part.rows for part in parts], _biases(parts)
+    rows = rows if all(map(rows[0].joins, rows)) else [each.as_floats() for each in rows]
+    return Dense(joined(rows), None if biases is None else np.concatenate(biases))
+
+
 def _biases(parts: Sequence[Dense]) -> list[np.ndarray] | None:
     if all(part.bias is None for part in parts):
         return None
@@ -63,26 +76,33 @@ def _biases(parts: Sequence[Dense]) -> list[np.ndarray] | None:
 
 
 class Output:
-    """A block's last product, which also adds the residual."""
+    """A block's last product, which also adds the residual. With `post_norm`, that comes between the two."""
 
-    def __init__(self, weights: Weights, dense: Dense) -> None:
+    def __init__(self, weights: Weights, dense: Dense, post_norm: Norm | None = None) -> None:
+        self._post_norm = post_norm
         self._inputs = dict(zip(("weight", "bias"), map(weights.put, dense), strict=True))
 
     def __call__(
         self, f: Forward, feed: Feed, residual: Array | None, gate: Array | None = None, **params: Any
     ) -> Array:
         feed = feed._replace(x=feed.x.reshape(-1, self._inputs["weight"].shape[1]))
+        if self._post_norm:
+            out = feed.times(f, self._inputs | {"gate": gate}, **params)["out"]
+            return self._post_norm(f, out, {"residual": residual}, residual_last=True)
         return feed.times(f, self._inputs | {"residual": residual, "gate": gate}, **params)["out"]
 
 
 class Projections:
     """Linear layers of one input. Those of one format are one matrix, and so one launch.
 
-    With `rates`, the last has the rows a and b of Gated DeltaNet, and gives two results: g and beta.
+    With `rates`, the last has the rows a and b of Gated DeltaNet, and gives two results: g and beta, which
+    `strength` makes of b.
     """
 
-    def __init__(self, weights: Weights, *parts: Dense, rates: np.ndarray | None = None) -> None:
-        self._products = []
+    def __init__(
+        self, weights: Weights, *parts: Dense, rates: np.ndarray | None = None, strength: str = "sigmoid"
+    ) -> None:
+        self._products, self._strength = [], strength
         for format in dict.fromkeys(part.rows[:2] for part in parts):
             group = {index: part for index, part in enumerate(parts) if part.rows[:2] == format}
             biases = _biases(list(group.values()))
@@ -96,10 +116,9 @@ class Projections:
     def __call__(self, f: Forward, feed: Feed, **params: Any) -> list[Array]:
         rows, results, gates = feed.x.shape[0], {}, list[Array]()
         for inputs, widths in self._products:
-            sections = tuple(widths.values()) or None
-            out, *more = feed.times(
-                f, inputs, **{"sections": sections, "dtype": feed.dtype(f)} | params
-            ).values()
+            own = {"sections": tuple(widths.values()) or None, "dtype": feed.dtype(f)}
+            own |= {"beta_activation": self._strength} if "rates" in inputs else {}
+            out, *more = feed.times(f, inputs, **own | params).values()
             gates, start = gates + more, 0
             for index, width in widths.items():
                 results[index], start = (
@@ -113,15 +132,9 @@ class GatedMLP:
     """down(silu(gate x) * up x)"""
 
     def __init__(
-        self,
-        weights: Weights,
-        modules: Sequence[str],
-        width: int,
-        inner: int,
-        norm: Norm | None,
-        has_bias: bool = False,
+        self, weights: Weights, parts: Sequence[Dense], norm: Norm | None, post_norm: Norm | None = None
     ) -> None:
-        gate, up = (Dense.read(weights, module, inner, width, has_bias) for module in modules[:2])
+        gate, up, down = parts
         self._norm, self._apart = norm, None
         if gate.rows.joins(up.rows):
             biases = _biases([gate, up])
@@ -129,7 +142,19 @@ class GatedMLP:
             self._paired = {"weight": weights.put(alternating(gate.rows, up.rows)), "bias": weights.put(bias)}
         else:
             self._apart = Projections(weights, gate, up)
-        self._down = Output(weights, Dense.read(weights, modules[2], width, inner, has_bias))
+        self._down = Output(weights, down, post_norm)
+
+    @staticmethod
+    def read(
+        weights: Weights, module: str, inner: int, has_bias: bool = False, names: Sequence[str] = _PROJECTIONS
+    ) -> list[Dense]:
+        """The gate, up and down layers."""
+        width = weights.config.count("hidden_size")
+        shapes = ((inner, width), (inner, width), (width, inner))
+        return [
+            Dense.read(weights, f"{module}.{name}", *shape, has_bias)
+            for name, shape in zip(names, shapes, strict=True)
+        ]
 
     def __call__(self, f: Forward, x: Array) -> Array:
         return self.of(f, Feed(x, self._norm), x)
@@ -142,26 +167,27 @@ class GatedMLP:
         return self._down(f, Feed(hidden), residual)
 
 
-def projections(module: str) -> list[str]:
-    return [f"{module}.{name}_proj" for name in ("gate", "up", "down")]
-
-
 class Experts:
-    """Routed experts beside a shared one, which has a gate of its own."""
+    """Routed experts beside a shared one. A second router, of one row, gates that."""
 
-    def __init__(self, weights: Weights, module: str, width: int, norm: Norm, normalize: bool) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        module: str,
+        inner: int,
+        norm: Norm,
+        routers: Sequence[Rows],
+        shared: Sequence[Dense],
+        normalize: bool = True,
+    ) -> None:
         config, self._norm = weights.config, norm
-        count, inner = config.count("num_experts", most=1024), config.count("moe_intermediate_size")
+        count, width = routers[0].size, routers[0].depth
         self._params = {
-            "top_k": config.count("num_experts_per_tok", most=min(count, 64)),
+            "top_k": config.count("num_experts_per_tok", most=min(count, MAX_TOP)),
             "normalize": normalize,
         }
-        routers = ((f"{module}.gate.weight", count), (f"{module}.shared_expert_gate.weight", 1))
-        self._routers = Projections(
-            weights, *(Dense(weights.rows(*x, width, may_quantize=False)) for x in routers)
-        )
-        shared = config.count("shared_expert_intermediate_size")
-        self._shared = GatedMLP(weights, projections(f"{module}.shared_expert"), width, shared, None)
+        self._routers = Projections(weights, *map(Dense, routers))
+        self._shared = GatedMLP(weights, shared, None)
 
         def stack(name: str, *shape: int) -> Rows:
             if f"{module}.experts.{name}_proj" in weights or weights.is_gguf:
@@ -185,15 +211,15 @@ class Experts:
         self._weights = {name: weights.put(own) for name, own in rows.items()}
 
     def __call__(self, f: Forward, x: Array) -> Array:
-        h = f("rms_norm", {"x": x, "weight": self._norm.weight}, eps=self._norm.eps)
+        h = self._norm(f, x)
         # The products of a few rows normalise x on their way, and so need not wait for h.
         feed = Feed(x, self._norm) if x.shape[0] <= _FEW_ROWS else Feed(h)
-        logits, gate = self._routers(f, feed, dtype="float32", round_x=False)
+        logits, *gate = self._routers(f, feed, dtype="float32", round_x=False)
         inputs = {
             "x": h,
             "router_logits": logits,
             "shared": self._shared.of(f, feed),
-            "shared_gate": gate,
+            "shared_gate": gate[0] if gate else None,
             "residual": x,
         }
         return f("experts", inputs | self._weights, round_x=f.precision.rounds, **self._params)

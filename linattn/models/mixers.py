@@ -39,19 +39,19 @@ class Heads(NamedTuple):
 
 @dataclass
 class Attention:
-    """Softmax attention on rotated, and perhaps normalised, queries and keys.
+    """Softmax attention on queries and keys that may be normalised and rotated.
 
-    A fourth projection gates it.
+    `qk_norms` are as wide as a head, or as all of them together. A fourth projection gates the result.
     """
 
-    norm: Norm
+    norm: Norm | None
     projections: Projections
     output: Output
     heads: Heads
-    rotary: Rotary
+    rotary: Rotary | None
     qk_norms: Sequence[Norm] = ()
     window: int | None = None
-    is_gated: bool = False
+    scale: float | None = None
 
     @staticmethod
     def read_qkv(
@@ -73,21 +73,30 @@ class Attention:
     def new_state(self, history: int, options: dict[str, Any]) -> KVCache:
         return KVCache(**options, window=self.window, history=history if self.window else 0)
 
+    def _by_head(self, x: Array) -> Array:
+        return x.reshape(1, x.shape[0], -1, self.heads.width)
+
+    def _prepared(self, f: Forward, q: Array, k: Array) -> dict[str, Array]:
+        """The queries and keys as attention takes them."""
+        rotary, inputs, params = self.rotary, {"q": q, "k": k}, dict[str, Any]()
+        for name, norm in zip("qk", self.qk_norms, strict=False):
+            if rotary and norm.weight.shape[0] == self.heads.width:
+                inputs[f"{name}_weight"], params["eps"] = norm.weight, norm.eps
+            else:
+                rows = inputs[name].reshape(q.shape[0], -1, norm.weight.shape[0])
+                inputs[name] = norm(f, rows, dtype="float32" if rotary else f.precision.mixer)
+        inputs |= {name: self._by_head(inputs[name]) for name in "qk"}
+        if not rotary:
+            return inputs
+        inputs |= {"positions": f.positions, "frequencies": rotary.frequencies}
+        params |= {"interleaved": rotary.interleaved, "scale": rotary.scale}
+        return f.run("rope", inputs, dtype=f.precision.mixer, **params)
+
     def __call__(self, f: Forward, x: Array) -> Array:
-        rows, rotary = x.shape[0], self.rotary
-        q, k, v, *gate = self.projections(f, Feed(x, self.norm))
-        q, k, v = (each.reshape(1, rows, -1, self.heads.width) for each in (q, k, v))
-        inputs = {"q": q, "k": k, "positions": f.positions, "frequencies": rotary.frequencies}
-        inputs |= {
-            name: norm.weight for name, norm in zip(("q_weight", "k_weight"), self.qk_norms, strict=False)
-        }
-        params: dict[str, Any] = {
-            "interleaved": rotary.interleaved,
-            "scale": rotary.scale,
-            "eps": self.norm.eps,
-        }
-        turned = f.run("rope", inputs, dtype=f.precision.mixer, **params)
-        out = f("attention", turned | {"v": v}, has_state=True, causal=True, window=self.window)
+        typed = {} if self.rotary or self.qk_norms else {"dtype": f.precision.mixer}
+        q, k, v, *gate = self.projections(f, Feed(x, self.norm), **typed)
+        inputs = self._prepared(f, q, k) | {"v": self._by_head(v)}
+        out = f("attention", inputs, has_state=True, causal=True, window=self.window, scale=self.scale)
         return self.output(f, Feed(out), x, *gate, gate_activation="sigmoid")
 
 
@@ -103,7 +112,7 @@ class GatedDeltaNet:
     key_heads: int
     value_heads: int
     key_width: int
-    interleave: int  # of the value heads, as `output` takes them
+    interleave: int = 1  # of the value heads, as `output` takes them
 
     def new_state(self, history: int, options: dict[str, Any]) -> RecurrentState:
         return RecurrentState(history)
@@ -114,6 +123,41 @@ class GatedDeltaNet:
         sizes: dict[str, Any] = {"num_k_heads": self.key_heads, "head_k_dim": self.key_width}
         out = f("linear_attention", inputs | {"conv_weight": self.conv_weight}, has_state=True, **sizes)
         return self.output(f, Feed(out, self.out_norm), x, z, interleave=self.interleave)
+
+
+@dataclass
+class Mamba2:
+    """S = exp(A dt) S + B (x) dt x;  y = S^T C + D x
+
+    That is linear attention with C, B and x as q, k and v. `projections` gives those together, the output
+    gate z, A dt and dt. The heads of a group share B and C, and are normalised together.
+    """
+
+    norm: Norm
+    projections: Projections
+    output: Output
+    conv_weight: Array
+    conv_bias: Array | None
+    skip: Array  # D
+    out_norm: Norm  # [groups, channels of each]
+    state_size: int
+
+    def new_state(self, history: int, options: dict[str, Any]) -> RecurrentState:
+        return RecurrentState(history)
+
+    def __call__(self, f: Forward, x: Array) -> Array:
+        qkv, z, g, dt = self.projections(f, Feed(x, self.norm))
+        by_group = (x.shape[0], *self.out_norm.weight.shape)
+        inputs: dict[str, Any] = {
+            name: y.reshape(1, *y.shape) for name, y in {"qkv": qkv, "g": g, "dt": dt}.items()
+        }
+        inputs |= {"conv_weight": self.conv_weight, "conv_bias": self.conv_bias, "skip": self.skip}
+        params: dict[str, Any] = {"num_k_heads": by_group[1], "head_k_dim": self.state_size, "scale": 1.0}
+        y = f("linear_attention", inputs, has_state=True, delta=False, use_qk_l2norm=False, **params)
+        y = self.out_norm(
+            f, y.reshape(*by_group), {"gate": z.reshape(*by_group)}, gate_first=True, dtype="float32"
+        )
+        return self.output(f, Feed(y), x)
 
 
 @dataclass

@@ -9,11 +9,11 @@ from linattn.models.blocks import Experts, Feed, GatedMLP, Norm
 from linattn.models.files.checkpoint import Settings
 from linattn.models.files.gguf_model import MAX_LAYERS
 from linattn.models.forward import Forward
-from linattn.models.mixers import Attention, GatedDeltaNet, ShortConvolution
+from linattn.models.mixers import Attention, GatedDeltaNet, Mamba2, ShortConvolution
 from linattn.models.weights import Weights
 from linattn.operators.sample.op import MAX_VOCABULARY
 
-Layer = tuple[Attention | GatedDeltaNet | ShortConvolution, GatedMLP | Experts]
+Layer = tuple[Attention | GatedDeltaNet | Mamba2 | ShortConvolution, GatedMLP | Experts]
 
 
 def layer_types(config: Settings, known: Sequence[str], default: Callable[[int], str]) -> list[str]:
@@ -28,13 +28,20 @@ def layer_types(config: Settings, known: Sequence[str], default: Callable[[int],
 
 class Network:
     def __init__(
-        self, weights: Weights, layers: Sequence[Layer], norm: Norm, context: int, is_tied: bool = False
+        self,
+        weights: Weights,
+        layers: Sequence[Layer],
+        norm: Norm,
+        context: int,
+        is_tied: bool = False,
+        embedding_scale: float = 1.0,
     ) -> None:
         """`is_tied` is the family's default."""
         config = weights.config
         if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
             config.refuse(f"its activation is {activation!r}; expected silu")
         self.layers, self._norm, self.context = layers, norm, context
+        self._scale = embedding_scale
         self.vocabulary = config.count("vocab_size", most=MAX_VOCABULARY)
         shape = (self.vocabulary, config.count("hidden_size"))
         self._head = self._embedding = weights.put(weights.rows("embed_tokens.weight", *shape))
@@ -43,7 +50,7 @@ class Network:
 
     def hidden(self, f: Forward, ids: Array) -> Array:
         """The residual stream after the last layer."""
-        x = f("embedding", {"weight": self._embedding, "ids": ids})
+        x = f("embedding", {"weight": self._embedding, "ids": ids}, scale=self._scale)
         for f.layer, (mixer, mlp) in enumerate(self.layers):
             x = mlp(f, mixer(f, x))
         f.layer = None

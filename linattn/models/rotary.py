@@ -47,6 +47,10 @@ def _yarn(
     return frequencies * (1 - stretched + stretched / factor), given.number("attention_factor", scale)
 
 
+def read_context(config: Settings) -> int:
+    return min(config.count("max_position_embeddings", 2**30), 2**30)
+
+
 def read_rotary(
     weights: Weights, head: int, base: float = 1e4, share: float = 1, interleaved: bool = False
 ) -> Rotary:

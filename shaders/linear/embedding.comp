@@ -27,6 +27,7 @@ layout(push_constant) uniform Scalars {
     int first;
     int count;
     int total;
+    float scale;
 } p;
 READS(0, ids)
 READS(1, weight)

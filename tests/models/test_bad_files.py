@@ -107,6 +107,27 @@ def test_a_config_that_is_unknown_or_disagrees_with_the_weights(folder, changes,
 
 
 @pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("granite_h", {"time_step_limit": [0.001, 0.1]}, "time_step_limit"),
+        ("granite_h", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("granite_h", {"residual_multiplier": 0}, "residual_multiplier"),
+        ("granite_h", {"mamba_n_groups": 3}, "3 groups"),
+        ("granite_h", {"mamba_conv_bias": False}, "conv1d.bias"),
+        (
+            "olmo_hybrid",
+            {"layer_types": ["linear_attention", "sliding_attention", "linear_attention"]},
+            "sliding",
+        ),
+        ("olmo_hybrid", {"linear_num_key_heads": 3}, "3 key heads"),
+    ],
+)
+def test_settings_of_one_family_that_would_be_run_wrongly(family, changes, cause, tmp_path):
+    configure(save(build(family), tmp_path), **changes)
+    assert_refused(tmp_path, cause)
+
+
+@pytest.mark.parametrize(
     ("name", "dtype", "cause"),
     [("q_proj.weight", torch.float8_e4m3fn, "FP8"), ("q_proj.weight_scale", torch.float32, "weight_scale")],
 )

@@ -94,6 +94,12 @@ def test_a_model_is_checked_layer_by_layer(api, folder):
     } < cases
 
 
+@pytest.mark.parametrize("family", ["granite_h_moe", "olmo_hybrid"])
+def test_the_check_knows_every_familys_blocks(family, tmp_path):
+    results = check_model(model_files.save(model_files.build(family), tmp_path), "numpy", 0)["results"]
+    assert len(results) == 3 * 6
+
+
 def test_the_first_op_that_differs_is_named(folder, plant):
     plant("rope", "fma(a, turn.x, -b * turn.y)", "fma(a, turn.x, b * turn.y)", "vulkan")
     *right, wrong = check_model(folder, "vulkan", 1)["results"]

@@ -13,7 +13,7 @@ from linattn import Engine
 from linattn.errors import OutOfMemoryError
 from linattn.models.engine import drafts
 
-KINDS = ["qwen3_5", "llama", "lfm2"]
+KINDS = ["qwen3_5", "llama", "lfm2", "granite_h_moe", "olmo_hybrid"]
 POISON = 319  # the token whose embedding is NaN in a poisoned model
 
 

@@ -1,5 +1,7 @@
 """Every family against transformers, from both kinds of file."""
 
+import json
+
 import gguf
 import machine
 import model_files
@@ -7,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from model_files import FAMILIES, build, ids, save, save_gguf
+from model_files import FAMILIES, IN_GGUF, build, ids, save, save_gguf
+from safetensors.torch import load_file
 
 import linattn
 from linattn.accuracy import relative_error
@@ -27,8 +30,17 @@ def assert_loads_as(reference, source, count=30, backend="numpy"):
     return model
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@machine.without_kompute
+# Devices leave out the families that would launch nothing new.
+_AS_OTHERS = ("qwen2", "qwen3_next", "granite_h")
+_CASES = [
+    (backend, family)
+    for backend in ("numpy", "opencl", "vulkan")
+    for family in FAMILIES
+    if backend == "numpy" or family not in _AS_OTHERS
+]
+
+
+@pytest.mark.parametrize(("backend", "family"), _CASES, indirect=["backend"])
 def test_logits_are_those_of_transformers_however_the_state_came_about(backend, family, tmp_path):
     reference, tokens = build(family), ids(40)
     exact = model_files.logits(reference, tokens)
@@ -46,7 +58,7 @@ def test_logits_are_those_of_transformers_however_the_state_came_about(backend, 
         assert_exact(np.concatenate([model.logits([token], own) for token in tokens[18:22]]), exact[18:22])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", IN_GGUF)
 def test_a_gguf_file_gives_the_checkpoints_logits(family, tmp_path):
     reference = build(family, **NO_WINDOW if family in ("qwen2", "qwen3") else {})
     assert_loads_as(reference, save_gguf(reference, family, tmp_path / "model.gguf"))
@@ -106,12 +118,48 @@ def test_rotary_scaling(kind, tmp_path):
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": True, "block_multiple_of": 8}),
         ("qwen3_next", {"norm_topk_prob": False, "mlp_only_layers": [1], "attention_bias": True}),
+        ("olmo_hybrid", {"rope_parameters": None, "linear_allow_neg_eigval": False, "attention_bias": True}),
+        ("granite_h", {"mamba_proj_bias": True, "mamba_conv_bias": False, "tie_word_embeddings": True}),
+        ("granite_h", {"layer_types": None, "mamba_n_groups": 8, "mamba_d_conv": 2, "mamba_expand": 3}),
+        ("granite_h_moe", {"position_embedding_type": "rope", "attention_bias": True}),
     ],
 )
 def test_less_common_settings_from_shards(family, changes, tmp_path):
     reference = build(family, **changes)
     assert_loads_as(reference, save(reference, tmp_path, max_shard_size="40KB"))
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
+
+
+@pytest.mark.parametrize("family", ["olmo_hybrid", "granite_h_moe"])
+def test_tensors_may_have_their_published_names_or_those_of_transformers(family, tmp_path):
+    reference, names = build(family), []
+    for is_original in (True, False):
+        folder = save(reference, tmp_path / str(is_original), save_original_format=is_original)
+        assert_loads_as(reference, folder)
+        names.append(load_file(folder / "model.safetensors").keys())
+    assert names[0] != names[1]
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {},
+        {"rope_parameters": None},
+        {"rope_theta": None},
+        {"rope_theta": None, "rope_parameters": {"rope_theta": 50}},
+    ],
+)
+def test_olmo_rotates_when_transformers_does(spelling, tmp_path):
+    path = save(build("olmo_hybrid"), tmp_path) / "config.json"
+    config = json.loads(path.read_text())
+    del config["rope_parameters"]
+    path.write_text(json.dumps(config | spelling))
+    assert_loads_as(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path)
+
+
+def test_a_granite_gguf_file_with_rotation(tmp_path):
+    reference = build("granite_h", position_embedding_type="rope")
+    assert_loads_as(reference, save_gguf(reference, "granite_h", tmp_path / "model.gguf"))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -162,8 +210,9 @@ def _quantised(reference, kind_of):
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0"])
-def test_quantising_while_loading_gives_ggmls_weights(format, tmp_path):
-    reference = build("qwen3")
+@pytest.mark.parametrize("family", ["qwen3", "olmo_hybrid", "granite_h"])
+def test_quantising_while_loading_gives_ggmls_weights(family, format, tmp_path):
+    reference = build(family)
     save(reference, tmp_path)
     _quantised(reference, lambda _: gguf.GGMLQuantizationType[format.upper()])
     model = linattn.load_model(tmp_path, "numpy", dtype="float32", quantize=format)
@@ -182,12 +231,14 @@ def test_mixed_types_and_one_that_no_kernel_reads(tmp_path):
     assert_exact(model.logits(ids(1)), model_files.logits(reference, ids(1)))
 
 
-def test_the_precision_of_a_gpu_holds_values_beyond_float16(tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_5", "olmo_hybrid", "granite_h"])
+def test_the_precision_of_a_gpu_holds_values_beyond_float16(family, tmp_path, monkeypatch):
     """The residual stream, the values and the MLP's hidden units all pass 65,504 here."""
     with_matrix_units = Precision.of(None, machine.lavapipe(matrix=True))
     monkeypatch.setattr(Precision, "of", lambda *_: with_matrix_units)
-    reference = build("qwen3_5")
+    reference = build(family)
     factors = {"embed_tokens": 1e6, "v_proj": 1e6, "up_proj": 1e6, "linear_attn.out_proj": 1e5}
+    factors |= {"input_linear": 1e3, "mamba.conv1d": 1e3}
     for name, weight in reference.named_parameters():
         weight.data *= factors.get(next((part for part in factors if part in name), None), 1)
     exact = model_files.logits(reference, ids(17))

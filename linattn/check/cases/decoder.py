@@ -84,7 +84,7 @@ def _embedding(format: str, full: bool) -> Case:
             "ids": rng.integers(50, size=(2, 9), dtype=np.int32),
         }
 
-    return WeightCase("embedding", format, make, {}, full, {"weight": format})
+    return WeightCase("embedding", format, make, {"scale": 12.0}, full, {"weight": format})
 
 
 def _rope(name: str, width: int, pairs: int, **params: Any) -> Case:
@@ -149,6 +149,12 @@ _MANY: dict[str, Any] = {"columns": 136, "depth": 256}
 CASES = [
     Case("rms_norm", "gated", _normal(x=(3, 4, 24), weight=(24,), gate=(3, 4, 24)), {"interleave": 2}),
     Case("rms_norm", "huge-sum", _normal(scale=1e25, x=(2, 601), residual=(2, 601))),
+    Case(
+        "rms_norm",
+        "other-order",
+        _normal(weight=(3, 24), **dict.fromkeys(("x", "gate", "residual"), (2, 3, 24))),
+        {"gate_first": True, "residual_last": True},
+    ),
     Case("gated_activation", "silu", _normal(scale=8, gate=(3, 50), up=(3, 50))),
     _rope("partial", 32, 8, scale=1.1),
     _rope("interleaved-odd", 14, 5, interleaved=True),
@@ -159,8 +165,8 @@ CASES = [
         for format in FORMATS
     ),
     _linear("one-mixing", 1, "f16", mixes=True),
-    _linear("few-mixing", 2, "q8_0", mixes=True, round_x=True, depth=2**14),
-    _linear("many-mixing", 20, "q6_k", mixes=True, round_x=True, full=True),
+    _linear("few-mixing", 2, "q8_0", mixes=True, beta_activation="softplus", round_x=True, depth=2**14),
+    _linear("many-mixing", 20, "q6_k", mixes=True, beta_activation="double_sigmoid", round_x=True, full=True),
     _linear("few-fused", 3, "q4_k", extras=True, activation="silu"),
     _linear("few-odd", 2, None, BFLOAT16, columns=9, depth=77, extras=True),
     *(_linear(f"many-{format}", 70, format, full=format != "q4_k", **_MANY) for format in FORMATS),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from linattn.models.families import lfm2, llama, qwen3_5
+from linattn.models.families import granite, lfm2, llama, olmo_hybrid, qwen3_5
 from linattn.models.files.checkpoint import Settings
 from linattn.models.network import Network
 from linattn.models.weights import Weights
@@ -13,6 +13,8 @@ _FAMILIES = {
     **dict.fromkeys(
         ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"), qwen3_5.build
     ),
+    "olmo_hybrid": olmo_hybrid.build,
+    "granitemoehybrid": granite.build,
     "lfm2": lfm2.build,
     **dict.fromkeys(("llama", "qwen2", "qwen3"), llama.build),
 }

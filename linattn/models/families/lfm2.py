@@ -51,8 +51,8 @@ def build(weights: Weights) -> Network:
     def layer(at: str, kind: str) -> Layer:
         first = norm(f"{at}.operator_norm")
         mixer = convolution(f"{at}.conv", first) if kind == "conv" else attention(f"{at}.self_attn", first)
-        modules = [f"{at}.feed_forward.w{n}" for n in (1, 3, 2)]
-        return mixer, GatedMLP(weights, modules, width, _inner_width(config), norm(f"{at}.ffn_norm"))
+        mlp = GatedMLP.read(weights, f"{at}.feed_forward", _inner_width(config), names=("w1", "w3", "w2"))
+        return mixer, GatedMLP(weights, mlp, norm(f"{at}.ffn_norm"))
 
     attending, known = config.items("full_attn_idxs", int, None), ("conv", "full_attention")
     kinds = layer_types(config, known, lambda index: known[attending is None or index in attending])

@@ -5,7 +5,7 @@ Qwen2 adds biases to q, k and v, and Qwen3 normalises q and k. Both can have sli
 
 from __future__ import annotations
 
-from linattn.models.blocks import Dense, GatedMLP, Norm, Output, Projections, projections
+from linattn.models.blocks import Dense, GatedMLP, Norm, Output, Projections
 from linattn.models.mixers import Attention, Heads
 from linattn.models.network import Layer, Network, layer_types
 from linattn.models.rotary import read_rotary
@@ -50,7 +50,7 @@ def build(weights: Weights) -> Network:
         )
         inner, second = config.count("intermediate_size"), norm(f"{at}.post_attention_layernorm")
         mlp_bias = family == "llama" and config.flag("mlp_bias")
-        return attention, GatedMLP(weights, projections(f"{at}.mlp"), width, inner, second, mlp_bias)
+        return attention, GatedMLP(weights, GatedMLP.read(weights, f"{at}.mlp", inner, mlp_bias), second)
 
     known = ("full_attention", "sliding_attention")
     kinds = layer_types(config, known, lambda index: known[index >= first_window])

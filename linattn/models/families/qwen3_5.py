@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from linattn.models.blocks import Dense, Experts, GatedMLP, Norm, Output, Projections, projections
+from linattn.models.blocks import Dense, Experts, GatedMLP, Norm, Output, Projections, stacked
 from linattn.models.mixers import Attention, GatedDeltaNet, Heads
 from linattn.models.network import Layer, Network, layer_types
 from linattn.models.rotary import read_rotary
-from linattn.models.weights import Weights, joined
+from linattn.models.weights import Weights
 from linattn.operators.delta.stage_ops import MAX_HEAD
+from linattn.operators.experts.launches import MAX_EXPERTS
 
 
 def _delta_net(weights: Weights, at: str, norm: Norm) -> GatedDeltaNet:
@@ -44,8 +45,7 @@ def _delta_net(weights: Weights, at: str, norm: Norm) -> GatedDeltaNet:
             np.arange(2 * heads).reshape(key_heads, 2, share).swapaxes(0, 1)[::-1]
         )
     else:
-        a, b = (rows(name, heads).chosen(order).rows for name in "ab")
-        ab = Dense(joined([a, b] if a.joins(b) else [a.as_floats(), b.as_floats()]))
+        ab = stacked(*(rows(name, heads).chosen(order) for name in "ab"))
     rates, shifts = (weights.values(f"{at}.{name}", heads)[order] for name in ("A_log", "dt_bias"))
     ab = ab._replace(bias=np.concatenate([shifts, np.zeros(heads)]))
     taps = config.count("linear_conv_kernel_dim", 4, most=16)
@@ -60,6 +60,19 @@ def _delta_net(weights: Weights, at: str, norm: Norm) -> GatedDeltaNet:
         K,
         interleave,
     )
+
+
+def _experts(weights: Weights, at: str, norm: Norm, normalize: bool) -> Experts:
+    config = weights.config
+    routers = [
+        weights.rows(f"{at}.{name}.weight", count, config.count("hidden_size"), may_quantize=False)
+        for name, count in (
+            ("gate", config.count("num_experts", most=MAX_EXPERTS)),
+            ("shared_expert_gate", 1),
+        )
+    ]
+    shared = GatedMLP.read(weights, f"{at}.shared_expert", config.count("shared_expert_intermediate_size"))
+    return Experts(weights, at, config.count("moe_intermediate_size"), norm, routers, shared, normalize)
 
 
 def build(weights: Weights) -> Network:
@@ -80,7 +93,6 @@ def build(weights: Weights) -> Network:
             heads,
             rotary,
             qk_norms=[norm(f"{at}.{x}_norm", heads.width) for x in "qk"],
-            is_gated=True,
         )
 
     def has_experts(index: int) -> bool:
@@ -101,10 +113,9 @@ def build(weights: Weights) -> Network:
         )
         if has_experts(index):
             normalize = family != "qwen3_next" or config.flag("norm_topk_prob", True)
-            return mixer, Experts(weights, f"{at}.mlp", width, second, normalize)
-        return mixer, GatedMLP(
-            weights, projections(f"{at}.mlp"), width, config.count("intermediate_size"), second
-        )
+            return mixer, _experts(weights, f"{at}.mlp", second, normalize)
+        mlp = GatedMLP.read(weights, f"{at}.mlp", config.count("intermediate_size"))
+        return mixer, GatedMLP(weights, mlp, second)
 
     interval, known = config.count("full_attention_interval", 4), ("linear_attention", "full_attention")
     kinds = layer_types(config, known, lambda index: known[(index + 1) % interval == 0])

@@ -17,6 +17,14 @@ from linattn.models.text.tokenizer import Tokenizer
 
 INDEX = "model.safetensors.index.json"
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+# Parts of tensors' names in transformers, and what published checkpoints may have for them.
+_PUBLISHED = {
+    "block_sparse_moe.experts.gate_up_proj": "block_sparse_moe.input_linear.weight",
+    "block_sparse_moe.experts.down_proj": "block_sparse_moe.output_linear.weight",
+    "block_sparse_moe.router.": "block_sparse_moe.router.layer.",
+    "input_layernorm": "attention_layer_norm",
+    "post_attention_layernorm": "feedforward_layer_norm",
+}
 
 
 def read_config(folder: Path) -> Settings:
@@ -122,6 +130,8 @@ def read_folder(folder: Path) -> Checkpoint:
         generation = Settings(generation.path, {**generation.values, "eos_token_id": ends})
 
     def own_name(name: str) -> str:
-        return name if name.startswith("lm_head.") else prefix + name
+        own = name if name.startswith("lm_head.") else prefix + name
+        spellings = (own, *(own.replace(*pair) for pair in _PUBLISHED.items()))
+        return next(filter(tensors.__contains__, spellings), own)
 
     return Checkpoint(folder, config, generation, tokenizer, tensors, own_name, is_gguf=False)

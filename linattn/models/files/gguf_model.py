@@ -22,6 +22,8 @@ _MODEL_TYPES = {
     "qwen35moe": "qwen3_5_moe",
     "qwen3next": "qwen3_next",
     "lfm2": "lfm2",
+    # Granite 4.0 without Mamba layers is converted to one of the last two.
+    **dict.fromkeys(("granitehybrid", "granite", "granitemoe"), "granitemoehybrid"),
 }
 _SETTINGS = {
     "hidden_size": "embedding_length",
@@ -42,6 +44,16 @@ _SETTINGS = {
     "moe_intermediate_size": "expert_feed_forward_length",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "conv_L_cache": "shortconv.l_cache",
+    "mamba_d_conv": "ssm.conv_kernel",
+    "mamba_d_state": "ssm.state_size",
+    "mamba_n_groups": "ssm.group_count",
+    "mamba_n_heads": "ssm.time_step_rank",
+    "num_local_experts": "expert_count",
+    "shared_intermediate_size": "expert_shared_feed_forward_length",
+    "embedding_multiplier": "embedding_scale",
+    "attention_multiplier": "attention.scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
 }
 _ROTARY = {
     "rope_theta": "freq_base",
@@ -89,6 +101,18 @@ _TENSORS = {
     **{f"mlp.experts.{x}_proj": f"ffn_{x}_exps.weight" for x in ("gate", "up", "gate_up", "down")},
     "mlp.gate": "ffn_gate_inp",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "mamba.in_proj": "ssm_in",
+    "mamba.conv1d": "ssm_conv1d",
+    "mamba.A_log": "ssm_a",
+    "mamba.D": "ssm_d",
+    "mamba.dt_bias": "ssm_dt.bias",
+    "mamba.norm": "ssm_norm",
+    "mamba.out_proj": "ssm_out",
+    "block_sparse_moe.router": "ffn_gate_inp",
+    **{
+        f"block_sparse_moe.experts.{x}_proj": f"ffn_{x}_exps.weight"
+        for x in ("gate", "up", "gate_up", "down")
+    },
     "feed_forward.w1": "ffn_gate",
     "feed_forward.w3": "ffn_up",
     "feed_forward.w2": "ffn_down",
@@ -123,7 +147,10 @@ def _config(metadata: Settings, architecture: str, tensors: dict[str, Stored]) -
         inner, heads = (
             metadata.count(f"{architecture}.ssm.{name}") for name in ("inner_size", "time_step_rank")
         )
-        config["linear_value_head_dim"] = inner // heads
+        config["linear_value_head_dim"] = config["mamba_d_head"] = inner // heads
+    if architecture.startswith("granite"):  # where this key says whether there is any rotation
+        is_rotary = metadata.flag(f"{architecture}.rope.scaling.finetuned", True)
+        config["position_embedding_type"] = "rope" if is_rotary else "nope"
     if "token_embd.weight" not in tensors:
         metadata.refuse("it lacks the tensor token_embd.weight")
     rotary = _section(metadata, f"{architecture}.rope", _ROTARY)

@@ -39,6 +39,7 @@ _SCHEMES = {
     "gpt-2": _Scheme(cuts_as_gpt2=True),
     "smollm": _Scheme(r"\p{N}", cuts_as_gpt2=True),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Scheme(_words(r"\p{L}", ""), composes=True)),
+    "dbrx": _Scheme(_words(r"\p{L}", "{1,3}")),  # also Granite 4.0's
     "qwen35": _Scheme(_words(r"\p{L}\p{M}", ""), composes=True),
     **dict.fromkeys(
         ("llama3", "llama-v3", "llama-bpe", "lfm2"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from linattn import dtypes
 from linattn.integers import ceil_div
-from linattn.operators.activation.reference import sigmoid, softplus
+from linattn.operators.activation.reference import softplus
 from linattn.operators.linear import reference
 from linattn.operators.linear.layout import ITEM, Layout, Scales
 
@@ -58,12 +58,12 @@ def _finish(a: Any, rows: np.ndarray, y: np.ndarray) -> None:
     y, rows = reference.gated_pairs(y) if a.PAIRS else y, rows[:, None]
     columns = (a.first >> a.PAIRS) + np.arange(y.shape[1])
     if a.rates is not None:
-        heads = columns - a.width
+        heads, strength = columns - a.width, list(reference.STRENGTHS.values())[a.STRENGTH]
         decays, strengths = (heads >= 0) & (heads < a.heads), heads >= a.heads
         a.g[rows * a.heads + heads[decays]] = a.rates[heads[decays]].astype(np.float64) * softplus(
             y[:, decays]
         )
-        a.beta[(rows - 1) * a.heads + heads[strengths]] = sigmoid(y[:, strengths])
+        a.beta[(rows - 1) * a.heads + heads[strengths]] = strength(y[:, strengths])
         y, columns = y[:, heads < 0], columns[heads < 0]
     if a.result is not None:
         cuts = np.array([0, a.cut1, a.cut2, a.cut3, a.width])
@@ -125,4 +125,4 @@ def embedding(a: Any) -> None:
         if not 0 <= row < a.total:
             result[token] = np.nan
         elif a.first <= row < a.first + a.count:
-            result[token] = _decoded(a, row - a.first, 1)[0]
+            result[token] = _decoded(a, row - a.first, 1)[0] * a.scale

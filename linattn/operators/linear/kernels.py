@@ -24,7 +24,7 @@ def _kernel(name: str, constants: str = "", reads: str = "", host: Any = host.li
         ints=f"{WEIGHT_INTS} rows first columns x_stride width cut1 cut2 cut3 heads tiles splits stretch "
         "share first_expert experts",
         floats="eps",
-        constants=f"{WEIGHT_CONSTANTS} PAIRS SECTIONS WHOLE_QUADS ROWS COLUMNS {constants}",
+        constants=f"{WEIGHT_CONSTANTS} PAIRS SECTIONS WHOLE_QUADS STRENGTH ROWS COLUMNS {constants}",
         host=host,
         **more,
     )

@@ -43,6 +43,7 @@ class Ending(NamedTuple):
     rates: Tensor | None = None
     g: Tensor | None = None
     beta: Tensor | None = None
+    strength: int = 0  # the place of beta's function in `STRENGTHS`
 
     @property
     def heads(self) -> int:
@@ -60,7 +61,8 @@ class Ending(NamedTuple):
         given |= dict(zip(("cut1", "cut2", "cut3"), (*self.cuts, width, width, width), strict=False))
         starts = (width, self.result.start, self.residual.start if self.residual else 0)
         is_whole = not any(start % together for start in starts)
-        return given | {"PAIRS": self.pairs, "SECTIONS": bool(self.cuts), "WHOLE_QUADS": is_whole}
+        given |= {"PAIRS": self.pairs, "SECTIONS": bool(self.cuts), "STRENGTH": self.strength}
+        return given | {"WHOLE_QUADS": is_whole}
 
     def apart(self) -> Iterator[tuple[int, int, Ending]]:
         """Each section and the gates as an ending of its own, with its first column and their number."""

@@ -54,7 +54,7 @@ class Operand(NamedTuple):
         if not self.norm_weight:
             return self
         result, heads = graph.scratch(dtypes.FLOAT32, *shape), self.heads
-        tensors = {"x": x, "weight": self.norm_weight, "gate": gate, "result": result}
+        tensors: dict[str, Any] = {"x": x, "weight": self.norm_weight, "gate": gate, "result": result}
         add_rms_norm(graph, shape[1] // heads, self.eps, heads, self.interleave, **tensors)
         return Operand(result)
 

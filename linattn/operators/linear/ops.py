@@ -28,6 +28,7 @@ EMBEDDING = Kernel(
     reads="ids weight",
     writes="result",
     ints=f"items {WEIGHT_INTS} first count total",
+    floats="scale",
     constants=WEIGHT_CONSTANTS,
     host=host.embedding,
 )
@@ -74,6 +75,9 @@ def _linear(request: Request) -> Call:
     rows, depth, width = math.prod(leading), request.within("K", "x", 1, MAX_DEPTH), _result_width(request)
     _check_operand(request, (*leading, depth))
     request.match("residual", ",".join(map(str, (*leading, width))))
+    strength = list(reference.STRENGTHS).index(params["beta_activation"])
+    if strength and "rates" not in specs:
+        raise InputError("beta_activation is given without rates")
 
     def launch(graph: Graph, tensors: Tensors) -> None:
         get, sigmoid = tensors.get, params["gate_activation"] == "sigmoid"
@@ -83,7 +87,7 @@ def _linear(request: Request) -> Call:
             tensors[OUTPUT + "out"].reshape(rows, width),
             tuple(itertools.accumulate(params["sections"] or ()))[:-1],
         )
-        gates = get("rates"), get(OUTPUT + "g"), get(OUTPUT + "beta")
+        gates = get("rates"), get(OUTPUT + "g"), get(OUTPUT + "beta"), strength
         ending = Ending(result, bool(params["activation"]), get("bias"), get("residual"), cuts, *gates)
         add_linear(graph, operand, Matrix.of(specs["weight"], tensors["weight"]), ending, params["round_x"])
 
@@ -112,6 +116,7 @@ def _embedding(request: Request) -> Call:
             own = {
                 "ids": rows_of(tensors["ids"], run, 1),
                 "result": rows_of(tensors[OUTPUT + "out"], run, depth),
+                "scale": request.params["scale"],
             }
             for first, part in weights.parts(graph.device):
                 given = (
@@ -138,13 +143,14 @@ Op(
         "gate": Input("...,K", "if given, its gate_activation then multiplies x", optional=True),
         "rates": Input(
             "H",
-            "the last 2H columns a, b leave out, as g = rates * softplus(a) and beta = sigmoid(b)",
+            "the last 2H columns a, b leave out, as g = rates * softplus(a) and beta = beta_activation(b)",
             optional=True,
         ),
     },
     {"out": "...,N", "g": "...,H", "beta": "...,H"},
     {
         "gate_activation": GATE_FUNCTION,
+        "beta_activation": Param(tuple(reference.STRENGTHS), "sigmoid", "makes beta, if there are rates"),
         "interleave": Param(int, 1, "reorders the K / D heads of x, as in rms_norm"),
         "sections": Param(
             list, None, "widths that cut out's columns; it is then flat, with each [..., n] in turn"
@@ -159,13 +165,13 @@ Op(
 )
 Op(
     "embedding",
-    "out = weight[ids], decoded exactly. An id outside the table is refused, or on a device gives NaN.",
+    "out = scale * weight[ids], decoded exactly. An unknown id is refused, or on a device gives NaN.",
     {
         "weight": Input("N,K", "an array, or one from asarray(..., format=)", takes_formats=True),
         "ids": Input("...", "rows of weight", types=(dtypes.INT32, dtypes.INT8, dtypes.UINT8)),
     },
     {"out": "...,K"},
-    {"dtype": DTYPE},
+    {"scale": Param(float, 1.0, "multiplies the rows"), "dtype": DTYPE},
     _embedding,
     reference.embedding,
 )

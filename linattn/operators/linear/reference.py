@@ -5,6 +5,7 @@ A matrix of weights may be anything whose rows can be sliced and given to NumPy,
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,13 @@ from linattn.operators.norm.reference import normalised
 from linattn.operators.reference import Outputs, exact
 
 _AT_ONCE = 2**22  # weights
+
+# The write strengths of Gated DeltaNet, without and with negative eigenvalues, and of Mamba-2.
+STRENGTHS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "sigmoid": sigmoid,
+    "double_sigmoid": lambda b: 2 * sigmoid(b),
+    "softplus": softplus,
+}
 
 
 def gated_pairs(y: np.ndarray) -> np.ndarray:
@@ -50,6 +58,7 @@ def linear(
     rates: Any = None,
     activation: str | None = None,
     gate_activation: str = "silu",
+    beta_activation: str = "sigmoid",
     interleave: int = 1,
     sections: tuple[int, ...] | None = None,
     eps: float = 1e-6,
@@ -59,7 +68,7 @@ def linear(
     y, gates = y + (0 if bias is None else exact(bias)), {}
     if rates is not None:
         y, a, b = np.split(y, [-2 * rates.shape[0], -rates.shape[0]], axis=-1)
-        gates = {"g": exact(rates) * softplus(a), "beta": sigmoid(b)}
+        gates = {"g": exact(rates) * softplus(a), "beta": STRENGTHS[beta_activation](b)}
     y = gated_pairs(y) if activation else y
     y = y if residual is None else y + exact(residual)
     if sections:
@@ -69,10 +78,10 @@ def linear(
     return {"out": y} | gates
 
 
-def embedding(ids: Any, weight: Any, **_: Any) -> Outputs:
+def embedding(ids: Any, weight: Any, scale: float = 1.0, **_: Any) -> Outputs:
     ids, (count, width) = np.asarray(ids), weight.shape
     rows = [
         exact(weight[i : i + 1])[0] if 0 <= i < count else np.full(width, np.nan)
         for i in ids.ravel().tolist()
     ]
-    return {"out": np.array(rows).reshape(*ids.shape, width)}
+    return {"out": scale * np.array(rows).reshape(*ids.shape, width)}

@@ -21,8 +21,9 @@ def _host(a: Any) -> None:
     def rows(buffer: Any) -> Any:
         return None if buffer is None else buffer[: a.rows * a.width].reshape(-1, a.heads, a.width)
 
-    weight = None if a.weight is None else a.weight[: a.width]
-    found = reference.rms_norm(rows(a.x), weight, rows(a.residual), rows(a.gate), a.eps, a.interleave)
+    weight = None if a.weight is None else a.weight[: a.weights * a.width].reshape(-1, a.width)
+    order = a.interleave, a.GATE_FIRST, a.RESIDUAL_LAST
+    found = reference.rms_norm(rows(a.x), weight, rows(a.residual), rows(a.gate), a.eps, *order)
     rows(a.result)[:] = found["out"]
     if a.sum is not None:
         rows(a.sum)[:] = found["sum"]
@@ -32,21 +33,31 @@ RMS_NORM = Kernel(
     "rms_norm",
     reads="x weight residual gate",
     writes="result sum",
-    ints="rows width heads interleave",
+    ints="rows width heads weights interleave",
     floats="eps",
-    constants="ALIGNED TEAM",
+    constants="ALIGNED TEAM GATE_FIRST RESIDUAL_LAST",
     shared=TEAM_VALUES,
     host=_host,
 )
 
 
 def add_rms_norm(
-    graph: Graph, width: int, eps: float, heads: int = 1, interleave: int = 1, **tensors: Tensor | None
+    graph: Graph,
+    width: int,
+    eps: float,
+    heads: int = 1,
+    interleave: int = 1,
+    *,
+    gate_first: bool = False,
+    residual_last: bool = False,
+    **tensors: Tensor | None,
 ) -> None:
     """`tensors` are the kernel's buffers."""
     weight, x, size = tensors.pop("weight"), tensors["x"], heads * width
     assert x is not None
     given = {"width": width, "heads": heads, "interleave": interleave, "eps": eps, "ALIGNED": width % 4 == 0}
+    given |= {"GATE_FIRST": gate_first, "RESIDUAL_LAST": residual_last}
+    given["weights"] = weight.size // width if weight else 1
     for run in row_runs(graph.device, x.size // size, size):
         own = {name: rows_of(tensor, run, size) for name, tensor in tensors.items()}
         launch_teams(graph, RMS_NORM, (run.stop - run.start) * heads, width, weight=weight, **own, **given)
@@ -55,20 +66,25 @@ def add_rms_norm(
 def _rms_norm(request: Request) -> Call:
     leading, interleave = request.match_rows("x", "D"), request.params["interleave"]
     width = request.within("D", "x", 1, MAX_WIDTH)
-    request.match("weight")
+    request.match("weight", f"D or {leading[-1]},D" if leading else "D")
     for name in ("residual", "gate"):
         request.match(name, ",".join(map(str, (*leading, width))))
-    heads = leading[-1] if leading and interleave > 1 else 1
+    order = {name: request.params[name] for name in ("gate_first", "residual_last")}
+    for name, needed in zip(order, ("gate", "residual"), strict=True):
+        if order[name] and needed not in request.specs:
+            raise InputError(f"{name} is given without {needed}")
+    by_head = interleave > 1 or ("weight" in request.specs and len(request.specs["weight"].shape) > 1)
+    heads = leading[-1] if leading and by_head else 1
     if not heads or heads % interleave:
         raise InputError(f"interleave is {interleave}; expected a divisor of x's {heads} heads")
 
     def launch(graph: Graph, tensors: Tensors) -> None:
-        given = {name: tensors.get(name) for name in RMS_NORM.reads}
+        given: dict[str, Any] = {name: tensors.get(name) for name in RMS_NORM.reads}
         given |= {"result": tensors[OUTPUT + "out"], "sum": tensors.get(OUTPUT + "sum")}
-        add_rms_norm(graph, width, request.params["eps"], heads, interleave, **given)
+        add_rms_norm(graph, width, request.params["eps"], heads, interleave, **order, **given)
 
     outputs = {"out": Spec((*leading, width), request.dtype("x"))}
-    if "residual" in request.specs:
+    if "residual" in request.specs and not order["residual_last"]:
         outputs["sum"] = Spec((*leading, width), dtypes.FLOAT32)
     return Call(request, outputs, Batch(Exact(launch)))
 
@@ -78,7 +94,7 @@ Op(
     "sum = x + residual; out = sum / sqrt(mean(sum^2) + eps) * weight * silu(gate), over the last axis.",
     {
         "x": Input("...,D", "rows to normalise"),
-        "weight": Input("D", "multiplies each row", optional=True),
+        "weight": Input("D or H,D", "multiplies each row, or each head of [..., H, D]", optional=True),
         "residual": Input("...,D", "added first; the float32 sum is then returned too", optional=True),
         "gate": Input("...,D", "its SiLU multiplies the result", optional=True),
     },
@@ -87,6 +103,8 @@ Op(
         "eps": EPS,
         "dtype": DTYPE,
         "interleave": Param(int, 1, "n reorders the heads of [..., H, D] from [H / n, n] to [n, H / n]"),
+        "gate_first": Param(bool, False, "whether the gate multiplies x, and not the result"),
+        "residual_last": Param(bool, False, "whether residual is added to the result, and there is no sum"),
     },
     _rms_norm,
     reference.rms_norm,

@@ -21,14 +21,17 @@ def rms_norm(
     gate: Any = None,
     eps: float = 1e-6,
     interleave: int = 1,
+    gate_first: bool = False,
+    residual_last: bool = False,
     **_: Any,
 ) -> Outputs:
-    total = exact(x) if residual is None else exact(x) + exact(residual)
+    opened, added = 1 if gate is None else silu(exact(gate)), 0 if residual is None else exact(residual)
+    total = exact(x) * (opened if gate_first else 1) + (0 if residual_last else added)
     out = normalised(total, eps) * (1 if weight is None else exact(weight))
-    out = out if gate is None else out * silu(exact(gate))
+    out = out * (1 if gate_first else opened) + (added if residual_last else 0)
     if interleave > 1:
         *leading, heads, width = out.shape
         out = (
             out.reshape(*leading, heads // interleave, interleave, width).swapaxes(-2, -3).reshape(out.shape)
         )
-    return {"out": out} if residual is None else {"out": out, "sum": total}
+    return {"out": out} if residual is None or residual_last else {"out": out, "sum": total}
