@@ -1,8 +1,9 @@
-"""flash-linear-attention's two gated delta rule functions, for inference, on linattn's devices."""
+"""flash-linear-attention's gated delta rule and KDA functions, for inference, on linattn's devices."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ try:
 except ImportError as missing:
     raise ImportError("linattn.fla needs PyTorch: `pip install torch`") from missing
 
-__all__ = ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"]
+__all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
 
 Tensor = torch.Tensor
 
@@ -33,6 +34,7 @@ _SHAPES = {
     "dt_bias": "HV",
     "initial_state": "N,HV,K,V",
 }
+_KDA_SHAPES = _SHAPES | {"g": "B,T,HV,K", "dt_bias": "HV*K"}
 
 
 def _checked(given: dict[str, Any], shapes: dict[str, str], sequences: int | None) -> dict[str, Tensor]:
@@ -53,6 +55,8 @@ def _checked(given: dict[str, Any], shapes: dict[str, str], sequences: int | Non
             raise InputError(f"{name} has shape {list(x.shape)}; expected [{expected}]")
         sizes |= zip(axes, x.shape, strict=True)
         sizes.setdefault("N", sizes["B"])
+        if name == "v":
+            sizes["HV*K"] = sizes["HV"] * sizes["K"]
         tensors[name] = x.detach().cpu()
     if not sizes["H"] or sizes["HV"] % sizes["H"]:
         raise InputError(f"v has HV={sizes['HV']} heads; expected a multiple of H={sizes['H']}")
@@ -66,9 +70,20 @@ def _integers(name: str, values: Any, axes: int = 1) -> list[Any]:
     return array.tolist()
 
 
-def _log_decay(x: dict[str, Tensor], activate: bool) -> Tensor | None:
+def _activated(g: Tensor, x: dict[str, Tensor], lower_bound: float | None) -> Tensor:
+    """The log decays of raw gates [B,T,HV,1 or K]."""
+    if "dt_bias" in x:
+        g = g + x["dt_bias"].float().reshape(g.shape[2:])
+    rates = x["A_log"].float().exp()[:, None] if "A_log" in x else 1
+    if lower_bound is None:
+        return -rates * torch.nn.functional.softplus(g)
+    return lower_bound * torch.sigmoid(rates * g)
+
+
+def _log_decay(x: dict[str, Tensor], activate: bool, lower_bound: float | None) -> Tensor | None:
     """[B,T,HV,1 or V,1 or K]: the decay of each column and row of the state."""
-    for name in ("g", "A_log") if activate else ():
+    is_kda = "g" in x and x["g"].ndim == 4
+    for name in ("g", "A_log") if activate and not is_kda else ():
         if name not in x:
             raise InputError(f"use_gate_in_kernel=True needs {name}")
     for name in () if activate else ("A_log", "dt_bias"):
@@ -76,11 +91,8 @@ def _log_decay(x: dict[str, Tensor], activate: bool) -> Tensor | None:
             raise InputError(f"{name} is given without use_gate_in_kernel=True, so it would have no effect")
     parts = []
     if "g" in x:
-        g = x["g"].float()
-        if activate:
-            biased = g + x["dt_bias"].float() if "dt_bias" in x else g
-            g = -x["A_log"].float().exp() * torch.nn.functional.softplus(biased)
-        parts.append(g[..., None, None])
+        g = x["g"].float() if is_kda else x["g"].float()[..., None]
+        parts.append((_activated(g, x, lower_bound) if activate else g)[..., None, :])
     if "gk" in x:
         parts.append(x["gk"].float()[..., None, :])
     if "gv" in x:
@@ -166,6 +178,52 @@ def _v_first(state_v_first: bool, others: dict[str, Any]) -> bool:
     return state_v_first
 
 
+def _check_chunking(
+    chunk_size: int, cp_context: Any, disable_recompute: bool, use_graph: bool, max_num_seqs: Any
+) -> None:
+    for name, is_given, purpose in (
+        ("cp_context", cp_context is not None, "context parallelism"),
+        ("disable_recompute", disable_recompute, "training"),
+        ("use_graph", use_graph, "graph capture"),
+        ("max_num_seqs", max_num_seqs is not None, "graph capture"),
+    ):
+        if is_given:
+            raise InputError(f"{name} is for {purpose}, which linattn.fla does not support")
+    if type(chunk_size) is not int or chunk_size not in (16, 32, 64):
+        raise InputError(f"chunk_size is {chunk_size!r}; expected 16, 32 or 64")
+
+
+def _offsets(cu_seqlens: Any, on_cpu: Any = None) -> list[int] | None:
+    offsets = None if cu_seqlens is None else _integers("cu_seqlens", cu_seqlens)
+    if on_cpu is not None and _integers("cu_seqlens_cpu", on_cpu) != offsets:
+        raise InputError("cu_seqlens_cpu differs from cu_seqlens; expected the same offsets")
+    return offsets
+
+
+def _with_beta(shapes: dict[str, str], beta: Any) -> dict[str, str]:
+    """The recurrent functions also take a `beta` for each column."""
+    return shapes | {"beta": "B,T,HV,V"} if getattr(beta, "ndim", 0) == 4 else shapes
+
+
+def _kda_gates(g: Any, beta: Any, A_log: Any, dt_bias: Any) -> dict[str, Any]:
+    """Models keep `A_log` and `dt_bias` in several shapes, and the real kernels read them as flat."""
+    for name, x in (("g", g), ("beta", beta)):
+        if x is None:
+            raise InputError(f"{name} is None; expected a tensor")
+    A_log, dt_bias = (x.flatten() if isinstance(x, Tensor) else x for x in (A_log, dt_bias))
+    return {"g": g, "beta": beta, "A_log": A_log, "dt_bias": dt_bias}
+
+
+def _lower_bound(bound: Any, has_use: bool) -> float | None:
+    if bound is None:
+        return None
+    if not isinstance(bound, int | float) or not -math.inf < bound < 0:
+        raise InputError(f"lower_bound is {bound!r}; expected a finite number below 0")
+    if not has_use:
+        raise InputError("lower_bound is given without use_gate_in_kernel=True, so it would have no effect")
+    return bound
+
+
 def _apply(
     given: dict[str, Any],
     shapes: dict[str, str],
@@ -177,6 +235,7 @@ def _apply(
     gate: bool,
     sigmoid: bool,
     doubled: bool,
+    lower_bound: float | None = None,
     every: int | None = None,
     **params: Any,
 ) -> tuple[Any, ...]:
@@ -188,7 +247,7 @@ def _apply(
     if v_first:
         shapes = shapes | {"initial_state": "N,HV,V,K"}
     x = _checked(given, shapes, None if offsets is None else len(offsets) - 1)
-    rule = _Rule.of(x, _log_decay(x, gate), _strength(x, sigmoid, doubled), offsets, **params)
+    rule = _Rule.of(x, _log_decay(x, gate, lower_bound), _strength(x, sigmoid, doubled), offsets, **params)
     initial = turned(x["initial_state"]) if "initial_state" in x else None
     out, state = rule(initial)
     results = (out.to(like.device, like.dtype), turned(state).to(like.device) if final else None)
@@ -232,19 +291,8 @@ def chunk_gated_delta_rule(
     With `return_intermediate_states` a third result holds the state before every `chunk_size` tokens
     of each sequence. Arguments for training, context parallelism and graph capture are refused.
     """
-    for name, is_given, purpose in (
-        ("cp_context", cp_context is not None, "context parallelism"),
-        ("disable_recompute", disable_recompute, "training"),
-        ("use_graph", use_graph, "graph capture"),
-        ("max_num_seqs", max_num_seqs is not None, "graph capture"),
-    ):
-        if is_given:
-            raise InputError(f"{name} is for {purpose}, which linattn.fla does not support")
-    if type(chunk_size) is not int or chunk_size not in (16, 32, 64):
-        raise InputError(f"chunk_size is {chunk_size!r}; expected 16, 32 or 64")
-    offsets = None if cu_seqlens is None else _integers("cu_seqlens", cu_seqlens)
-    if cu_seqlens_cpu is not None and _integers("cu_seqlens_cpu", cu_seqlens_cpu) != offsets:
-        raise InputError("cu_seqlens_cpu differs from cu_seqlens; expected the same offsets")
+    _check_chunking(chunk_size, cp_context, disable_recompute, use_graph, max_num_seqs)
+    offsets = _offsets(cu_seqlens, cu_seqlens_cpu)
     if chunk_indices is not None:
         counts = (-((start - end) // chunk_size) for start, end in itertools.pairwise(offsets or ()))
         chunks = [[row, chunk] for row, count in enumerate(counts) for chunk in range(count)]
@@ -299,14 +347,110 @@ def fused_recurrent_gated_delta_rule(
     given = {"q": q, "k": k, "v": v, "g": g, "gk": gk, "gv": gv, "beta": beta}
     return _apply(
         given | {"A_log": A_log, "dt_bias": dt_bias, "initial_state": initial_state},
-        _SHAPES | {"beta": "B,T,HV,V"} if getattr(beta, "ndim", 0) == 4 else _SHAPES,
+        _with_beta(_SHAPES, beta),
         v,
-        None if cu_seqlens is None else _integers("cu_seqlens", cu_seqlens),
+        _offsets(cu_seqlens),
         final=output_final_state,
         v_first=_v_first(state_v_first, others),
         gate=use_gate_in_kernel,
         sigmoid=use_beta_sigmoid_in_kernel,
         doubled=allow_neg_eigval,
+        backend=backend,
+        scale=scale,
+        use_qk_l2norm=bool(use_qk_l2norm_in_kernel),
+    )
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: None = None,
+    use_graph: bool = False,
+    max_num_seqs: None = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int = 64,
+    backend: Backend = "auto",
+    **others: Any,
+) -> tuple[Any, ...]:
+    """As `chunk_gated_delta_rule`, with a log decay `g` [B,T,HV,K] for each row of the state.
+
+    With `use_gate_in_kernel` the log decay is -exp(A_log) softplus(g + dt_bias), or with a `lower_bound`,
+    lower_bound sigmoid(exp(A_log) (g + dt_bias)). `safe_gate` changes nothing, since all gates are safe here.
+    """
+    _check_chunking(chunk_size, cp_context, disable_recompute, use_graph, max_num_seqs)
+    if safe_gate and use_gate_in_kernel and lower_bound is None:
+        raise InputError("safe_gate=True with use_gate_in_kernel=True needs lower_bound")
+    return _apply(
+        {"q": q, "k": k, "v": v, **_kda_gates(g, beta, A_log, dt_bias), "initial_state": initial_state},
+        _KDA_SHAPES,
+        q,
+        _offsets(cu_seqlens, cu_seqlens_cpu),
+        final=output_final_state,
+        v_first=_v_first(state_v_first, others),
+        gate=use_gate_in_kernel,
+        sigmoid=use_beta_sigmoid_in_kernel,
+        doubled=allow_neg_eigval,
+        lower_bound=_lower_bound(lower_bound, use_gate_in_kernel or safe_gate),
+        every=chunk_size if return_intermediate_states else None,
+        backend=backend,
+        scale=scale,
+        use_qk_l2norm=bool(use_qk_l2norm_in_kernel),
+    )
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    backend: Backend = "auto",
+    **others: Any,
+) -> tuple[Any, ...]:
+    """As `chunk_kda`, but the output has the type of `v`, and `beta` may be [B,T,HV,V]."""
+    return _apply(
+        {"q": q, "k": k, "v": v, **_kda_gates(g, beta, A_log, dt_bias), "initial_state": initial_state},
+        _with_beta(_KDA_SHAPES, beta),
+        v,
+        _offsets(cu_seqlens),
+        final=output_final_state,
+        v_first=_v_first(state_v_first, others),
+        gate=use_gate_in_kernel,
+        sigmoid=use_beta_sigmoid_in_kernel,
+        doubled=allow_neg_eigval,
+        lower_bound=_lower_bound(lower_bound, use_gate_in_kernel),
         backend=backend,
         scale=scale,
         use_qk_l2norm=bool(use_qk_l2norm_in_kernel),

@@ -9,11 +9,13 @@ from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
 import linattn
 from linattn.fla import chunk_gated_delta_rule as chunk
+from linattn.fla import chunk_kda, fused_recurrent_kda
 from linattn.fla import fused_recurrent_gated_delta_rule as recurrent
 
 H, HV, K, V = 2, 4, 8, 12
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 1e-2}
 both = pytest.mark.parametrize("function", [chunk, recurrent])
+both_kda = pytest.mark.parametrize("function", [chunk_kda, fused_recurrent_kda])
 
 
 def normal(*shape):
@@ -167,6 +169,47 @@ def test_packed_sequences():
     assert_close(between, torch.cat([each[:, :-1:64] for each in states], 1))
 
 
+def kda_layer(batch=2, tokens=70):
+    return layer(batch, tokens) | {"g": -normal(batch, tokens, HV, K).abs() / 20}
+
+
+def by_rows(inputs):
+    """KDA's inputs as `recurrence` takes them."""
+    return inputs | {"g": None, "gk": inputs["g"]}
+
+
+@both_kda
+def test_kda_with_gates_from_none_to_all(api, function):
+    inputs = kda_layer() | {"initial_state": normal(2, HV, K, V), "scale": 0.5}
+    inputs["g"][..., 0], inputs["g"][..., 1], inputs["g"][:, 40, :, 2:4] = 0, -30, -torch.inf
+    assert_matches(function(**inputs, output_final_state=True, backend=api), by_rows(inputs))
+
+
+@both_kda
+@pytest.mark.parametrize("bound", [None, -2])
+@pytest.mark.parametrize("shapes", [(), ((HV,), (HV * K,)), ((1, 1, HV, 1), (HV, K))])
+def test_raw_kda_gates_are_activated(function, bound, shapes):
+    inputs = kda_layer() | {"g": normal(2, 70, HV, K) - 2, "beta": normal(2, 70, HV)}
+    a_log, bias = (normal(HV, 1), normal(HV, K)) if shapes else (torch.zeros(1), torch.zeros(1))
+    given = {"A_log": a_log.reshape(shapes[0]), "dt_bias": bias.reshape(shapes[1])} if shapes else {}
+    flags = ("output_final_state", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "allow_neg_eigval")
+    results = function(**inputs, **given, **dict.fromkeys(flags, True), lower_bound=bound, backend="numpy")
+    rate, raw = a_log.exp(), inputs["g"] + bias
+    decay = bound / (1 + torch.exp(-rate * raw)) if bound else -rate * torch.log1p(raw.exp())
+    assert_matches(results, by_rows(inputs | {"g": decay, "beta": 2 / (1 + torch.exp(-inputs["beta"]))}))
+
+
+def test_the_options_that_only_one_kda_function_has():
+    inputs = kda_layer(batch=1)
+    options = {"safe_gate": True, "lower_bound": -5, "state_v_first": True, "backend": "numpy"}
+    *_, between = chunk_kda(
+        **inputs, **options, cu_seqlens=torch.tensor([0, 70]), return_intermediate_states=True, chunk_size=32
+    )
+    assert_close(between, recurrence(**by_rows(inputs))[1][:, [0, 32, 64]].mT)
+    inputs["beta"] = inputs["v"].sigmoid()
+    assert_matches(fused_recurrent_kda(**inputs, output_final_state=True, backend="numpy"), by_rows(inputs))
+
+
 SHARED_MISTAKES = [
     ({"head_first": False}, "head_first is not an argument"),
     ({"ssm_state_indices": None}, "ssm_state_indices is not an argument"),
@@ -207,6 +250,29 @@ CHUNK_MISTAKES = [
 def test_what_is_not_supported_is_refused_by_name(function, changes, complaint):
     with pytest.raises(linattn.InputError, match=complaint):
         function(**layer(batch=1, tokens=3) | changes)
+
+
+KDA_MISTAKES = [
+    ({"g": None}, "g is None"),
+    ({"beta": None}, "beta is None"),
+    ({"g": normal(1, 3, HV)}, r"expected \[B=1, T=3, HV=4, K=8\]"),
+    ({"dt_bias": normal(HV), "use_gate_in_kernel": True}, r"dt_bias has shape \[4\]; expected \[HV\*K=32\]"),
+    ({"A_log": normal(HV)}, "A_log is given without use_gate_in_kernel"),
+    ({"lower_bound": -5}, "lower_bound is given without use_gate_in_kernel"),
+    ({"lower_bound": 1, "use_gate_in_kernel": True}, "lower_bound is 1"),
+    ({"ssm_state_indices": None}, "ssm_state_indices is not an argument"),
+]
+
+
+@pytest.mark.parametrize(
+    ("function", "changes", "complaint"),
+    [(function, *each) for function in (chunk_kda, fused_recurrent_kda) for each in KDA_MISTAKES]
+    + [(chunk_kda, *each) for each in CHUNK_MISTAKES[:-1]]
+    + [(chunk_kda, {"safe_gate": True, "use_gate_in_kernel": True}, "needs lower_bound")],
+)
+def test_what_kda_does_not_support_is_refused_by_name(function, changes, complaint):
+    with pytest.raises(linattn.InputError, match=complaint):
+        function(**kda_layer(batch=1, tokens=3) | changes)
 
 
 def test_parameters_are_taken_when_gradients_are_off():

@@ -62,6 +62,14 @@ def test_an_id_outside_the_table_is_refused_or_gives_nan(backend):
         (lambda: linattn.asarray(np.zeros((2, 143), np.uint8), "numpy", format="q4_k"), "144 bytes"),
         (lambda: linattn.asarray(np.zeros((2, 144), np.uint8), "numpy", format="q9"), "q9"),
         (lambda: linattn.run("linear", {"x": normal(1, 8), "weight": normal(4, 9)}, "numpy"), "weight"),
+        (lambda: linattn.run("rms_norm", {"x": normal(1, 8)}, "numpy", gate_first=True), "without gate"),
+        (lambda: linattn.run("rms_norm", {"x": normal(3, 8), "weight": normal(2, 8)}, "numpy"), "weight"),
+        (
+            lambda: linattn.run(
+                "linear", {"x": normal(1, 8), "weight": normal(4, 8)}, beta_activation="softplus"
+            ),
+            "without rates",
+        ),
         (
             lambda: linattn.run(
                 "rms_norm", {"x": linattn.asarray(weights("q8_0", 2, 32)[0], "numpy", format="q8_0")}
