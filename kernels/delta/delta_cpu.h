@@ -6,7 +6,7 @@
 
 #include "../conv/conv_input.h"
 #include "../include/gates.h"
-#include "../include/spans.h"
+#include "../include/journal.h"
 #include "state_source.h"
 #include "../include/vectors.h"
 
@@ -17,6 +17,10 @@
 // W - 1 as a divisor. PoCL resolves `max` too late for indices that use it to become shuffles.
 #define KEPT (W > 1 ? W - 1 : 1)
 
+// Subnormal products are slow on many CPUs, and a token that has decayed this far is nothing next to the newest.
+#define NEGLIGIBLE 1e-30f
+#define LOG_NEGLIGIBLE (-69.0f)
+
 #define LD16_STATE(fresh, i, valid) \
     ((fresh) ? (HAS(initial) ? LD16(initial, i, valid) : (float16)(0.0f)) : LD16(state, i, valid))
 
@@ -25,6 +29,22 @@ INLINE float16 silu16(float16 y) {
     power = power > 125.0f ? 125.0f : power;
     power = power < -125.0f ? -125.0f : power;
     return y / (1.0f + power_of_two16(power));
+}
+
+// One number for each row of S.
+typedef union {
+    float16 vectors[KEY_VECTORS];
+    float lanes[16 * KEY_VECTORS];
+} Rows;
+
+// decay_of for 16 gates. A decay below NEGLIGIBLE is zero.
+INLINE void decays_of(float16 gates, float16* high, float16* low) {
+    float16 series = gates * (1.0f / 5040.0f) + 1.0f / 720.0f;
+    series = gates * (gates * (gates * series + 1.0f / 120.0f) + 1.0f / 24.0f) + 1.0f / 6.0f;
+    const int16 is_near = (gates < 0.25f) & (gates > -0.25f), is_zero = gates < LOG_NEGLIGIBLE;
+    const float16 far = power_of_two16((is_zero ? 0.0f : gates) * LOG2_E);
+    *high = is_near ? 1.0f : is_zero ? 0.0f : gates > 86.0f ? INFINITY : far;
+    *low = is_near ? gates * gates * (gates * series + 0.5f) + gates : 0.0f;
 }
 
 typedef struct {
@@ -120,6 +140,28 @@ INLINE void fetch_token(CONTEXT Item* item, int t, float16* token) {
 }
 
 INLINE bool owns_key(CONTEXT const Item* item) { return item->head % (p.heads / p.key_heads) == 0; }
+
+// Journals the key and the convolution's inputs of the token that was fetched last.
+INLINE void journal_token(CONTEXT const Item* item, int entry, const float16* token) {
+    NO_UNROLL for (int n = owns_key(PASS item) ? 0 : 2 * KEY_VECTORS; n < VECTORS; n++) {
+        if (HAS(conv_weight)) ST16(journal, entry + JOURNAL_INPUTS + item->source[n], lanes_of(n), item->past[n][W - 1]);
+        if (n / KEY_VECTORS == 1) ST16(journal, entry + item->key_head * K + n % KEY_VECTORS * 16, lanes_of(n), token[n]);
+    }
+}
+
+// The gates of 16 rows of S, for the span's token t. They are journaled too.
+INLINE float16 row_gates(CONTEXT Span span, int t, int entry, int head, int n) {
+    const float16 gates = LD16(g, ((span.first + t) * p.heads + head) * K + 16 * n, VALID(K, n));
+    if (HAS(journal)) ST16(journal, entry + JOURNAL_GATES + head * K + 16 * n, VALID(K, n), gates);
+    return gates;
+}
+
+// The same, where a head has one gate.
+INLINE float head_gate(CONTEXT Span span, int t, int entry, int head) {
+    const float gate = HAS(g) ? LD(g, (span.first + t) * p.heads + head) : 0.0f;
+    if (HAS(journal)) ST(journal, entry + JOURNAL_GATES + head, gate);
+    return gate;
+}
 
 // Writes next_state, the convolution state, if the span ends its sequence.
 INLINE void end_item(CONTEXT const Item* item) {

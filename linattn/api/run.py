@@ -72,7 +72,7 @@ def run(
         else:
             if type(value) is Array:
                 resident = value.device
-            elif is_pyopencl(value):
+            elif type(value) is not np.ndarray and is_pyopencl(value):
                 lent, resident = name, resident or value.queue
             if name != lent or name == "cu_seqlens":
                 value = to_host(name, value, saturate=name == "mask")
@@ -143,23 +143,21 @@ def _run_from_host(
     pool, window, start = runtime.pool, runtime.window, 0
     buffers = []
     for value in values.values():
-        data = as_bytes(value)
-        if place := window and window.place(start, data.size):
+        if place := window and window.place(start, value.shape, value.dtype):
             buffer, shown, start = place
-            shown[:] = data
+            shown[...] = value
         else:
-            buffer = pool.borrow(data, False) or runtime.upload(value)
+            buffer = pool.borrow(as_bytes(value), False) or runtime.upload(value)
         buffers.append(buffer)
     results, reads, copies = {}, [], []
     for name, shape, dtype, nbytes in call.outputs:
-        results[name] = np.empty(shape, dtype)
-        target = as_bytes(results[name])
-        if place := window and window.place(start, nbytes):
+        target = results[name] = np.empty(shape, dtype)
+        if place := window and window.place(start, shape, dtype):
             buffer, shown, start = place
             copies.append((shown, target))
         else:
-            buffer = pool.borrow(target, True) or pool.take(nbytes)
-            reads.append((buffer, target))
+            buffer = pool.borrow(as_bytes(target), True) or pool.take(nbytes)
+            reads.append((buffer, as_bytes(target)))
         buffers.append(buffer)
     runtime.host_arrays = (values, results, buffers)
     try:
@@ -169,5 +167,5 @@ def _run_from_host(
     finally:
         runtime.synchronize()
     for shown, target in copies:
-        target[:] = shown
+        target[...] = shown
     return results

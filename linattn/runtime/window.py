@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
@@ -34,9 +35,12 @@ class Window:
         driver.read(self._memory.handle, 0, seen)
         return seen[0] == 2
 
-    def _place(self, start: int, nbytes: int) -> tuple[Buffer, np.ndarray, int] | None:
-        """`nbytes` from `start` on, for the device and for the host, and the next start; if they fit."""
+    def _place(
+        self, start: int, shape: tuple[int, ...], dtype: np.dtype
+    ) -> tuple[Buffer, np.ndarray, int] | None:
+        """An array from the byte `start` on, for the device and the host, and the next start; if it fits."""
+        nbytes = math.prod(shape) * dtype.itemsize
         if not 0 < nbytes <= min(_LARGEST, self._bytes.size - start):
             return None
-        buffer = Buffer(self._memory, start, nbytes)
-        return buffer, self._bytes[start : start + nbytes], start + nbytes - nbytes % -_ALIGNMENT
+        shown = self._bytes[start : start + nbytes].view(dtype).reshape(shape)
+        return Buffer(self._memory, start, nbytes), shown, start + nbytes - nbytes % -_ALIGNMENT

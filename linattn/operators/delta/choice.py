@@ -60,7 +60,8 @@ class Methods:
         if not journals and (mode == "staged" or (on_host and mode == "chunked")):
             return self._get(staged.staging)
         if "cpu" in device.caps.features:
-            return self._get(cpu.on_cpu, cpu.CHUNKS if chunks_pay(CPU_FROM) else cpu.TOKENS)
+            in_chunks = mode == "chunked" or (mode != "recurrent" and longest >= device.knob(CPU_FROM))
+            return self._get(cpu.on_cpu, cpu.CHUNKS if in_chunks else cpu.TOKENS)
         if "matrix" in device.caps.features and chunks_pay(MATRIX_FROM):
             spread = chunked.spreads(device, self._rule, sum(counts) / max(1, longest))
             if method := self._get(_matrix_chunks, spread):
