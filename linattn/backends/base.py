@@ -123,6 +123,10 @@ class Driver(ABC):
     def compile(self, code: Code) -> Any:
         """Returns the pipeline that a `Dispatch` names."""
 
+    def compile_all(self, codes: Sequence[Code]) -> list[Any]:
+        """As `compile`, for the kernels of one program. A driver may compile them at the same time."""
+        return [self.compile(code) for code in codes]
+
     def prepare(self, dispatches: Sequence[Dispatch]) -> Any:
         """Returns a batch that can be submitted any number of times."""
         return dispatches

@@ -77,7 +77,8 @@ class _PlanningRuntime(Runtime):
         self.launches: list[Launch] = []
         self.watcher = lambda submission: self.launches.extend(submission.launches)
 
-    def pipeline(self, launch: Launch, caps: Capabilities) -> None: ...
+    def compiled(self, launches: Sequence[Launch], caps: Capabilities) -> list[Any]:
+        return [None] * len(launches)
 
 
 class Planner(Device):

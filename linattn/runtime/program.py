@@ -79,7 +79,7 @@ class Program:
         for buffer in of(Source.TABLE) + of(Source.CONSTANT):
             places[buffer] = (len(externals) + len(self.scratch_sizes), filled)
             filled += round_up(graph.buffers[buffer][1], 16)
-        pipelines = [runtime.pipeline(launch, graph.caps) for launch in graph.launches]
+        pipelines = runtime.compiled(graph.launches, graph.caps)
         self._launches = [
             (launch, pipeline, _ranges(launch, places))
             for launch, pipeline in zip(graph.launches, pipelines, strict=True)

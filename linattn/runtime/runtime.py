@@ -82,13 +82,14 @@ class Runtime:
     def window(self) -> Window | None:
         return Window(self.driver) if self.pool.borrows else None
 
-    def pipeline(self, launch: Launch, caps: Capabilities) -> Any:
-        key = (launch.kernel, launch.constants, launch.features)
+    def compiled(self, launches: Sequence[Launch], caps: Capabilities) -> list[Any]:
+        """The pipeline of each launch. Those that are new are compiled together."""
+        keys = [(launch.kernel, launch.constants, launch.features) for launch in launches]
         with self.lock:
-            if key not in self.pipelines:
-                code = sources.code(launch.kernel, caps, launch.constants, launch.features)
-                self.pipelines[key] = self.driver.compile(code)
-            return self.pipelines[key]
+            if new := [key for key in dict.fromkeys(keys) if key not in self.pipelines]:
+                codes = [sources.code(kernel, caps, values, features) for kernel, values, features in new]
+                self.pipelines.update(zip(new, self.driver.compile_all(codes), strict=True))
+            return [self.pipelines[key] for key in keys]
 
     def upload(self, data: np.ndarray, exact: bool = False) -> Buffer:
         """A new buffer that holds a copy of a contiguous array."""

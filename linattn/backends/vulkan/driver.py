@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from linattn.backends.base import Code, DeviceInfo, Dispatch, Driver
+from linattn.backends.threads import side_by_side
 from linattn.backends.vulkan import pipelines
 from linattn.backends.vulkan.calls import NULL, check, create, ffi, lib, vk
 from linattn.backends.vulkan.heap import Allocation, Heap
@@ -99,11 +100,19 @@ class VulkanDriver(Driver):
     def total_bytes(self) -> int:
         return self._heap.total_bytes()
 
-    def compile(self, code: Code) -> pipelines.Pipeline:
+    def _layout(self, code: Code) -> pipelines.Layout:
         shape = (code.buffers, code.push_bytes)
         if shape not in self._layouts:
             self._layouts[shape] = pipelines.Layout(self._device, *shape)
-        return pipelines.build(self._adapter, self._device, self._layouts[shape], code)
+        return self._layouts[shape]
+
+    def compile(self, code: Code) -> pipelines.Pipeline:
+        return pipelines.build(self._adapter, self._device, self._layout(code), code)
+
+    def compile_all(self, codes: Sequence[Code]) -> list[pipelines.Pipeline]:
+        for code in codes:  # first, so that no two threads make the same layout
+            self._layout(code)
+        return side_by_side(self.compile, codes)
 
     def _record(self, dispatches: Sequence[Dispatch], clock: Any = None, each: bool = False) -> _Batch:
         commands = self._queue.begin()
