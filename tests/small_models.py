@@ -81,11 +81,13 @@ _GRANITE = {
     "logits_scaling": 5,
     "rms_norm_eps": 0.01,
 }
+# As in the real model, v has more channels than q or k.
+_OLMO = {"linear_value_head_dim": 16, "rope_parameters": {"rope_theta": None}, "rms_norm_eps": 0.01}
 # Families that only `load_model` has.
 _UNPATCHED = {
     "granite_h": ("granitemoehybrid", _GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0}),
     "granite_h_moe": ("granitemoehybrid", _GRANITE | _LOCAL | {"mamba_n_groups": 2}),
-    "olmo_hybrid": ("olmo_hybrid", _DELTA | {"rope_parameters": {"rope_theta": None}, "rms_norm_eps": 0.01}),
+    "olmo_hybrid": ("olmo_hybrid", _DELTA | _OLMO),
 }
 
 

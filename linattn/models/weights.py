@@ -102,6 +102,11 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self._checkpoint.own_name(name) in self._checkpoint.tensors
 
+    def has_rows(self, name: str, count: int) -> bool:
+        """Whether the tensor is there, and its first axis is this long."""
+        stored = self._checkpoint.tensors.get(self._checkpoint.own_name(name))
+        return stored is not None and tuple(stored.shape[:1]) == (count,)
+
     def _stored(self, name: str, shape: tuple[int, ...]) -> Stored:
         own = self._checkpoint.own_name(name)
         stored = self._checkpoint.tensors.get(own)

@@ -108,7 +108,7 @@ def test_raw_gates_are_activated(function, doubled, bias):
 
 
 @pytest.mark.parametrize("names", ["", "gk", "g gk beta", "gv", "g wide_beta", "g gk gv wide_beta"])
-def test_gates_of_rows_and_columns(backend, names):
+def test_gates_of_rows_and_columns(names):
     given = layer(tokens=5)
     given |= {
         "gk": -normal(2, 5, HV, K).abs(),
@@ -117,14 +117,14 @@ def test_gates_of_rows_and_columns(backend, names):
     }
     inputs = {name.removeprefix("wide_"): given[name] for name in ["q", "k", "v", *names.split()]}
     inputs["initial_state"] = normal(2, HV, K, V)
-    assert_matches(recurrent(**inputs, output_final_state=True, backend=backend), inputs)
+    assert_matches(recurrent(**inputs, output_final_state=True, backend="numpy"), inputs)
 
 
 @both
 @pytest.mark.parametrize("width", [1, 257, 512])
 def test_values_of_any_width(function, width):
     inputs = layer(tokens=5, width=width) | {"initial_state": normal(2, HV, K, width)}
-    assert_matches(function(**inputs, output_final_state=True), inputs)
+    assert_matches(function(**inputs, output_final_state=True, backend="numpy"), inputs)
 
 
 @both

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from model_files import FAMILIES, IN_GGUF, build, ids, save, save_gguf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import linattn
 from linattn.accuracy import relative_error
@@ -138,6 +138,17 @@ def test_tensors_may_have_their_published_names_or_those_of_transformers(family,
         assert_loads_as(reference, folder)
         names.append(load_file(folder / "model.safetensors").keys())
     assert names[0] != names[1]
+
+
+def test_olmos_convolution_may_be_cut_between_q_k_and_v(tmp_path):
+    reference = build("olmo_hybrid")
+    path = save(reference, tmp_path, save_original_format=False) / "model.safetensors"
+    tensors = load_file(path)
+    for name in [name for name in tensors if "conv1d" in name]:
+        for x, part in zip("qkv", tensors.pop(name).split([32, 32, 64]), strict=True):
+            tensors[name.replace("conv1d", f"{x}_conv1d")] = part.clone()
+    save_file(tensors, path)
+    assert_loads_as(reference, tmp_path)
 
 
 @pytest.mark.parametrize(

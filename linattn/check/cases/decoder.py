@@ -152,7 +152,7 @@ CASES = [
     Case(
         "rms_norm",
         "other-order",
-        _normal(weight=(3, 24), **dict.fromkeys(("x", "gate", "residual"), (2, 3, 24))),
+        _normal(weight=(3, 24), x=(2, 3, 24), gate=(2, 3, 24), residual=(2, 3, 24)),
         {"gate_first": True, "residual_last": True},
     ),
     Case("gated_activation", "silu", _normal(scale=8, gate=(3, 50), up=(3, 50))),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from linattn.integers import ceil_div
 from linattn.models.blocks import Dense, GatedMLP, Norm, Output, Projections, stacked
 from linattn.models.files.checkpoint import Settings
 from linattn.models.mixers import Attention, GatedDeltaNet, Heads
@@ -16,6 +17,17 @@ from linattn.models.weights import Weights
 from linattn.operators.delta.stage_ops import MAX_HEAD
 
 _OUT_NORM_EPS = 1e-5  # whatever the config says
+
+
+def _taps(weights: Weights, at: str, sizes: list[int]) -> np.ndarray:
+    """The convolution of q, k and v, which is one tensor or three. transformers saves it cut into thirds."""
+    width, channels = weights.config.count("linear_conv_kernel_dim", 4, most=16), sum(sizes)
+    names, third = [f"{at}.{x}_conv1d.weight" for x in "qkv"], ceil_div(channels, 3)
+    if names[0] not in weights:
+        return weights.values(f"{at}.conv1d.weight", channels, width)
+    if not weights.has_rows(names[2], sizes[2]) and weights.has_rows(names[0], third):
+        sizes = [third, third, channels - 2 * third]
+    return np.concatenate([weights.values(*each, width) for each in zip(names, sizes, strict=True)])
 
 
 def _delta_net(weights: Weights, at: str, norm: Norm) -> GatedDeltaNet:
@@ -36,15 +48,11 @@ def _delta_net(weights: Weights, at: str, norm: Norm) -> GatedDeltaNet:
     ab = stacked(a._replace(bias=weights.values(f"{at}.dt_bias", heads)), b)
     rates = -np.exp(weights.values(f"{at}.A_log", heads))
     strength = "double_sigmoid" if config.flag("linear_allow_neg_eigval", True) else "sigmoid"
-
-    taps, apart = config.count("linear_conv_kernel_dim", 4, most=16), {f"{x}_conv1d": sizes[x] for x in "qkv"}
-    convolutions = apart if f"{at}.q_conv1d.weight" in weights else {"conv1d": sum(apart.values())}
-    conv_weight = [weights.values(f"{at}.{name}.weight", size, taps) for name, size in convolutions.items()]
     return GatedDeltaNet(
         norm,
         Projections(weights, stacked(q, k, v), z, ab, rates=rates, strength=strength),
         Output(weights, Dense.read(weights, f"{at}.o_proj", width, heads * V)),
-        weights.put(np.concatenate(conv_weight)),
+        weights.put(_taps(weights, at, [sizes[x] for x in "qkv"])),
         Norm(weights.put(weights.values(f"{at}.o_norm.weight", V)), _OUT_NORM_EPS),
         key_heads,
         heads,
