@@ -1,9 +1,10 @@
 """The two kernels of CPU OpenCL, with gates by row and with a journal."""
 
+import delta_data
 import machine
 import numpy as np
 import pytest
-from delta_data import assert_close, check, gates, layer_inputs, reference, state_space, tokens
+from delta_data import assert_close, check, layer_inputs, reference, state_space, tokens
 
 import linattn
 
@@ -22,24 +23,13 @@ def cpu():
 
 def by_row(T):
     inputs, params = layer_inputs(T=T, **SIZES)
-    return inputs | {"g": gates(np.random.default_rng(1), (1, T, SIZES["Hv"], SIZES["K"]))}, params
+    return delta_data.by_row(inputs), params
 
 
 @both
 def test_each_row_has_its_own_gate_from_zero_to_minus_infinity(cpu, mode):
     inputs, params = by_row(71)
-    g = inputs["g"]
-    g[..., 0], g[..., 1], g[..., 2], g[:, 5::7, :, 17] = 0, -27.6, -np.inf, -np.inf
     check("linear_attention", inputs, cpu, mode=mode, **params)
-
-
-@both
-def test_weak_decay_by_row_adds_up(cpu, mode):
-    inputs, params = by_row(4096)
-    rates = np.linspace(0, -3e-4, SIZES["K"], dtype=np.float32)
-    inputs["initial_state"][:], inputs["beta"][:], inputs["g"][:] = 1, 0, rates
-    state = linattn.run("linear_attention", inputs, cpu, mode=mode, **params)["final_state"]
-    assert_close(state, np.broadcast_to(np.exp(4096 * rates.astype(float))[:, None], state.shape))
 
 
 @both

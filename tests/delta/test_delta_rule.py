@@ -143,10 +143,11 @@ def test_gates_by_row_in_chunks(device):
     check("gated_delta_rule", inputs, device, mode="chunked")
 
 
-def test_weak_decay_by_row_adds_up(backend):
+@pytest.mark.parametrize("mode", ["recurrent", "chunked"])
+def test_weak_decay_by_row_adds_up(backend, mode):
     inputs, rates = rule_inputs(T=4096, Hv=1), np.linspace(0, -3e-4, 16, dtype=np.float32)
     inputs["initial_state"][:], inputs["beta"][:], inputs["g"] = 1, 0, inputs["g"][..., None] * 0 + rates
-    state = linattn.run("gated_delta_rule", inputs, backend, mode="chunked")["final_state"]
+    state = linattn.run("gated_delta_rule", inputs, backend, mode=mode)["final_state"]
     assert_close(state, np.broadcast_to(np.exp(4096 * rates.astype(float))[:, None], state.shape))
 
 

@@ -139,9 +139,9 @@ _RULE = "gated_delta_rule"
 _TYPES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
 _RECURRENT, _CHUNKED, _STAGED = ({"mode": mode} for mode in ("recurrent", "chunked", "staged"))
 _MODES = {"recurrent": _RECURRENT, "chunked": _CHUNKED, "staged": _STAGED}
-_MAMBA = _CHUNKED | {"delta": False, "use_qk_l2norm": False}
-# A prompt that fits the history, a rewind into one of its chunks, and a decode step.
-_REWOUND: dict[str, Any] = {"steps": (40, -19, 1), "settings": {"history": 48}}
+_MAMBA = {"delta": False, "use_qk_l2norm": False}
+# A prompt that fits the history, a rewind into one of its chunks, more tokens and a decode step.
+_REWOUND: dict[str, Any] = {"steps": (40, -19, 18, 1), "settings": {"history": 48}}
 _WIDE: dict[str, Any] = {"heads": (2, 4), "widths": (128, 128), "full": True}
 
 CASES = [
@@ -174,7 +174,7 @@ CASES = [
     _layer("wide-channel-gates", 332, BFLOAT16, params=_CHUNKED, channel_gates=True, **_WIDE),
     _layer("wide-mamba", 332, BFLOAT16, heads=(1, 6), widths=(128, 64), params=_MAMBA, full=True),
     _layer(
-        "wide-rewind", 332, FLOAT16, steps=(330, -70, 1), settings={"history": 100}, params=_CHUNKED, **_WIDE
+        "wide-rewind", 332, FLOAT16, steps=(330, -70, 72), settings={"history": 100}, params=_CHUNKED, **_WIDE
     ),
     _layer("wide-recurrent", 67, params=_RECURRENT, **_WIDE),
     _layer("staged", 81, FLOAT16, params=_STAGED, full=True),

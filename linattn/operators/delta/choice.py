@@ -51,18 +51,14 @@ class Methods:
         device, mode = self._device, self._mode
         counts = [part.end - part.start for part in parts]
         longest, on_host = max(counts), device.caps.language == "host"
-        may_chunk = mode != "recurrent" and (
-            "cpu" not in device.caps.features or (self._rule.gates == 1 and not journals)
-        )
 
         def chunks_pay(crossover: Knob) -> bool:
-            return may_chunk and (mode == "chunked" or longest >= device.knob(crossover))
+            return mode == "chunked" or (mode != "recurrent" and longest >= device.knob(crossover))
 
         if not journals and (mode == "staged" or (on_host and mode == "chunked")):
             return self._get(staged.staging)
         if "cpu" in device.caps.features:
-            in_chunks = mode == "chunked" or (mode != "recurrent" and longest >= device.knob(CPU_FROM))
-            return self._get(cpu.on_cpu, cpu.CHUNKS if in_chunks else cpu.TOKENS)
+            return self._get(cpu.on_cpu, cpu.CHUNKS if chunks_pay(CPU_FROM) else cpu.TOKENS)
         if "matrix" in device.caps.features and chunks_pay(MATRIX_FROM):
             spread = chunked.spread(device, self._rule, sum(counts) / max(1, longest))
             if method := self._get(_matrix_chunks, spread):
