@@ -67,7 +67,9 @@ def _compile_here(target: Target, root: Path, options: dict[str, Any]) -> dict[s
         {name: int(value) for name, value in (x.split("=") for x in options["set"])}
     )
     planned = (
-        launch for name in options["model"] or models.MODELS for launch in models.launches(name, device)
+        launch
+        for name in options["model"] or [*models.MODELS, *models.LAYERS]
+        for launch in models.launches(name, device)
     )
     forms = {
         (x.kernel, x.constants, x.features): x

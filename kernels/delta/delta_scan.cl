@@ -4,6 +4,8 @@
 // (i, quad) computes four columns of token i's r, u and output, and then 4 x 4 blocks of S. Shared
 // memory sets the pace, so tokens i and i + CHUNK / 2 pair up for k S and q S: each takes half of
 // the rows for both. A chunk's inputs are fetched while the one before is computed.
+//
+// LEAN is for devices with few registers: loops stay rolled, and q and k are not fetched ahead.
 
 #include "../include/gates.h"
 #include "../include/journal.h"
@@ -17,14 +19,32 @@
 #define KEY_LOADS CEIL_DIV(CHUNK * KEY_QUADS, GROUP)
 #define MATRIX_LOADS CEIL_DIV(CHUNK * CHUNK / 2, GROUP)
 #define BLOCKS CEIL_DIV(KEY_QUADS, CHUNK)
-
+#define AT_ONCE (LEAN != 0 ? 1 : BLOCKS)
+#define EACH_IN_TURNS(i, count)                                                      \
+    NO_UNROLL for (int turn = 0; turn < (LEAN != 0 ? count : 1); turn++)             \
+        UNROLL for (int step = 0, i = turn; step < (LEAN != 0 ? 1 : count); step++, i++)
 #define KEYS_TO_WRITE (BY_ROW != 0 ? CHUNK * PITCH : 0)  // where they are in `keys`
+#define STRIDE (2 * p.key_heads * K + p.heads * V)
+#define ROW_KINDS (2 + BY_ROW)  // k, q, and k to write
+
+// This invocation's load n of a chunk's rows of one kind.
+INLINE float4 load_rows(CONTEXT int chunk, int head, int kind, int n) {
+    const int item = n * GROUP + LOCAL_ID, token = min(item / KEY_QUADS, CHUNK - 1), row = item % KEY_QUADS * 4;
+    if (BY_ROW != 0) return LD_QUAD(faded, (((chunk * p.heads + head) * FADED_BLOCKS + kind) * CHUNK + token) * K + row, K - row);
+    const int own_head = (1 - kind) * p.key_heads + head / (p.heads / p.key_heads);
+    return LD_QUAD(prepared, (chunk * CHUNK + token) * STRIDE + own_head * K + row, K - row);
+}
+
+INLINE void share_rows(CONTEXT int kind, int n, float4 loaded) {
+    const int item = n * GROUP + LOCAL_ID, at = item / KEY_QUADS * PITCH + item % KEY_QUADS;
+    if (item < CHUNK * KEY_QUADS && kind == 1) queries[at] = loaded;
+    if (item < CHUNK * KEY_QUADS && kind != 1) keys[kind / 2 * KEYS_TO_WRITE + at] = loaded;
+}
 
 KERNEL {
     const int tiles = CEIL_DIV(V, COLUMNS), head = GROUP_ID / tiles % p.heads;
     const Span span = load_span(PASS GROUP_ID / tiles / p.heads);
     if (span.left == 0) return;
-    const int key_head = head / (p.heads / p.key_heads), stride = 2 * p.key_heads * K + p.heads * V;
     // Neighbours share a quad or a token, which lets one access to shared memory serve more of them.
     const int i = LOCAL_ID / (2 * QUADS) * 2 + (LOCAL_ID & 1), quad = LOCAL_ID / 2 % QUADS;
     const int partner = i ^ CHUNK / 2, first_quad = i < CHUNK / 2 ? 0 : KEY_QUADS / 2;
@@ -43,37 +63,19 @@ KERNEL {
     NO_UNROLL for (int next = 0; next < span.count + CHUNK && span.count > 0; next += CHUNK) {
         // The last round has nothing to fetch, and takes its own chunk again.
         const int chunk = span.chunk + min(next, span.count - 1) / CHUNK, unit = chunk * p.heads + head;
-        float4 next_q[KEY_LOADS], next_k[KEY_LOADS], next_to_write[KEY_LOADS], next_matrices[MATRIX_LOADS];
-        EACH(n, KEY_LOADS) {
-            const int item = n * GROUP + LOCAL_ID, token = min(item / KEY_QUADS, CHUNK - 1), row = item % KEY_QUADS * 4;
-            if (BY_ROW != 0) {
-                const int at = (unit * FADED_BLOCKS * CHUNK + token) * K + row;
-                next_k[n] = LD_QUAD(faded, at, K - row);
-                next_q[n] = LD_QUAD(faded, at + CHUNK * K, K - row);
-                next_to_write[n] = LD_QUAD(faded, at + 2 * CHUNK * K, K - row);
-            } else {
-                const int at = (chunk * CHUNK + token) * stride + key_head * K + row;
-                next_q[n] = LD_QUAD(prepared, at, K - row);
-                next_k[n] = LD_QUAD(prepared, at + p.key_heads * K, K - row);
-            }
-        }
+        float4 next_rows[ROW_KINDS * KEY_LOADS], next_matrices[MATRIX_LOADS];
+        if (LEAN == 0) EACH(n, KEY_LOADS) EACH(kind, ROW_KINDS) next_rows[n * ROW_KINDS + kind] = load_rows(PASS chunk, head, kind, n);
         EACH(n, MATRIX_LOADS) {
             next_matrices[n] = LD4(solved, 2 * unit * CHUNK * CHUNK + 4 * min(n * GROUP + LOCAL_ID, CHUNK * CHUNK / 2 - 1));
         }
-        const float4 next_value = LD_QUAD(prepared, (chunk * CHUNK + i) * stride + 2 * p.key_heads * K + head * V + column, V - column);
+        const float4 next_value = LD_QUAD(prepared, (chunk * CHUNK + i) * STRIDE + 2 * p.key_heads * K + head * V + column, V - column);
         const float4 next_weight = LD4(weights, 4 * (unit * WEIGHT_QUADS + i));
         const float2 next_decay = LD4(weights, 4 * (unit * WEIGHT_QUADS + CHUNK)).xy;
         const float next_factor = LD(output_factors, unit * CHUNK + i);
 
         if (next > 0) {
-            float4 row_decays[2 * BLOCKS];
-            if (BY_ROW != 0) EACH(n, BLOCKS) EACH(plane, 2) {
-                const int first = ((span.chunk + next / CHUNK - 1) * p.heads + head) * WEIGHT_QUADS + CHUNK + 1;
-                row_decays[2 * n + plane] = LD4(weights, 4 * (first + plane * DECAY_QUADS + min(n * CHUNK + i, DECAY_QUADS - 1)));
-            }
-
             float4 by_key = splat4(0.0f), by_query = by_key, other_by_key = by_key, other_by_query = by_key;
-            EACH(n, KEY_QUADS / 2) {
+            EACH_IN_TURNS(n, KEY_QUADS / 2) {
                 const int d = first_quad + n;
                 const float4 key = keys[i * PITCH + d], other_key = keys[partner * PITCH + d];
                 const float4 query = queries[i * PITCH + d], other_query = queries[partner * PITCH + d];
@@ -95,8 +97,8 @@ KERNEL {
             BARRIER();
 
             float4 u = splat4(0.0f);
-            EACH(n, CHUNK / 4) {
-                const float4 of_m = matrices[i * TOKEN_PITCH + n], of_o = matrices[(CHUNK + i) * TOKEN_PITCH + n];
+            EACH_IN_TURNS(n, CHUNK / 4) {
+                const float4 of_o = matrices[i * TOKEN_PITCH + n], of_m = matrices[(CHUNK + i) * TOKEN_PITCH + n];
                 EACH(j, 4) {
                     const float4 r = residuals[(4 * n + j) * QUADS + quad];
                     u = fma(splat4(part4(of_m, j)), r, u);
@@ -110,36 +112,37 @@ KERNEL {
             if (HAS(journal)) ST_QUAD(journal, journal_entry(PASS span, t) + JOURNAL_WRITTEN + head * V + column, valid, u);
             BARRIER();
 
-            float4 added[4 * BLOCKS];
-            EACH(r, 4 * BLOCKS) added[r] = splat4(0.0f);
-            EACH(j, CHUNK) {
-                const float4 write = written[j * QUADS + quad];
-                EACH(n, BLOCKS) {
-                    const float4 key = keys[KEYS_TO_WRITE + j * PITCH + min(n * CHUNK + i, KEY_QUADS - 1)];
-                    EACH(r, 4) added[4 * n + r] = fma(splat4(part4(key, r)), write, added[4 * n + r]);
+            NO_UNROLL for (int first = 0; first < BLOCKS; first += AT_ONCE) {
+                const int decays_at = ((span.chunk + next / CHUNK - 1) * p.heads + head) * WEIGHT_QUADS + CHUNK + 1;
+                float4 added[4 * AT_ONCE], row_decays[2 * AT_ONCE];
+                EACH(r, 4 * AT_ONCE) added[r] = splat4(0.0f);
+                if (BY_ROW != 0) EACH(n, AT_ONCE) EACH(plane, 2) {
+                    row_decays[2 * n + plane] = LD4(weights, 4 * (decays_at + plane * DECAY_QUADS + min((first + n) * CHUNK + i, DECAY_QUADS - 1)));
                 }
-            }
-            EACH(n, BLOCKS) if (KEY_QUADS % CHUNK == 0 || n * CHUNK + i < KEY_QUADS) EACH(r, 4) {
-                const int at = (4 * (n * CHUNK + i) + r) * QUADS + quad;
-                if (BY_ROW != 0) decay = make2(part4(row_decays[2 * n], r), part4(row_decays[2 * n + 1], r));
-                s[at] = decayed_by(s[at], decay) + added[4 * n + r];
+                EACH_IN_TURNS(j, CHUNK) {
+                    const float4 write = written[j * QUADS + quad];
+                    EACH(n, AT_ONCE) {
+                        const float4 key = keys[KEYS_TO_WRITE + j * PITCH + min((first + n) * CHUNK + i, KEY_QUADS - 1)];
+                        EACH(r, 4) added[4 * n + r] = fma(splat4(part4(key, r)), write, added[4 * n + r]);
+                    }
+                }
+                EACH(n, AT_ONCE) if (KEY_QUADS % CHUNK == 0 || (first + n) * CHUNK + i < KEY_QUADS) EACH(r, 4) {
+                    const int at = (4 * ((first + n) * CHUNK + i) + r) * QUADS + quad;
+                    if (BY_ROW != 0) decay = make2(part4(row_decays[2 * n], r), part4(row_decays[2 * n + 1], r));
+                    s[at] = decayed_by(s[at], decay) + added[4 * n + r];
+                }
             }
         }
         BARRIER();
 
-        EACH(n, KEY_LOADS) {
-            const int item = n * GROUP + LOCAL_ID, at = item / KEY_QUADS * PITCH + item % KEY_QUADS;
-            if (item < CHUNK * KEY_QUADS) {
-                queries[at] = next_q[n];
-                keys[at] = next_k[n];
-                if (BY_ROW != 0) keys[KEYS_TO_WRITE + at] = next_to_write[n];
-            }
+        if (LEAN == 0) {
+            EACH(n, KEY_LOADS) EACH(kind, ROW_KINDS) share_rows(PASS kind, n, next_rows[n * ROW_KINDS + kind]);
+        } else {
+            NO_UNROLL for (int n = 0; n < KEY_LOADS; n++) EACH(kind, ROW_KINDS) share_rows(PASS kind, n, load_rows(PASS chunk, head, kind, n));
         }
         EACH(n, MATRIX_LOADS) {
-            const int item = n * GROUP + LOCAL_ID, j = item % CHUNK;
-            if (item < CHUNK * CHUNK / 2) EACH(r, 4) {
-                QUAD_FLOAT(matrices, (item / CHUNK * 4 + r) * TOKEN_PITCH, j) = part4(next_matrices[n], r);
-            }
+            const int item = n * GROUP + LOCAL_ID;
+            if (item < CHUNK * CHUNK / 2) matrices[item / (CHUNK / 4) * TOKEN_PITCH + item % (CHUNK / 4)] = next_matrices[n];
         }
         value = next_value;
         weight = next_weight;

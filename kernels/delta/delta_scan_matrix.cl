@@ -7,9 +7,10 @@
 // chunk waits for the one before, so where heads are too few to fill the device, PARTS = 2 shortens
 // that chain: two subgroups share TILE columns, each with half of the rows, and others only move.
 //
-//                   computing                           moving (scan_feed.h)
-//   first phase     k S, over the own rows              q and the matrices in, the last chunk's output out
-//   second phase    u, the output and the new S         the next chunk's k, v and weights in
+//                   computing                  moving (scan_feed.h)
+//   first phase     k S, over the own rows     the next chunk's v is convolved
+//   second phase    u and the output           all loads start, since some drivers' barriers wait for them
+//   third phase     the new S, in registers    the output goes out, and the next chunk into shared memory
 //
 // Operands are scaled by a power of two into float16's range, so no size of state overflows. The delta
 // rule's sums over tokens cancel when keys are alike, so their operands come as two float16 halves each.
@@ -24,10 +25,11 @@
 #define TILES (CHUNK / TILE)
 #define TOKEN_ELEMENTS (TILES * ELEMENTS)
 #define EACH_ELEMENT EACH(e, ELEMENTS)
-// Of tokens i and the own rows d, in one block of `keys` or `queries`.
-#define KEY_TILE(block, i, d) (((block) * CHUNK + (i) * TILE) * KEY_PITCH + first_row / 8 + (d) * TILE_QUADS)
-// The movers overwrite `keys` during the second phase, which then finds them in registers.
-#define HOLDS_KEYS (PARTS > 1 && BY_ROW == 0)
+// Of tokens i and the own rows d, in one block of `rows`.
+#define ROW_TILE(block, i, d) (((block) * CHUNK + (i) * TILE) * KEY_PITCH + first_row / 8 + (d) * TILE_QUADS)
+// The tiles of keys that are written into S. With BY_ROW their low halves follow.
+#define KEYS_TO_WRITE ((1 + BY_ROW) * TILES)
+#define WRITE_TILE(n, d) ROW_TILE(3 * BY_ROW, n, d)
 #define EXCHANGES (PARTS > 1 && DELTA != 0)
 
 // In PTX, subgroups may reach a barrier from different places. Each role then gets a copy of the loop,
@@ -35,9 +37,16 @@
 #ifdef GLSL
 #define ROLES_APART false
 #define ROLE_BARRIER BARRIER
+#define IN_THIS_PHASE true
 #else
 #define ROLES_APART true
 #define ROLE_BARRIER() asm volatile("barrier.sync 0;" ::: "memory")
+// A branch that the compiler cannot see through keeps it from moving arithmetic into another phase.
+INLINE bool is_true(int x) {
+    asm volatile("mov.s32 %0, %0;" : "+r"(x));
+    return x != 0;
+}
+#define IN_THIS_PHASE (PARTS == 1 || is_true(p.heads))
 #endif
 
 // A running maximum in four chains, which do not wait for each other.
@@ -70,9 +79,8 @@ INLINE MatrixC split_mad(MatrixA high, MatrixA low, MatrixB b, MatrixC sum) {
 
 #define ADD_BY_QUERY(d)                                              \
     EACH(i, TILES) {                                                 \
-        MatrixB query;                                               \
-        LOAD_B_T(query, queries, KEY_TILE(0, i, d), KEY_PITCH);      \
-        by_query[i] = matrix_mad(operands[d], query, by_query[i]);   \
+        LOAD_B_T(b, rows, ROW_TILE(1 + BY_ROW, i, d), KEY_PITCH);    \
+        by_query[i] = matrix_mad(operands[d], b, by_query[i]);       \
     }
 
 INLINE void scan(CONTEXT bool computes, bool moves) {
@@ -92,10 +100,12 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
     if (moves && has_tokens) feed = start_feed(PASS head, first_column, span.chunk, last_chunk, held);
     share_taps(PASS head, first_column);
     ROLE_BARRIER();
-    if (PARTS > 1) {
-        if (moves && has_tokens) feed = feed_early(PASS feed, held);
-        ROLE_BARRIER();
+    if (moves && has_tokens) {
+        convolve_held(PASS feed, held);
+        if (PARTS > 1) feed = fetch_window(PASS feed, held);
+        share_held(PASS feed, held);
     }
+    ROLE_BARRIER();
 
     for (int index = first_span; index < end_span; index++) {
         const Span next_span = PARTS > 1 ? span : load_span(PASS min(index + 1, end_span - 1));
@@ -125,94 +135,87 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
         }
 
         NO_UNROLL for (int done = 0; done < span.count; done += CHUNK) {
-            MatrixA operands[OWN_TILES];
-            MatrixB own_keys[OWN_TILES * TILES];
+            MatrixA operands[OWN_TILES], high[TILES], low[TILES];
+            MatrixB own_keys[OWN_TILES * KEYS_TO_WRITE], b;
             MatrixC by_query[TILES];
-            float r[TOKEN_ELEMENTS], until[TOKEN_ELEMENTS], fading[TOKEN_ELEMENTS];
-            float kept = 0.0f, largest = 0.0f;
+            float r[TOKEN_ELEMENTS], kept = 0.0f;
             EACH(i, TILES) by_query[i] = matrix_fill(0.0f);
-            if (PARTS == 1) feed = feed_early(PASS feed, held);
-            if (moves) feed = feed_late(PASS feed, span.first + done, span.count - done, held);
-            if (PARTS == 1) ROLE_BARRIER();
+            if (PARTS == 1) feed = fetch_window(PASS fetch_rows(PASS feed, held), held);
 
             if (computes) {
                 MatrixC by_key[TILES];
-                float4 sizes = splat4(1.0f / 16384.0f);  // never 0, which would leave `unit` unbounded
                 EACH(i, TILES) by_key[i] = matrix_fill(0.0f);
                 EACH(d, OWN_TILES) {
                     operands[d] = matrix_operand(PASS s[d]);
-                    if (DELTA != 0) EACH(half_, BY_ROW != 0 ? 2 : 1) EACH(i, TILES) {
-                        MatrixB key;
-                        LOAD_B_T(key, keys, KEY_TILE(half_, i, d), KEY_PITCH);
-                        by_key[i] = matrix_mad(operands[d], key, by_key[i]);
+                    if (DELTA != 0) EACH(block, 1 + BY_ROW) EACH(i, TILES) {
+                        LOAD_B_T(b, rows, ROW_TILE(block, i, d), KEY_PITCH);
+                        by_key[i] = matrix_mad(operands[d], b, by_key[i]);
                     }
                     if (PARTS == 1) ADD_BY_QUERY(d)
-                    EACH_ELEMENT {
-                        if (BY_ROW != 0) ELEMENT(s[d], e) *= QUAD_FLOAT(token_weights, CHUNK + 1 + (first_row + d * TILE) / 4, matrix_column(e));
-                        sizes = with_size(sizes, ELEMENT(s[d], e));
-                    }
                 }
-                largest = largest_of(sizes);
-                kept = BY_ROW != 0 ? unit : (token_weights[CHUNK].x + token_weights[CHUNK].y) * unit;
                 EACH(i, TILES) EACH_ELEMENT {
                     const int n = i * ELEMENTS + e, token = i * TILE + matrix_column(e);
-                    const float4 weight = token_weights[token];
                     r[n] = !EXCHANGES || i % PARTS == part ? QUAD_FLOAT(values, token * STAGED_PITCH + own / 4, matrix_row(e)) : 0.0f;
-                    if (DELTA != 0) r[n] = fma(weight.y * unit, ELEMENT(by_key[i], e), r[n]);
-                    until[n] = weight.z * unit;
-                    fading[n] = weight.w;
+                    if (DELTA != 0) r[n] = fma(QUAD_FLOAT(token_weights, token, 1) * unit, ELEMENT(by_key[i], e), r[n]);
                 }
-                if (HOLDS_KEYS) EACH(d, OWN_TILES) EACH(i, TILES) LOAD_B(own_keys[d * TILES + i], keys, KEY_TILE(0, i, d), KEY_PITCH);
                 if (EXCHANGES) EACH(n, CEIL_DIV(TOKEN_ELEMENTS, 4)) {
                     exchange[n * COMPUTERS + LOCAL_ID] = make4(r[4 * n], r[(4 * n + 1) % TOKEN_ELEMENTS],
                                                                r[(4 * n + 2) % TOKEN_ELEMENTS], r[(4 * n + 3) % TOKEN_ELEMENTS]);
                 }
             } else {
+                if (IN_THIS_PHASE) convolve_held(PASS feed, held);
                 // Left unset, these would keep their registers all the way round the loop.
-                EACH(n, TOKEN_ELEMENTS) r[n] = until[n] = fading[n] = 0.0f;
+                EACH(n, TOKEN_ELEMENTS) r[n] = 0.0f;
                 EACH(d, OWN_TILES) operands[d] = matrix_a_zero();
-                EACH(n, OWN_TILES * TILES) own_keys[n] = matrix_b_zero();
             }
-            if (PARTS > 1) ROLE_BARRIER();
+            if (EXCHANGES) ROLE_BARRIER();
 
             if (computes) {
-                MatrixC u[TILES], sum = matrix_fill(0.0f);
-                MatrixA high[TILES], low[TILES];
-                MatrixB b;
-                float4 sizes = splat4(0.0f);
+                MatrixC u[TILES];
+                float4 sizes = splat4(0.0f), of_state = splat4(1.0f / 16384.0f);  // never 0, which would leave `unit` unbounded
                 EACH(n, TOKEN_ELEMENTS) {
                     if (EXCHANGES) r[n] += part4(exchange[n / 4 * COMPUTERS + (LOCAL_ID ^ SUBGROUP)], n % 4);
                     sizes = with_size(sizes, r[n]);
                 }
                 // M's entries are below 1, so with r below 2^10, u stays below 2^15.
                 const float2 of_r = common_scaling(largest_of(sizes), 9);
-                if (PARTS > 1) EACH(d, OWN_TILES) ADD_BY_QUERY(d)
+                EACH(d, OWN_TILES) {
+                    if (PARTS > 1) ADD_BY_QUERY(d)
+                    EACH_ELEMENT {
+                        if (BY_ROW != 0) ELEMENT(s[d], e) *= QUAD_FLOAT(token_weights, CHUNK + 1 + (first_row + d * TILE) / 4, matrix_column(e));
+                        of_state = with_size(of_state, ELEMENT(s[d], e));
+                    }
+                }
                 EACH(i, TILES) {
                     EACH_ELEMENT ELEMENT(u[i], e) = r[i * ELEMENTS + e] * of_r.x;
                     SPLIT(u[i], 1.0f, high[i], low[i]);
-                    if (DELTA != 0) EACH(j, TILES) if (j <= i) {
-                        LOAD_B(b, matrices, TILE_OF(2, j, i) * TILE_QUADS, MATRIX_PITCH);
-                        u[i] = matrix_mad(high[j], b, j == 0 ? matrix_fill(0.0f) : u[i]);
-                        LOAD_B(b, matrices, TILE_OF(1, j, i) * TILE_QUADS, MATRIX_PITCH);
-                        u[i] = split_mad(high[j], low[j], b, u[i]);
+                    if (DELTA != 0) {
+                        u[i] = matrix_fill(0.0f);
+                        EACH(j, TILES) if (j <= i) {
+                            LOAD_B(b, matrices, TILE_OF(2, j, i) * TILE_QUADS, MATRIX_PITCH);
+                            u[i] = matrix_mad(high[j], b, u[i]);
+                            LOAD_B(b, matrices, TILE_OF(1, j, i) * TILE_QUADS, MATRIX_PITCH);
+                            u[i] = split_mad(high[j], low[j], b, u[i]);
+                        }
                     }
                 }
                 sizes = splat4(0.0f);
                 EACH(i, TILES) EACH_ELEMENT {
-                    const int token = done + i * TILE + matrix_column(e);
-                    if (HAS(journal) && i % PARTS == part && token < span.count && IN_COLUMNS) {
-                        const int column = head * V + first_column + own + matrix_row(e);
-                        ST(journal, journal_entry(PASS span, token) + JOURNAL_WRITTEN + column, ELEMENT(u[i], e) * of_r.y);
+                    const int token = i * TILE + matrix_column(e), column = head * V + first_column + own + matrix_row(e);
+                    if (HAS(journal) && i % PARTS == part && done + token < span.count && IN_COLUMNS) {
+                        ST(journal, journal_entry(PASS span, done + token) + JOURNAL_WRITTEN + column, ELEMENT(u[i], e) * of_r.y);
                     }
-                    ELEMENT(u[i], e) *= fading[i * ELEMENTS + e];
+                    ELEMENT(u[i], e) *= token_weights[token].w;
+                    ELEMENT(by_query[i], e) *= token_weights[token].z * unit;
                     sizes = with_size(sizes, ELEMENT(u[i], e));
                 }
                 // A bound on each of the new S's two terms, since keys are below 8.
-                const float2 of_s = common_scaling(fmax(largest * kept, largest_of(sizes) * of_r.y * to_float(8 * CHUNK)), 13);
+                kept = BY_ROW != 0 ? unit : (token_weights[CHUNK].x + token_weights[CHUNK].y) * unit;
+                const float2 of_s = common_scaling(fmax(largest_of(of_state) * kept, largest_of(sizes) * of_r.y * to_float(8 * CHUNK)), 13);
 
                 // Subgroups that share columns each take an equal share of O r, and the movers add their outputs.
                 EACH(i, TILES) {
-                    sum = matrix_fill(0.0f);
+                    MatrixC sum = matrix_fill(0.0f);
                     EACH(j, TILES) if (j <= i) {
                         LOAD_B(b, matrices, TILE_OF(0, j, i) * TILE_QUADS, MATRIX_PITCH);
                         sum = split_mad(high[j], low[j], b, sum);
@@ -220,34 +223,42 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                     EACH_ELEMENT {
                         const int token = part * CHUNK + i * TILE + matrix_column(e);
                         QUAD_FLOAT(staged, token * STAGED_PITCH + own / 4, matrix_row(e)) =
-                            fma(ELEMENT(sum, e), of_r.y * (1.0f / to_float(PARTS)), ELEMENT(by_query[i], e) * until[i * ELEMENTS + e]);
+                            fma(ELEMENT(sum, e), of_r.y * (1.0f / to_float(PARTS)), ELEMENT(by_query[i], e));
                     }
                 }
+                if (PARTS > 1) EACH(d, OWN_TILES) EACH(n, KEYS_TO_WRITE) LOAD_B(own_keys[d * KEYS_TO_WRITE + n], rows, WRITE_TILE(n, d), KEY_PITCH);
 
                 // If all of u has faded, the factor may be infinite, and its products must be 0.
                 const float into_s = fmin(of_r.y * of_s.x, 1e38f) * (1.0f / LIFT);
                 EACH(i, TILES) SPLIT(u[i], into_s, high[i], low[i]);
                 kept *= of_s.x;
                 unit = of_s.y;
-                // Matrix units round their sums towards zero, so S itself is added outside them.
-                EACH(d, OWN_TILES) {
-                    sum = matrix_fill(0.0f);
-                    EACH(j, TILES) {
-                        if (BY_ROW != 0) {
-                            LOAD_B(b, queries, KEY_TILE(2, j, d), KEY_PITCH);
-                            sum = matrix_mad(high[j], b, sum);
-                            LOAD_B(b, queries, KEY_TILE(1, j, d), KEY_PITCH);
-                        } else if (HOLDS_KEYS) {
-                            b = own_keys[d * TILES + j];
-                        } else {
-                            LOAD_B(b, keys, KEY_TILE(0, j, d), KEY_PITCH);
-                        }
-                        sum = split_mad(high[j], low[j], b, sum);
-                    }
-                    EACH_ELEMENT ELEMENT(s[d], e) = fma(ELEMENT(s[d], e), kept, ELEMENT(sum, e));
-                }
             } else {
-                feed = feed_early(PASS feed, held);
+                feed = fetch_window(PASS fetch_rows(PASS feed, held), held);
+                look_ahead(PASS feed);
+                EACH(i, TILES) high[i] = low[i] = matrix_a_zero();
+                EACH(n, OWN_TILES * KEYS_TO_WRITE) own_keys[n] = matrix_b_zero();
+            }
+            if (PARTS > 1) ROLE_BARRIER();
+
+            // Matrix units round their sums towards zero, so S itself is added outside them.
+            if (computes && IN_THIS_PHASE) EACH(d, OWN_TILES) {
+                MatrixC sum = matrix_fill(0.0f);
+                EACH(n, KEYS_TO_WRITE) {
+                    if (PARTS > 1) b = own_keys[d * KEYS_TO_WRITE + n];
+                    else LOAD_B(b, rows, WRITE_TILE(n, d), KEY_PITCH);
+                    if (n < TILES) sum = split_mad(high[n % TILES], low[n % TILES], b, sum);
+                    else sum = matrix_mad(high[n % TILES], b, sum);
+                }
+                EACH_ELEMENT ELEMENT(s[d], e) = fma(ELEMENT(s[d], e), kept, ELEMENT(sum, e));
+            }
+            if (PARTS == 1) {
+                convolve_held(PASS feed, held);
+                ROLE_BARRIER();
+            }
+            if (moves) {
+                store_outputs(PASS feed, span.first + done, span.count - done, held);
+                share_held(PASS feed, held);
             }
             ROLE_BARRIER();
         }
@@ -258,7 +269,6 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
         }
         span = next_span;
     }
-    if (moves && has_tokens) store_outputs(PASS feed, held);
 }
 
 KERNEL {

@@ -4,7 +4,6 @@
 #include "solve_slices.h"
 
 #define SLICES CEIL_DIV(K, 4 * SLICE_QUADS)
-#define PAIRS (CHUNK / 2)
 #define JOBS CEIL_DIV(PAIRS * PAIRS, GROUP)
 // Job n of an invocation is tokens i and i + PAIRS against j and j + PAIRS; one of the four has j > i.
 #define EACH_JOB                                                                       \
@@ -37,8 +36,7 @@ KERNEL {
     }
     BARRIER();
     EACH_JOB EACH(m, 6) {
-        const int row = m / 3 * CHUNK + JOB_I + (m % 3 > 0 ? PAIRS : 0);
-        QUAD_WORD(stage, row * (CHUNK / 4), JOB_J + (m % 3 == 2 ? PAIRS : 0)) = as_uint(sum4(sums[6 * n + m]));
+        BLOCK_WORD(m, JOB_I, JOB_J) = as_uint(sum4(sums[6 * n + m]));
     }
     solve_heads(PASS span, token);
 }

@@ -5,7 +5,7 @@
 #include "solve_slices.h"
 
 #define SLICES CEIL_DIV(KP, 8 * SLICE_QUADS)
-#define TILES (CHUNK / TILE)
+#define TILES (CHUNK / TILE)  // 1 or 2
 
 KERNEL {
     uint4 loaded[SLICES * SLICE_LOADS];
@@ -35,8 +35,11 @@ KERNEL {
     }
     BARRIER();
     if (SUBGROUP_ID < 2) EACH(n, TILES * TILES) EACH(e, ELEMENTS) {
-        const int row = first_row + n / TILES * TILE + matrix_row(e);
-        QUAD_WORD(stage, row * (CHUNK / 4), n % TILES * TILE + matrix_column(e)) = as_uint(ELEMENT(sums[n], e));
+        const int i = n / TILES * TILE + matrix_row(e), j = n % TILES * TILE + matrix_column(e);
+        if (n % TILES <= n / TILES && (TILES > 1 || j / PAIRS <= i / PAIRS)) {
+            const int block = 3 * SUBGROUP_ID + (TILES > 1 ? n / TILES + n % TILES : i / PAIRS + j / PAIRS);
+            BLOCK_WORD(block, TILES > 1 ? matrix_row(e) : i % PAIRS, TILES > 1 ? matrix_column(e) : j % PAIRS) = as_uint(ELEMENT(sums[n], e));
+        }
     }
     solve_heads(PASS span, token);
 }

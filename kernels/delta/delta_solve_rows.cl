@@ -10,7 +10,6 @@
 
 #define QUADS 8
 #define SLICES CEIL_DIV(KP, 4 * QUADS)
-#define PAIRS (CHUNK / 2)
 // Token j meets every token, and token j + PAIRS the second half.
 #define MEETINGS (3 * PAIRS)
 
@@ -124,11 +123,8 @@ KERNEL {
         EACH(n, MEETINGS) QUAD_FLOAT(rows, 2 * (n * PAIRS + j), quad) = sums[which * MEETINGS + n];
         BARRIER();
         EACH(n, CEIL_DIV(MEETINGS * PAIRS, GROUP)) {
-            const int item = n * GROUP + LOCAL_ID, meeting = item / PAIRS, second = meeting / CHUNK * PAIRS;
-            if (meeting < MEETINGS) {
-                QUAD_WORD(stage, (which * CHUNK + meeting - second) * (CHUNK / 4), item % PAIRS + second) =
-                    as_uint(sum4(rows[2 * item] + rows[2 * item + 1]));
-            }
+            const int item = n * GROUP + LOCAL_ID;
+            if (item < MEETINGS * PAIRS) BLOCK_WORD(3 * which, item / PAIRS, item % PAIRS) = as_uint(sum4(rows[2 * item] + rows[2 * item + 1]));
         }
     }
     solve_heads(PASS span, token);

@@ -1,8 +1,7 @@
 // How the movers of delta_scan_matrix.cl get v: a mover owns four columns of RUN tokens, which it reads
 // from x and convolves. So v never passes through scratch. Without conv_weight, x is v itself.
 //
-//   taps    shared, [W + 1, COLUMNS / 4]: the group's weights, oldest first, and then its biases
-//   values  shared, [CHUNK, STAGED_PITCH]: the term of r that comes from v
+//   taps  shared, [W + 1, COLUMNS / 4]: the group's weights, oldest first, and then its biases
 
 #include "../conv/conv_move.h"
 #include "../conv/conv_run.h"
@@ -10,7 +9,6 @@
 #include "../include/journal.h"
 
 #define QUADS (COLUMNS / 4)
-#define STAGED_PITCH (QUADS + 1)
 CONSTANT(WINDOW, W - 1 + RUN)
 #define OWN_QUAD (MOVER % QUADS)
 #define OWN_TOKEN (MOVER / QUADS * RUN % CHUNK)

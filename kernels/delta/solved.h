@@ -17,7 +17,7 @@
 //   weights         quads. For each token: the multipliers of v and of k S in r, exp(G_i) and D[last,j].
 //                   Then exp(G_last) in two parts, and with BY_ROW each row's decay, in two planes.
 //   output_factors  [CHUNK]: scale nq_i
-//   solved          in float32, [M or O, quad of i, CHUNK j, i within it]
+//   solved          in float32, [O or M, CHUNK i, CHUNK j]
 //                   in float16, [O or M's high or low half, tile, eighth of i, BLOCK j, i within it]
 //   faded           only with BY_ROW: [block, CHUNK, KP]. In float32 the blocks are k and q for S, and
 //                   k to write. In float16 each k is a high and a low half, and all are times LIFT.

@@ -37,15 +37,14 @@ layout(constant_id = 33) const int result_type = 1;
 layout(constant_id = 34) const int journal_type = 1;
 layout(constant_id = 35) const int next_state_type = 1;
 layout(constant_id = 36) const int state_type = 1;
-layout(constant_id = 37) const int keys_length = 1;
-layout(constant_id = 38) const int queries_length = 1;
-layout(constant_id = 39) const int matrices_length = 1;
-layout(constant_id = 40) const int taps_length = 1;
-layout(constant_id = 41) const int values_length = 1;
-layout(constant_id = 42) const int token_weights_length = 1;
-layout(constant_id = 43) const int exchange_length = 1;
-layout(constant_id = 44) const int staged_length = 1;
-layout(constant_id = 45) const int operand_tiles_length = 1;
+layout(constant_id = 37) const int rows_length = 1;
+layout(constant_id = 38) const int matrices_length = 1;
+layout(constant_id = 39) const int taps_length = 1;
+layout(constant_id = 40) const int values_length = 1;
+layout(constant_id = 41) const int token_weights_length = 1;
+layout(constant_id = 42) const int exchange_length = 1;
+layout(constant_id = 43) const int staged_length = 1;
+layout(constant_id = 44) const int operand_tiles_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
@@ -89,8 +88,7 @@ WRITES(11, result)
 WRITES(12, journal)
 WRITES(13, next_state)
 WRITES(14, state)
-shared uint4 keys[keys_length];
-shared uint4 queries[queries_length];
+shared uint4 rows[rows_length];
 shared uint4 matrices[matrices_length];
 shared float4 taps[taps_length];
 shared float4 values[values_length];

@@ -26,6 +26,7 @@ layout(constant_id = 22) const int faded_type = 1;
 layout(constant_id = 23) const int journal_type = 1;
 layout(constant_id = 24) const int stage_length = 1;
 layout(constant_id = 25) const int steps_length = 1;
+layout(constant_id = 26) const int passed_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
@@ -40,6 +41,8 @@ layout(push_constant) uniform Scalars {
     int journal_at;
     int key_heads;
     int heads;
+    int sharing;
+    int batches;
     int stride;
     int ring;
     int entry_size;
@@ -57,6 +60,7 @@ WRITES(8, faded)
 WRITES(9, journal)
 shared uint4 stage[stage_length];
 shared float4 steps[steps_length];
+shared float passed[passed_length];
 
 #include "../../kernels/delta/delta_solve.cl"
 KERNEL_ENTRY

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import linattn
 from linattn import dtypes
 from linattn.api.arrays import Array
 from linattn.bench.model import ModelBench, work_of
+from linattn.bench.workloads import DeltaLayer, Workload
 from linattn.check.variants import Planner
 from linattn.models.decoder import Decoder
 from linattn.models.families import family
@@ -40,6 +43,15 @@ _EXPERTS = {"model_type": "qwen3_5_moe", "num_experts": 256, "num_experts_per_to
 _EXPERTS |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 _LFM2 = {"model_type": "lfm2", "hidden_size": 2048, "intermediate_size": 12288, "vocab_size": 65536}
 _LFM2 |= {"num_attention_heads": 32, "num_key_value_heads": 8, "layer_types": ["conv", "full_attention"]}
+_GRANITE = {"model_type": "granitemoehybrid", "hidden_size": 2048, "shared_intermediate_size": 8192}
+_GRANITE |= {
+    "vocab_size": 100352,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_local_experts": 0,
+}
+_GRANITE |= {"mamba_n_heads": 64, "mamba_d_state": 128, "attention_multiplier": 1 / 64}
+_GRANITE |= {"layer_types": ["mamba", "attention"]}
 
 # One layer of each kind. Each model has a format for most matrices, and one for the head and the MLP's last.
 MODELS: dict[str, tuple[dict[str, Any], str, str]] = {
@@ -47,6 +59,13 @@ MODELS: dict[str, tuple[dict[str, Any], str, str]] = {
     "qwen3.5-9b-q4_k_m": (_qwen(4096, 12288, 16, 4, 32), "q4_k", "q6_k"),
     "qwen3.5-35b-a3b-q4_k_m": (_qwen(2048, 512, 16, 2, 32) | _EXPERTS, "q4_k", "q6_k"),
     "lfm2-1.2b-q8_0": (_LFM2, "q8_0", "q8_0"),
+    "granite-4.0-h-micro-q4_k_m": (_GRANITE, "q4_k", "q6_k"),
+}
+# Layers that no family has, and the journal, which a model keeps only to rewind.
+_KDA = DeltaLayer(dtypes.FLOAT16, 512, k_heads=32, row_gates=True)
+LAYERS: dict[str, list[Workload]] = {
+    "kda": [_KDA, replace(_KDA, tokens=1)],
+    "history": [replace(layer, history=512) for layer in (_KDA, DeltaLayer(dtypes.FLOAT16, 512))],
 }
 _DTYPES = {"qwen3.5-0.8b-f16": "float16"}  # the others have the default
 
@@ -83,6 +102,10 @@ class _Imagined(Weights):
 def launches(name: str, device: Device) -> Iterator[Launch]:
     """Those of decodes, batches and prompts."""
     planner = Planner(device)
+    if name in LAYERS:
+        for layer in LAYERS[name]:
+            linattn.run(layer.op, layer.inputs(), planner, state=layer.new_state(), **layer.params)
+        return iter(planner.runtime.launches)
     weights = _Imagined(name, planner)
     decoder = Decoder(family(weights.config)(weights), planner, Precision.of(_DTYPES.get(name), planner))
     bench = ModelBench(Model(name, decoder, _NONE, _NONE, ""))

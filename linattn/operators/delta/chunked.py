@@ -27,15 +27,17 @@ _CONSTANTS = "K V KP CHUNK BLOCK BY_ROW DELTA"
 
 def _solver(name: str, constants: str = "", shared: Any = None, **more: Any) -> Kernel:
     """Declares a kernel that includes solve.h."""
-    shared = shared or {"stage": ("uint4", "CHUNK * max(10, CHUNK // 2)")}
+    taken, least = ("1", 0) if shared else ("GROUP // CHUNK", "10 * CHUNK")  # solve_slices.h needs that
+    blocks = f"max(6 + {taken}, 3 * {taken})"
+    stage = ("uint4", f"max({least}, {blocks} * CHUNK // 2 * ceil_div(CHUNK, 8))")
     return Kernel(
         name,
         reads="prepared factors g beta spans",
         writes="solved weights output_factors faded journal",
-        ints=f"key_heads heads stride {JOURNAL_INTS}",
+        ints=f"key_heads heads sharing batches stride {JOURNAL_INTS}",
         floats="scale",
         constants=f"{_CONSTANTS} ALIGNED {constants}",
-        shared=shared | {"steps": ("float4", "GROUP")},
+        shared={"stage": stage, "steps": ("float4", "GROUP"), "passed": ("float", "GROUP"), **(shared or {})},
         **more,
     )
 
@@ -54,9 +56,7 @@ def _scanner(name: str, reads: str, writes: str, ints: str, constants: str, **mo
 
 SOLVE = _solver("delta_solve")
 SOLVE_MATRIX = _solver("delta_solve_matrix", "LAYOUT", **matrix.features())
-SOLVE_ROWS = _solver(
-    "delta_solve_rows", shared={"stage": ("uint4", "CHUNK * CHUNK // 2"), "rows": ("float4", "24 * CHUNK")}
-)
+SOLVE_ROWS = _solver("delta_solve_rows", shared={"rows": ("float4", "24 * CHUNK")})
 
 _KEY_QUADS = "((K + 7) // 8 * 2)"
 _ROWS = f"CHUNK * ({_KEY_QUADS} + 1)"
@@ -65,8 +65,8 @@ SCAN = _scanner(
     reads="faded",
     writes="",
     ints="",
-    constants="ALIGNED",
-    switches="BY_ROW",
+    constants="ALIGNED LEAN",
+    switches="BY_ROW LEAN",
     shared={
         "s": ("float4", f"{_KEY_QUADS} * COLUMNS"),
         "queries": ("float4", _ROWS),
@@ -84,8 +84,7 @@ SCAN_MATRIX = _scanner(
     constants=f"{INPUT_CONSTANTS} LAYOUT PARTS MOVERS RUN",
     switches="PARTS BY_ROW DELTA",
     shared={
-        "keys": ("uint4", "CHUNK * (KP // 8 + 1) * (1 + BY_ROW)"),
-        "queries": ("uint4", "CHUNK * (KP // 8 + 1) * (1 + 2 * BY_ROW)"),
+        "rows": ("uint4", "CHUNK * (KP // 8 + 1) * (2 + 3 * BY_ROW)"),
         "matrices": ("uint4", "TILE * ((1 + 2 * DELTA) * CHUNK * (CHUNK // TILE + 1) // 16 | 1)"),
         "taps": ("float4", "(W + 1) * COLUMNS // 4"),
         "values": ("float4", "CHUNK * (COLUMNS // 4 + 1)"),
@@ -104,6 +103,8 @@ MATRIX_SPREAD = Knob("delta.matrix_spread", 64, (0, 64, 128, 256), (*_HALF, "del
 MATRIX_SOLVE_GROUP = Knob("delta.matrix_solve_group", 64, (64, 128), _HALF, needs="matrix")
 CHUNK = Knob("delta.chunk", 16, (8, 16, 32), ("delta-prefill-f32",))
 COLUMNS = Knob("delta.scan_columns", 32, (16, 32, 64), ("delta-prefill-f32",))
+# Whether the float32 scan gives up speed to need fewer registers.
+LEAN = Knob("delta.scan_lean", 0, (0, 1), ("delta-prefill-f32",))
 SOLVE_GROUP = Knob("delta.solve_group", 64, (32, 64, 128), ("delta-prefill-f32",))
 
 # With a gate for each row, a chunk's products cost too much in longer chunks.
@@ -151,8 +152,9 @@ def portable(device: Device, rule: Rule) -> Variant:
     chunk = _longest_chunk(rule, device.knob(CHUNK))
     columns = min(device.knob(COLUMNS), max(4, power_of_two(rule.V)))
     while True:
-        group, sizes = device.group_size(device.knob(SOLVE_GROUP)), {"CHUNK": chunk, "COLUMNS": columns}
-        variant = _variant(rule, SOLVE, group, SCAN, chunk * columns // 4, sizes | {"BLOCK": 0})
+        group = device.group_size(device.knob(SOLVE_GROUP))
+        sizes = {"CHUNK": chunk, "COLUMNS": columns, "BLOCK": 0, "LEAN": device.knob(LEAN)}
+        variant = _variant(rule, SOLVE, group, SCAN, chunk * columns // 4, sizes)
         if variant.fits(device, rule) or chunk == columns == 4:
             return variant
         chunk, columns = (chunk, columns // 2) if columns > chunk else (chunk // 2, columns)
@@ -225,7 +227,9 @@ def chunking(device: Device, rule: Rule, variant: Variant) -> Method:
 
         given = shared | rule.gating(slab) | {"factors": factors, "spans": slab.spans(1), "scale": rule.scale}
         taken = 1 if rule.gates > 1 else variant.solve_group // chunk
-        groups = chunk_count * rule.key_heads * ceil_div(rule.heads // rule.key_heads, taken)
+        sharing = rule.heads // rule.key_heads
+        given |= {"sharing": sharing, "batches": ceil_div(sharing, taken)}
+        groups = chunk_count * rule.key_heads * given["batches"]
         work = 6.0 * units * chunk * chunk * (rule.K + chunk)
         launch(graph, variant.solve, groups, variant.solve_group, work, given)
 
