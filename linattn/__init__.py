@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from linattn import operators  # noqa: F401 - declares the ops
 from linattn.api.arrays import Array, asarray
-from linattn.api.files import load
 from linattn.api.kv_cache import KVCache
 from linattn.api.model_state import ModelState
 from linattn.api.recording import record
@@ -19,6 +18,7 @@ from linattn.runtime.device import Device
 from linattn.runtime.selection import Backend, device, devices
 
 if TYPE_CHECKING:
+    from linattn.api.files import load
     from linattn.models.model import Model
 
 __all__ = [
@@ -69,9 +69,15 @@ def load_model(
 
 
 def __getattr__(name: str) -> Any:
-    """What needs PyTorch or the extra `models` is imported on first use."""
+    """What needs PyTorch, the extra `models` or a file's format is imported on first use."""
+    if name == "load":
+        return importlib.import_module(f"{__name__}.api.files").load
     if name in ("fla", "transformers"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in _OF_MODELS:
         return getattr(importlib.import_module(f"{__name__}.models.{_OF_MODELS[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

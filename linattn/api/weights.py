@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -62,6 +61,8 @@ def _place(device: Device, format: Format, depth: int, data: np.ndarray, target:
 
 def upload(device: Device, format: str, rows: int, depth: int, read: Reader) -> Buffer:
     """Other threads read rows ahead, while this one gives the device those that are there."""
+    from concurrent.futures import Future, ThreadPoolExecutor  # slow to import, and only weights need it
+
     own, waiting = FORMATS[format], deque[tuple[int, Future[np.ndarray]]]()
     row_bytes = own.layout.row_bytes(depth)
     with device.runtime.lock:

@@ -50,7 +50,7 @@ def encode(summed: np.ndarray, operand: np.ndarray) -> int:
     digits = [next((bit for bit in bits if summed[1 << bit] == 1 << i), 7) for i in range(8)]
     positions = np.arange(summed.size)
     places = sum((positions >> digit & 1) << i for i, digit in enumerate(digits))
-    if not np.array_equal(summed, places) or np.unique(summed).size != summed.size:
+    if not np.array_equal(summed, places) or len(set(summed.tolist())) != summed.size:
         return 0
     same = SAME_OPERAND if np.array_equal(summed, operand) else 0
     return same | sum(digit << 3 * i for i, digit in enumerate(digits))
