@@ -164,7 +164,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                 }
             } else {
                 if (IN_THIS_PHASE) convolve_held(PASS feed, held);
-                // Left unset, these would keep their registers all the way round the loop.
+                // What a role leaves unset would keep its registers all the way round the loop.
                 EACH(n, TOKEN_ELEMENTS) r[n] = 0.0f;
                 EACH(d, OWN_TILES) operands[d] = matrix_a_zero();
             }
@@ -233,6 +233,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                 EACH(i, TILES) SPLIT(u[i], into_s, high[i], low[i]);
                 kept *= of_s.x;
                 unit = of_s.y;
+                if (PARTS > 1) EACH(n, HELD_WINDOW) held[n] = make_uint4(0u, 0u, 0u, 0u);
             } else {
                 feed = fetch_window(PASS fetch_rows(PASS feed, held), held);
                 look_ahead(PASS feed);
