@@ -3,9 +3,9 @@
 //
 // Everything is transposed, so that each product's result is the next one's A operand:
 //   S^T [TILE, K]  ->  r^T, u^T and out^T [TILE, CHUNK]  ->  S^T
-// With PARTS = 1, a subgroup owns TILE columns and also takes its share in moving data. But each
-// chunk waits for the one before, so where heads are too few to fill the device, PARTS = 2 shortens
-// that chain: two subgroups share TILE columns, each with half of the rows, and others only move.
+// A subgroup owns TILE columns. Each chunk waits for the one before, so where heads are too few to fill
+// the device, PARTS = 2 shortens that chain: two subgroups share the columns, each with half of the rows.
+// With SPLIT_ROLES, MOVERS more invocations move all the data, beside the phases of those that compute:
 //
 //                   computing                  moving (scan_feed.h)
 //   first phase     k S, over the own rows     the next chunk's v is convolved
@@ -32,14 +32,24 @@
 #define WRITE_TILE(n, d) ROW_TILE(3 * BY_ROW, n, d)
 #define EXCHANGES (PARTS > 1 && DELTA != 0)
 
+// The float that lies as far on from a quad as element e's row or column says. Each language's compilers
+// fold the part that depends on e into a constant only in their own form.
+#define ROW_FLOAT(array, quad, e) PLACED_FLOAT(array, quad, layout_index(LANE_ID * ELEMENTS, 4), layout_index(e, 4))
+#define COLUMN_FLOAT(array, quad, e) PLACED_FLOAT(array, quad, layout_index(LANE_ID * ELEMENTS, 0), layout_index(e, 0))
+#ifdef GLSL
+#define PLACED_FLOAT(array, quad, a, b) array[(quad) + (a >> 2) + (b >> 2)][(a & 3) + (b & 3)]
+#else
+#define PLACED_FLOAT(array, quad, a, b) QUAD_FLOAT(array, quad, a + b)
+#endif
+
 // In PTX, subgroups may reach a barrier from different places. Each role then gets a copy of the loop,
 // and needs no registers for the other's values.
 #ifdef GLSL
-#define ROLES_APART false
+#define LOOP_FOR_EACH_ROLE false
 #define ROLE_BARRIER BARRIER
 #define IN_THIS_PHASE true
 #else
-#define ROLES_APART true
+#define LOOP_FOR_EACH_ROLE true
 #define ROLE_BARRIER() asm volatile("barrier.sync 0;" ::: "memory")
 // A branch that the compiler cannot see through keeps it from moving arithmetic into another phase.
 INLINE bool is_true(int x) {
@@ -102,7 +112,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
     ROLE_BARRIER();
     if (moves && has_tokens) {
         convolve_held(PASS feed, held);
-        if (PARTS > 1) feed = fetch_window(PASS feed, held);
+        if (SPLIT_ROLES != 0) feed = fetch_window(PASS feed, held);
         share_held(PASS feed, held);
     }
     ROLE_BARRIER();
@@ -116,21 +126,20 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
 #define STATE_AT (first_element + (d * TILE + matrix_column(e)) * V + matrix_row(e))
 
         // S is s times `unit`, a power of two.
-        MatrixC s[OWN_TILES];
-        float unit = 0.0f;
-        EACH(d, OWN_TILES) s[d] = matrix_fill(0.0f);
+        float s[OWN_TILES * ELEMENTS], unit = 0.0f;
+        EACH(n, OWN_TILES * ELEMENTS) s[n] = 0.0f;
         if (computes && (HAS(initial) || !STARTS_FRESH(span))) {
             if (HAS(initial) && STARTS_FRESH(span)) {
-                EACH_OF_STATE ELEMENT(s[d], e) = LD(initial, IN_STATE ? STATE_AT : 0);
+                EACH_OF_STATE s[d * ELEMENTS + e] = LD(initial, IN_STATE ? STATE_AT : 0);
             } else {
-                EACH_OF_STATE ELEMENT(s[d], e) = LD(state, IN_STATE ? STATE_AT : 0);
+                EACH_OF_STATE s[d * ELEMENTS + e] = LD(state, IN_STATE ? STATE_AT : 0);
             }
-            EACH_OF_STATE ELEMENT(s[d], e) = IN_STATE ? ELEMENT(s[d], e) : 0.0f;
+            EACH_OF_STATE s[d * ELEMENTS + e] = IN_STATE ? s[d * ELEMENTS + e] : 0.0f;
             float size = 0.0f;
-            EACH_OF_STATE size = fmax(size, fabs(ELEMENT(s[d], e)));
+            EACH_OF_STATE size = fmax(size, fabs(s[d * ELEMENTS + e]));
             // A span without tokens hands its state on exactly.
             const float2 scaling = common_scaling(span.count > 0 ? size : 1.0f, span.count > 0 ? 13 : 0);
-            EACH_OF_STATE ELEMENT(s[d], e) *= scaling.x;
+            EACH_OF_STATE s[d * ELEMENTS + e] *= scaling.x;
             unit = scaling.y;
         }
 
@@ -138,24 +147,35 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
             MatrixA operands[OWN_TILES], high[TILES], low[TILES];
             MatrixB own_keys[OWN_TILES * KEYS_TO_WRITE], b;
             MatrixC by_query[TILES];
-            float r[TOKEN_ELEMENTS], kept = 0.0f;
+            float r[TOKEN_ELEMENTS], kept = 0.0f, largest = 0.0f;
             EACH(i, TILES) by_query[i] = matrix_fill(0.0f);
-            if (PARTS == 1) feed = fetch_window(PASS fetch_rows(PASS feed, held), held);
+            if (SPLIT_ROLES == 0) feed = fetch_all(PASS feed, held);
 
             if (computes) {
                 MatrixC by_key[TILES];
+                float4 sizes = splat4(1.0f / 16384.0f);  // never 0, which would leave `unit` unbounded
                 EACH(i, TILES) by_key[i] = matrix_fill(0.0f);
                 EACH(d, OWN_TILES) {
-                    operands[d] = matrix_operand(PASS s[d]);
+                    MatrixC tile = matrix_fill(0.0f);
+                    EACH_ELEMENT ELEMENT(tile, e) = s[d * ELEMENTS + e];
+                    operands[d] = matrix_operand(PASS tile);
                     if (DELTA != 0) EACH(block, 1 + BY_ROW) EACH(i, TILES) {
                         LOAD_B_T(b, rows, ROW_TILE(block, i, d), KEY_PITCH);
                         by_key[i] = matrix_mad(operands[d], b, by_key[i]);
                     }
                     if (PARTS == 1) ADD_BY_QUERY(d)
+                    EACH_ELEMENT {
+                        if (BY_ROW != 0) s[d * ELEMENTS + e] *= COLUMN_FLOAT(token_weights, CHUNK + 1 + (first_row + d * TILE) / 4, e);
+                        sizes = with_size(sizes, s[d * ELEMENTS + e]);
+                    }
                 }
+                largest = largest_of(sizes);
                 EACH(i, TILES) EACH_ELEMENT {
                     const int n = i * ELEMENTS + e, token = i * TILE + matrix_column(e);
-                    r[n] = !EXCHANGES || i % PARTS == part ? QUAD_FLOAT(values, token * STAGED_PITCH + own / 4, matrix_row(e)) : 0.0f;
+                    // Of two subgroups that add their r, each brings the values of one tile.
+                    const int taken = EXCHANGES ? part % TILES * TILE + matrix_column(e) : token;
+                    const float value = ROW_FLOAT(values, taken * STAGED_PITCH + own / 4, e);
+                    r[n] = !EXCHANGES || i == part ? value : 0.0f;
                     if (DELTA != 0) r[n] = fma(QUAD_FLOAT(token_weights, token, 1) * unit, ELEMENT(by_key[i], e), r[n]);
                 }
                 if (EXCHANGES) EACH(n, CEIL_DIV(TOKEN_ELEMENTS, 4)) {
@@ -172,20 +192,14 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
 
             if (computes) {
                 MatrixC u[TILES];
-                float4 sizes = splat4(0.0f), of_state = splat4(1.0f / 16384.0f);  // never 0, which would leave `unit` unbounded
+                float4 sizes = splat4(0.0f);
                 EACH(n, TOKEN_ELEMENTS) {
                     if (EXCHANGES) r[n] += part4(exchange[n / 4 * COMPUTERS + (LOCAL_ID ^ SUBGROUP)], n % 4);
                     sizes = with_size(sizes, r[n]);
                 }
                 // M's entries are below 1, so with r below 2^10, u stays below 2^15.
                 const float2 of_r = common_scaling(largest_of(sizes), 9);
-                EACH(d, OWN_TILES) {
-                    if (PARTS > 1) ADD_BY_QUERY(d)
-                    EACH_ELEMENT {
-                        if (BY_ROW != 0) ELEMENT(s[d], e) *= QUAD_FLOAT(token_weights, CHUNK + 1 + (first_row + d * TILE) / 4, matrix_column(e));
-                        of_state = with_size(of_state, ELEMENT(s[d], e));
-                    }
-                }
+                if (PARTS > 1) EACH(d, OWN_TILES) ADD_BY_QUERY(d)
                 EACH(i, TILES) {
                     EACH_ELEMENT ELEMENT(u[i], e) = r[i * ELEMENTS + e] * of_r.x;
                     SPLIT(u[i], 1.0f, high[i], low[i]);
@@ -211,7 +225,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                 }
                 // A bound on each of the new S's two terms, since keys are below 8.
                 kept = BY_ROW != 0 ? unit : (token_weights[CHUNK].x + token_weights[CHUNK].y) * unit;
-                const float2 of_s = common_scaling(fmax(largest_of(of_state) * kept, largest_of(sizes) * of_r.y * to_float(8 * CHUNK)), 13);
+                const float2 of_s = common_scaling(fmax(largest * kept, largest_of(sizes) * of_r.y * to_float(8 * CHUNK)), 13);
 
                 // Subgroups that share columns each take an equal share of O r, and the movers add their outputs.
                 EACH(i, TILES) {
@@ -222,7 +236,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                     }
                     EACH_ELEMENT {
                         const int token = part * CHUNK + i * TILE + matrix_column(e);
-                        QUAD_FLOAT(staged, token * STAGED_PITCH + own / 4, matrix_row(e)) =
+                        ROW_FLOAT(staged, token * STAGED_PITCH + own / 4, e) =
                             fma(ELEMENT(sum, e), of_r.y * (1.0f / to_float(PARTS)), ELEMENT(by_query[i], e));
                     }
                 }
@@ -233,9 +247,9 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                 EACH(i, TILES) SPLIT(u[i], into_s, high[i], low[i]);
                 kept *= of_s.x;
                 unit = of_s.y;
-                if (PARTS > 1) EACH(n, HELD_WINDOW) held[n] = make_uint4(0u, 0u, 0u, 0u);
+                if (SPLIT_ROLES != 0) EACH(n, HELD_WINDOW) held[n] = make_uint4(0u, 0u, 0u, 0u);
             } else {
-                feed = fetch_window(PASS fetch_rows(PASS feed, held), held);
+                feed = fetch_all(PASS feed, held);
                 look_ahead(PASS feed);
                 EACH(i, TILES) high[i] = low[i] = matrix_a_zero();
                 EACH(n, OWN_TILES * KEYS_TO_WRITE) own_keys[n] = matrix_b_zero();
@@ -251,20 +265,21 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                     if (n < TILES) sum = split_mad(high[n % TILES], low[n % TILES], b, sum);
                     else sum = matrix_mad(high[n % TILES], b, sum);
                 }
-                EACH_ELEMENT ELEMENT(s[d], e) = fma(ELEMENT(s[d], e), kept, ELEMENT(sum, e));
+                EACH_ELEMENT s[d * ELEMENTS + e] = fma(s[d * ELEMENTS + e], kept, ELEMENT(sum, e));
             }
-            if (PARTS == 1) {
-                convolve_held(PASS feed, held);
-                ROLE_BARRIER();
-            }
+            if (SPLIT_ROLES == 0) convolve_held(PASS feed, held);
+            if (PARTS == 1) ROLE_BARRIER();
+            float4 outputs[RUN];
+            EACH(t, RUN) outputs[t] = splat4(0.0f);
             if (moves) {
-                store_outputs(PASS feed, span.first + done, span.count - done, held);
+                gather_outputs(PASS held, outputs);
                 share_held(PASS feed, held);
             }
             ROLE_BARRIER();
+            if (moves) store_outputs(PASS feed, span.first + done, span.count - done, outputs);
         }
 
-        if (computes) EACH_OF_STATE if (IN_STATE) ST(state, STATE_AT, ELEMENT(s[d], e) * unit);
+        if (computes) EACH_OF_STATE if (IN_STATE) ST(state, STATE_AT, s[d * ELEMENTS + e] * unit);
         if (moves && span.count > 0) {
             move_conv_state(PASS span, value_channel(PASS head, first_column), min(COLUMNS, V - first_column), MOVER, MOVERS);
         }
@@ -274,8 +289,8 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
 
 KERNEL {
     const bool computes = SUBGROUP_ID < COMPUTERS / SUBGROUP;
-    if (PARTS == 1) scan(PASS true, true);
-    else if (!ROLES_APART) scan(PASS computes, !computes);
+    if (SPLIT_ROLES == 0) scan(PASS true, true);
+    else if (!LOOP_FOR_EACH_ROLE) scan(PASS computes, !computes);
     else if (computes) scan(PASS true, false);
     else scan(PASS false, true);
 }

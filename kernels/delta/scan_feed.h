@@ -80,8 +80,8 @@ INLINE void convolve_held(CONTEXT Feed f, INOUT uint4 held[HELD]) {
     EACH(t, RUN) held[HELD_VALUES + t] = as_uint4(v[t]);
 }
 
-// Takes all else of the next chunk.
-INLINE Feed fetch_rows(CONTEXT Feed f, INOUT uint4 held[HELD]) {
+// Takes the next chunk's rows, matrices and weights too.
+INLINE Feed fetch_all(CONTEXT Feed f, INOUT uint4 held[HELD]) {
     const int unit = unit_of(PASS f, f.chunk);
     EACH_ITEM(ROW_ITEMS) held[n] = LDW4(prepared, item_at(PASS f, f.chunk, i));
     EACH(n, ROUNDS(MATRIX_ITEMS)) held[HELD_MATRICES + n] = LDW4(solved, 8 * (unit * MATRIX_ITEMS + min(n * MOVERS + MOVER, MATRIX_ITEMS - 1)));
@@ -91,7 +91,7 @@ INLINE Feed fetch_rows(CONTEXT Feed f, INOUT uint4 held[HELD]) {
         held[HELD_FACTORS + t].y = LDW(output_factors, unit_of(PASS f, f.chunk - 1) * CHUNK + OWN_TOKEN + t);
     }
     f.chunk++;
-    return f;
+    return fetch_window(PASS f, held);
 }
 
 // Asks the cache for a later chunk, so that its loads will not have to wait for memory.
@@ -119,15 +119,20 @@ INLINE void share_held(CONTEXT Feed f, INOUT uint4 held[HELD]) {
     }
 }
 
-// For the chunk that starts at `first_token` and has `count` tokens or CHUNK.
-INLINE void store_outputs(CONTEXT Feed f, int first_token, int count, uint4 held[HELD]) {
+INLINE void gather_outputs(CONTEXT uint4 held[HELD], INOUT float4 outputs[RUN]) {
     EACH(t, RUN) {
-        const int token = OWN_TOKEN + t;
-        float4 sum = staged[token * STAGED_PITCH + OWN_QUAD];
-        if (PARTS > 1) sum += staged[(CHUNK + token) * STAGED_PITCH + OWN_QUAD];
-        sum *= as_float(held[HELD_FACTORS + t].y);
-        if (HAS(skip)) sum += as_float4(held[HELD_SKIPS + t]);
-        ST_QUAD(result, ((first_token + token) * p.heads + f.head) * V + f.column, OWNS_VALUES && token < count ? V - f.column : 0, sum);
+        const int at = (OWN_TOKEN + t) * STAGED_PITCH + OWN_QUAD;
+        outputs[t] = PARTS > 1 ? staged[at] + staged[(PARTS - 1) * CHUNK * STAGED_PITCH + at] : staged[at];
+        outputs[t] *= as_float(held[HELD_FACTORS + t].y);
+        if (HAS(skip)) outputs[t] += as_float4(held[HELD_SKIPS + t]);
+    }
+}
+
+// For the chunk that starts at `first_token` and has `count` tokens or CHUNK.
+INLINE void store_outputs(CONTEXT Feed f, int first_token, int count, float4 outputs[RUN]) {
+    EACH(t, RUN) {
+        const int token = OWN_TOKEN + t, valid = OWNS_VALUES && token < count ? V - f.column : 0;
+        ST_QUAD(result, ((first_token + token) * p.heads + f.head) * V + f.column, valid, outputs[t]);
     }
 }
 
@@ -137,5 +142,5 @@ INLINE Feed start_feed(CONTEXT int head, int first_column, int chunk, int last_c
     const int key_head = head / (p.heads / p.key_heads), column = first_column + 4 * OWN_QUAD;
     const int channel = value_channel(PASS head, column < V ? column : 0);
     const Feed f = {tokens, tokens, chunk - 1, chunk, last_chunk, head, key_head, column, channel, HAS(skip) ? LD(skip, head) : 0.0f};
-    return fetch_window(PASS fetch_rows(PASS f, held), held);
+    return fetch_all(PASS f, held);
 }

@@ -81,15 +81,18 @@ SCAN_MATRIX = _scanner(
     reads=f"{INPUT_BUFFERS} conv_weight conv_bias",
     writes="next_state",
     ints=f"{INPUT_INTS} together chunks_at",
-    constants=f"{INPUT_CONSTANTS} LAYOUT PARTS MOVERS RUN",
-    switches="PARTS BY_ROW DELTA",
+    constants=f"{INPUT_CONSTANTS} LAYOUT PARTS SPLIT_ROLES MOVERS RUN",
+    switches="PARTS SPLIT_ROLES BY_ROW DELTA",
     shared={
         "rows": ("uint4", "CHUNK * (KP // 8 + 1) * (2 + 3 * BY_ROW)"),
         "matrices": ("uint4", "TILE * ((1 + 2 * DELTA) * CHUNK * (CHUNK // TILE + 1) // 16 | 1)"),
         "taps": ("float4", "(W + 1) * COLUMNS // 4"),
         "values": ("float4", "CHUNK * (COLUMNS // 4 + 1)"),
         "token_weights": ("float4", "CHUNK + 1 + KP // 4 * BY_ROW"),
-        "exchange": ("float4", "ceil_div(CHUNK * TILE, 4 * SUBGROUP) * (GROUP - MOVERS) * DELTA"),
+        "exchange": (
+            "float4",
+            "ceil_div(CHUNK * TILE, 4 * SUBGROUP) * (GROUP - MOVERS) * DELTA * (PARTS - 1)",
+        ),
         "staged": ("float4", "PARTS * CHUNK * (COLUMNS // 4 + 1)"),
         **matrix.OPERAND_TILES,
     },
@@ -100,6 +103,8 @@ _HALF = ("delta-prefill-f16", "delta-short-f16")
 MATRIX_CHUNK = Knob("delta.matrix_chunk", 32, (16, 32), _HALF, needs="matrix")
 # The most groups that a matrix scan may have for its subgroups to share columns: about one for each core.
 MATRIX_SPREAD = Knob("delta.matrix_spread", 64, (0, 64, 128, 256), (*_HALF, "delta-hv48-f16"), needs="matrix")
+# Whether data is moved by subgroups of its own also where columns are not shared.
+MATRIX_MOVERS = Knob("delta.matrix_movers", 0, (0, 1), ("delta-hv48-f16",), needs="matrix")
 MATRIX_SOLVE_GROUP = Knob("delta.matrix_solve_group", 64, (64, 128), _HALF, needs="matrix")
 CHUNK = Knob("delta.chunk", 16, (8, 16, 32), ("delta-prefill-f32",))
 COLUMNS = Knob("delta.scan_columns", 32, (16, 32, 64), ("delta-prefill-f32",))
@@ -180,10 +185,11 @@ def on_matrix_units(device: Device, rule: Rule, spread: int) -> Variant | None:
     longest = _longest_chunk(rule, min(knob(MATRIX_CHUNK), 2 * tile))
     for chunk, (parts, columns) in itertools.product((longest, 16), tilings):
         computers = parts * columns // tile * lanes
-        movers = 4 * lanes if parts > 1 else computers
+        splits = parts > 1 or knob(MATRIX_MOVERS) > 0
+        movers = 4 * lanes if splits else computers
         sizes = {"CHUNK": chunk, "COLUMNS": columns, "PARTS": parts, "BLOCK": tile, "LAYOUT": layout}
-        sizes |= {"MOVERS": movers, "RUN": ceil_div(chunk * columns, 4 * movers)}
-        group = computers + movers * (parts > 1)
+        sizes |= {"SPLIT_ROLES": splits, "MOVERS": movers, "RUN": ceil_div(chunk * columns, 4 * movers)}
+        group = computers + movers * splits
         variant = _variant(rule, SOLVE_MATRIX, solve_group, SCAN_MATRIX, group, sizes, multiple)
         if variant.fits(device, rule):
             return variant
