@@ -15,9 +15,11 @@
 #include "solved.h"
 
 #define TAKEN (BY_ROW != 0 ? 1 : GROUP / CHUNK)
-#define OWN_CHUNK (GROUP_ID / p.batches / p.key_heads)
-#define KEY_HEAD (GROUP_ID / p.batches - OWN_CHUNK * p.key_heads)
-#define OFFSET ((GROUP_ID - GROUP_ID / p.batches * p.batches) * TAKEN + LOCAL_ID / CHUNK % TAKEN)
+// The last chunks go first: they are still in the cache, and the first will be when the scan starts.
+#define TURN (p.groups - 1 - GROUP_ID)
+#define OWN_CHUNK (TURN / p.batches / p.key_heads)
+#define KEY_HEAD (TURN / p.batches - OWN_CHUNK * p.key_heads)
+#define OFFSET ((TURN - TURN / p.batches * p.batches) * TAKEN + LOCAL_ID / CHUNK % TAKEN)
 #define HEAD (KEY_HEAD * p.sharing + min(OFFSET, p.sharing - 1))
 #define UNIT (OWN_CHUNK * p.heads + HEAD)
 
