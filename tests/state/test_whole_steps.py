@@ -28,11 +28,12 @@ def full_disk():
 
 @pytest.mark.parametrize("prompt", [60, 124])
 def test_a_full_disk_in_a_replay_moves_no_state(backend, prompt, tmp_path):
-    spilling = linattn.KVCache(memory_limit=0, spill_dir=tmp_path)
-    model, (tokens,) = hybrid.started(backend, prompt, **{"kv-spilled": spilling})
-    step = hybrid.Decoder(model, backend, [7])
-    for _ in range(3):
-        step([7])
+    for steps in (4, 3):  # the first model has the kernels compiled, for which PoCL needs the disk
+        spilling = linattn.KVCache(memory_limit=0, spill_dir=tmp_path)
+        model, (tokens,) = hybrid.started(backend, prompt, **{"kv-spilled": spilling})
+        step = hybrid.Decoder(model, backend, [7])
+        for _ in range(steps):
+            step([7])
     before = hybrid.contents(model)
     with full_disk(), pytest.raises(linattn.StateError, match="spill_dir"):
         step.recording.replay()

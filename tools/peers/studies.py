@@ -30,6 +30,8 @@ _CACHES = (
     "MESA_SHADER_CACHE_DIR",
     "__GL_SHADER_DISK_CACHE_PATH",
 )
+_IMPORTS = "import numpy.random, linattn.bench.workloads"
+_BINDINGS = {"opencl": "linattn.backends.opencl", "vulkan": "linattn.backends.vulkan.driver"}
 _FIRST_RESULT = """
 import pickle, sys, time
 import linattn
@@ -56,6 +58,11 @@ def first_result(device: linattn.Device, workload: Workload, earlier: int) -> Fi
     with tempfile.TemporaryDirectory() as empty:
         paths = [str(Path(linattn.__file__).parent.parent), *sys.path]
         environment = os.environ | dict.fromkeys(_CACHES, empty) | {"PYTHONPATH": os.pathsep.join(paths)}
+        # An installed package has its bytecode, which a checkout may lack.
+        environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{empty}/bytecode"}
+        subprocess.run(
+            [sys.executable, "-c", f"{_IMPORTS}, {_BINDINGS.get(device.backend, 'linattn')}"], env=environment
+        )
         command = [sys.executable, "-c", _FIRST_RESULT, device.spec]
         for _ in range(earlier + 1):
             start = time.time()
