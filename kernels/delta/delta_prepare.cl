@@ -68,7 +68,7 @@ KERNEL {
     }
 
     if (HAS(journal) && valid > 0) EACH(t, RUN) if (start + t < span.count) {
-        const int entry = journal_entry(PASS span, start + t), channel = first_channel + 4 * lane;
+        const int entry = later_entry(PASS span, 0, start + t), channel = first_channel + 4 * lane;
         if (is_key && head >= p.key_heads) ST_QUAD(journal, entry + channel - p.key_heads * K, valid, y[t]);
         if (HAS(conv_weight)) ST_QUAD(journal, entry + JOURNAL_INPUTS + channel, valid, x_quad(PASS span.first + start + t, channel, valid));
     }

@@ -213,12 +213,16 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                         }
                     }
                 }
+                // Subgroups that share columns journal one tile each.
+                if (HAS(journal)) EACH(n, CEIL_DIV(TILES, PARTS)) EACH_ELEMENT {
+                    const int token = (n + part) * TILE + matrix_column(e), column = head * V + first_column + own + matrix_row(e);
+                    const int at = later_entry(PASS span, done, token) + JOURNAL_WRITTEN + column;
+                    const float written = (part == 0 ? ELEMENT(u[n], e) : ELEMENT(u[TILES - 1], e)) * of_r.y;
+                    if (token < min(CHUNK, span.count - done) && IN_COLUMNS) ST(journal, at, written);
+                }
                 sizes = splat4(0.0f);
                 EACH(i, TILES) EACH_ELEMENT {
-                    const int token = i * TILE + matrix_column(e), column = head * V + first_column + own + matrix_row(e);
-                    if (HAS(journal) && i % PARTS == part && done + token < span.count && IN_COLUMNS) {
-                        ST(journal, journal_entry(PASS span, done + token) + JOURNAL_WRITTEN + column, ELEMENT(u[i], e) * of_r.y);
-                    }
+                    const int token = i * TILE + matrix_column(e);
                     ELEMENT(u[i], e) *= token_weights[token].w;
                     ELEMENT(by_query[i], e) *= token_weights[token].z * unit;
                     sizes = with_size(sizes, ELEMENT(u[i], e));

@@ -46,7 +46,7 @@ INLINE void store_decays(CONTEXT Span span) {
         EACH(t, CHUNK) {
             const float gate = LD(g, ((span.first + min(t, span.count - 1)) * p.heads + HEAD) * K + min(row, K - 1));
             total += t < span.count ? floor_gate(gate) : 0.0f;
-            if (HAS(journal) && t < span.count && row < K) ST(journal, journal_entry(PASS span, t) + JOURNAL_GATES + HEAD * K + row, gate);
+            if (HAS(journal) && t < span.count && row < K) ST(journal, later_entry(PASS span, 0, t) + JOURNAL_GATES + HEAD * K + row, gate);
         }
         const float2 decay = decay_of(total);
         const int at = 4 * (UNIT * WEIGHT_QUADS + CHUNK + 1) + row;

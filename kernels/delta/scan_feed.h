@@ -113,7 +113,7 @@ INLINE void share_held(CONTEXT Feed f, INOUT uint4 held[HELD]) {
     EACH_ITEM(MATRIX_ITEMS) matrices[i % TILE * MATRIX_PITCH + i / TILE] = held[HELD_MATRICES + n];
     EACH_ITEM(WEIGHT_ITEMS) token_weights[i] = as_float4(held[HELD_WEIGHTS + n]);
     EACH(t, RUN) {
-        const float4 v = as_float4(held[HELD_VALUES + t]);
+        const float4 v = first_of(as_float4(held[HELD_VALUES + t]), V % COLUMNS == 0 ? 4 : V - f.column);
         if (OWNS_VALUES) values[(OWN_TOKEN + t) * STAGED_PITCH + OWN_QUAD] = as_float(held[HELD_FACTORS + t].x) * v;
         if (HAS(skip)) held[HELD_SKIPS + t] = as_uint4(f.skip * v);
     }

@@ -65,7 +65,7 @@ INLINE void convolve_window(CONTEXT int chunk, uint4 tokens, int channel, int va
         if (HAS(journal) && OWNS_VALUES) {
             const Span span = load_span(PASS chunk);
             EACH(t, RUN) if (OWN_TOKEN + t < span.count) {
-                ST_QUAD(journal, journal_entry(PASS span, OWN_TOKEN + t) + JOURNAL_INPUTS + channel, valid, window[W - 1 + t]);
+                ST_QUAD(journal, later_entry(PASS span, 0, OWN_TOKEN + t) + JOURNAL_INPUTS + channel, valid, window[W - 1 + t]);
             }
         }
     }

@@ -10,6 +10,12 @@ INLINE int journal_entry(CONTEXT Span span, int t) {
     return (span.row * p.ring + (span.cursor + span.before + t + p.ring) % p.ring) * p.entry_size;
 }
 
+// The same for token t + later, where `later` is from 0 to p.ring. One division serves all tokens after t.
+INLINE int later_entry(CONTEXT Span span, int t, int later) {
+    const int place = (span.cursor + span.before + t) % p.ring + later;
+    return (span.row * p.ring + (place < p.ring ? place : place - p.ring)) * p.entry_size;
+}
+
 #define JOURNAL_WRITTEN (p.key_heads * K)
 #define JOURNAL_GATES (JOURNAL_WRITTEN + p.heads * V)
 #define JOURNAL_INPUTS (p.entry_size - p.channels)

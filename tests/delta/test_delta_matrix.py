@@ -13,7 +13,8 @@ import linattn
 from linattn.dtypes import BFLOAT16
 
 GPUS = [info.spec for info in linattn.devices() if info.kind == "gpu"]
-SPREADS = {"shared columns": 2**30, "whole columns": 0}
+# With 16, two heads have one tile of columns in a group and ten have two.
+SPREADS = {"shared columns": 16, "whole columns": 0}
 K = 32 if GPUS else 16  # a whole pair of tiles; lavapipe compiles wider heads slowly
 layer_inputs, rule_inputs = (
     functools.partial(f, K=K) for f in (delta_data.layer_inputs, delta_data.rule_inputs)

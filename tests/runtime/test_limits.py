@@ -94,7 +94,7 @@ def test_the_default_check_reaches_every_matrix_scan():
     launched = scheduled("Vulkan matrices")
     layers = ((False, True), (True, True), (False, False))  # BY_ROW and DELTA
     forms = {x.form[2:] for x in launched if x.kernel.name == "delta_scan_matrix"}
-    assert forms == {(parts, *layer) for parts in (1, 2) for layer in layers}
+    assert forms == {(*roles, *layer) for roles in ((1, 0), (1, 1), (2, 1)) for layer in layers}
 
 
 @pytest.mark.parametrize("profile", PROFILES)

@@ -176,6 +176,7 @@ CASES = [
     _layer(
         "wide-rewind", 332, FLOAT16, steps=(330, -70, 72), settings={"history": 100}, params=_CHUNKED, **_WIDE
     ),
+    *(_layer(f"{n}-heads", 70, FLOAT16, heads=(2, n), widths=(32, 128), full=True) for n in (10, 20)),
     _layer("wide-recurrent", 67, params=_RECURRENT, **_WIDE),
     _layer("staged", 81, FLOAT16, params=_STAGED, full=True),
     _layer("channels-first", 67, batch=3, taps=1, params={"channels_first": True}, full=True),

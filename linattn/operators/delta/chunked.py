@@ -168,7 +168,7 @@ def portable(device: Device, rule: Rule) -> Variant:
 def spread(device: Device, rule: Rule, busy: float) -> int:
     """A group's tiles of columns if its subgroups share them, or 0 if `busy` sequences fill the device."""
     tiles, most = busy * rule.heads * ceil_div(rule.V, device.caps.matrix_tile), device.knob(MATRIX_SPREAD)
-    return 1 if tiles <= most and device.knobs.get("x.narrow", 1) else 2 if tiles <= 2 * most else 0
+    return 1 if tiles <= most else 2 if tiles <= 2 * most else 0
 
 
 def on_matrix_units(device: Device, rule: Rule, spread: int) -> Variant | None:
@@ -234,8 +234,9 @@ def chunking(device: Device, rule: Rule, variant: Variant) -> Method:
         given = shared | rule.gating(slab) | {"factors": factors, "spans": slab.spans(1), "scale": rule.scale}
         taken = 1 if rule.gates > 1 else variant.solve_group // chunk
         sharing = rule.heads // rule.key_heads
-        given |= {"sharing": sharing, "batches": ceil_div(sharing, taken)}
-        groups = chunk_count * rule.key_heads * given["batches"]
+        batches = ceil_div(sharing, taken)
+        given |= {"sharing": sharing, "batches": batches}
+        groups = chunk_count * rule.key_heads * batches
         work = 6.0 * units * chunk * chunk * (rule.K + chunk)
         launch(graph, variant.solve, groups, variant.solve_group, work, given)
 
