@@ -17,6 +17,9 @@
 #include "../include/gates.h"
 #include "../include/journal.h"
 #include "../include/scaling.h"
+#include "row_quads.h"
+
+#define OWN_TOKEN(t) (span.first + min(start + (t), span.count - 1))
 
 KERNEL {
     const int all_heads = 2 * p.key_heads + (VP > 0 ? p.heads : 0), head = GROUP_ID % all_heads;
@@ -31,16 +34,14 @@ KERNEL {
     if (HAS(conv_weight)) {
         convolve_run(PASS span, start, first_channel + (valid > 0 ? 4 * lane : 0), max(valid, 1), y);
         EACH(t, RUN) y[t] = silu4(y[t]);
-        if (start + RUN > span.count || valid < 4) EACH(t, RUN) y[t] = first_of(y[t], start + t < span.count ? valid : 0);
+    } else if (head < p.key_heads) {
+        EACH(t, RUN) y[t] = LD_IN_ROW(x, (OWN_TOKEN(t) * p.key_heads + head) * K, 4 * lane, K);
+    } else if (is_key) {
+        EACH(t, RUN) y[t] = LD_IN_ROW(k, (OWN_TOKEN(t) * p.key_heads + head - p.key_heads) * K, 4 * lane, K);
     } else {
-        UNROLL for (int t = 0; t < RUN; t++) {
-            const int token = span.first + start + t, n = start + t < span.count ? valid : 0;
-            const int key_at = (token * p.key_heads + head % p.key_heads) * K + 4 * lane;
-            if (head < p.key_heads) y[t] = LD_QUAD(x, key_at, n);
-            else if (is_key) y[t] = LD_QUAD(k, key_at, n);
-            else y[t] = LD_QUAD(v, (token * p.heads + value_heads_before) * V + 4 * lane, n);
-        }
+        EACH(t, RUN) y[t] = LD_IN_ROW(v, (OWN_TOKEN(t) * p.heads + value_heads_before) * V, 4 * lane, V);
     }
+    if (start + RUN > span.count || valid < 4) EACH(t, RUN) y[t] = first_of(y[t], start + t < span.count ? valid : 0);
 
     UNROLL for (int t = 0; t < RUN; t++) {
         if (HAS(factors)) y[t] = half_precision4(y[t]);

@@ -6,12 +6,14 @@
 //
 //   rows  shared, [q or k or decays, CHUNK, QUADS]; before and after that, what the quads of a token join
 
+#include "row_quads.h"
 #include "solve.h"
 
 #define QUADS 8
 #define SLICES CEIL_DIV(KP, 4 * QUADS)
 // Token j meets every token, and token j + PAIRS the second half.
 #define MEETINGS (3 * PAIRS)
+#define VALID(channel) (KP % (4 * QUADS) == 0 ? 4 : KP - (channel))
 
 INLINE float4 floor_gates(float4 gate) { return make4(floor_gate(gate.x), floor_gate(gate.y), floor_gate(gate.z), floor_gate(gate.w)); }
 INLINE float4 gate_exps(float4 gate) { return make4(gate_exp(gate.x), gate_exp(gate.y), gate_exp(gate.z), gate_exp(gate.w)); }
@@ -35,8 +37,8 @@ INLINE void store_faded(CONTEXT int block, int halves, int token, int channel, f
     const int at = ((UNIT * FADED_BLOCKS + block) * CHUNK + token) * KP + channel;
     value *= LIFT;
     const float4 high = make4(leading_bits(value.x), leading_bits(value.y), leading_bits(value.z), leading_bits(value.w));
-    ST_QUAD(faded, at, KP - channel, halves > 1 ? high : value);
-    if (halves > 1) ST_QUAD(faded, at + CHUNK * KP, KP - channel, value - high);
+    ST_QUAD(faded, at, VALID(channel), halves > 1 ? high : value);
+    if (halves > 1) ST_QUAD(faded, at + CHUNK * KP, VALID(channel), value - high);
 }
 
 // Each row's decay over the chunk. A journal gets the gates on the way.
@@ -55,11 +57,11 @@ INLINE void store_decays(CONTEXT Span span) {
     }
 }
 
-#define FETCH_SLICE(channel)                                                                  \
-    EACH(h, 2) {                                                                              \
-        next_q[h] = LD_QUAD(prepared, PREPARED_AT(0, j + h * PAIRS) + (channel), KP - (channel)); \
-        next_k[h] = LD_QUAD(prepared, PREPARED_AT(1, j + h * PAIRS) + (channel), KP - (channel)); \
-        next_g[h] = gates_at(PASS span, j + h * PAIRS, channel);                              \
+#define FETCH_SLICE(channel)                                                         \
+    EACH(h, 2) {                                                                     \
+        next_q[h] = LD_IN_ROW(prepared, PREPARED_AT(0, j + h * PAIRS), channel, KP); \
+        next_k[h] = LD_IN_ROW(prepared, PREPARED_AT(1, j + h * PAIRS), channel, KP); \
+        next_g[h] = gates_at(PASS span, j + h * PAIRS, channel);                     \
     }
 
 KERNEL {
@@ -91,7 +93,8 @@ KERNEL {
         EACH(h, 2) {
             const int at = (j + h * PAIRS) * QUADS + quad;
             rows[at] = next_q[h];
-            rows[CHUNK * QUADS + at] = key[h] = next_k[h];
+            rows[CHUNK * QUADS + at] = next_k[h];
+            key[h] = next_k[h] * to_float(clamp(VALID(channel), 0, 1));
             rows[2 * CHUNK * QUADS + at] = j + h * PAIRS < span.count ? gate_exps(floor_gates(next_g[h]) - largest[h]) : splat4(1.0f);
             until[h] = splat4(1.0f);
         }
