@@ -12,7 +12,7 @@ import numpy as np
 
 from linattn.backends import advice
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, Code, DeviceInfo, Dispatch, Driver
-from linattn.backends.opencl_launch import Batch, Clock, Pipeline, cl, compiled, failure, launcher
+from linattn.backends.opencl_launch import Batch, Clock, Pipeline, cl, failure, launcher
 from linattn.backends.pinning import native_threads, pin_workers
 from linattn.backends.pocl_wheel import name_the_cpu
 from linattn.backends.polling import Poller
@@ -194,11 +194,10 @@ class OpenCLDriver(Driver):
         return self.queue.device.global_mem_size
 
     def compile(self, code: Code) -> Pipeline:
-        return self.compile_all([code])[0]
-
-    def compile_all(self, codes: Sequence[Code]) -> list[Pipeline]:
-        # PoCL compiles under one lock, so a CPU gains nothing from threads.
-        return compiled(self.queue, codes, in_threads=not self.shares_host_memory)
+        try:
+            return Pipeline(self.queue, code.body, code.name, code.group_size)
+        except cl.Error as error:
+            raise failure(f"compiling {code.name}", error) from error
 
     def prepare(self, dispatches: Sequence[Dispatch]) -> Batch:
         return self._launcher.prepare(dispatches)

@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from linattn.backends import advice
-from linattn.backends.base import Code, Dispatch
-from linattn.backends.threads import side_by_side
+from linattn.backends.base import Dispatch
 from linattn.errors import BackendError, HalfDoneError, OutOfMemoryError
 from linattn.interrupts import Action, perform
 
@@ -47,45 +46,27 @@ def failure(doing: str, error: Any, code: int | None = None) -> BackendError:
     return kind(f"OpenCL failed while {doing}: {error}")
 
 
+def _build(queue: Any, code: str, name: str) -> tuple[Any, Any]:
+    with warnings.catch_warnings():  # some compilers log their progress, of which pyopencl warns
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        program = cl.Program(queue.context, code).build(["-w"], devices=[queue.device])
+    return program, cl.Kernel(program, name)
+
+
 class Pipeline:
-    def __init__(self, program: Any, name: str, group_size: int) -> None:
-        self.program, self.kernel, self.name = program, cl.Kernel(program, name), name
+    def __init__(self, queue: Any, code: str, name: str, group_size: int) -> None:
+        try:
+            self.program, self.kernel = _build(queue, code, name)
+        except cl.Error:
+            raise
+        except Exception:  # pyopencl has caches of its own, and each fails in its own way if it is read-only
+            vars(cl)["_PYOPENCL_NO_CACHE"] = True
+            self.program, self.kernel = _build(queue, code, name)
+        self.name = name
         self.group = (group_size, 1)
         # `set_arg` tries every other kind of argument first, which takes longer than the launch.
         self.set_bytes = getattr(self.kernel, "_set_arg_buf", self.kernel.set_arg)
         self.spare_kernels: list[ctypes.c_void_p] = []  # of `NativeLauncher`
-
-
-@contextlib.contextmanager
-def _compiling(code: Code) -> Iterator[None]:
-    try:
-        yield
-    except cl.Error as error:
-        raise failure(f"compiling {code.name}", error) from error
-
-
-def compiled(queue: Any, codes: Sequence[Code], in_threads: bool = False) -> list[Pipeline]:
-    def build(code: Code) -> Any:
-        with _compiling(code):
-            return cl.Program(queue.context, code.body).build(["-w"], devices=[queue.device])
-
-    def pipeline(code: Code, program: Any) -> Pipeline:
-        with _compiling(code):
-            return Pipeline(program, code.name, code.group_size)
-
-    def attempt() -> list[Pipeline]:
-        with warnings.catch_warnings():  # some compilers log their progress, of which pyopencl warns
-            warnings.simplefilter("ignore", cl.CompilerWarning)
-            programs = side_by_side(build, codes) if in_threads else list(map(build, codes))
-        return list(map(pipeline, codes, programs))
-
-    try:
-        return attempt()
-    except BackendError:
-        raise
-    except Exception:  # pyopencl has caches of its own, and each fails in its own way if it is read-only
-        vars(cl)["_PYOPENCL_NO_CACHE"] = True
-        return attempt()
 
 
 class Batch(NamedTuple):
@@ -225,7 +206,7 @@ class Clock:
         self._stamped, self._plain = Launcher(self._queue), launcher(self._queue)
         if isinstance(self._plain, NativeLauncher):
             self._sink = cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, 4)
-            self._hold = compiled(queue, [Code("hold", _HOLD, (), 1, 1, 4, False)])[0].kernel
+            self._hold = Pipeline(queue, _HOLD, "hold", 1).kernel
             self._hold.set_arg(0, self._sink)
             self._rounds = _HOLD_ROUNDS
 

@@ -1,14 +1,10 @@
 """Compiling in several threads."""
 
-import importlib
 import threading
 
-import machine
 import pytest
 
-import linattn
-from linattn.backends import threads
-from linattn.backends.base import Code
+from linattn.backends.vulkan import threads
 
 
 @pytest.fixture(autouse=True)
@@ -45,13 +41,3 @@ def test_a_process_that_may_start_no_thread_does_the_work_itself(monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert threads.side_by_side(abs, [-1, -2, -3]) == [1, 2, 3]
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_opencl_programs_are_built_in_threads_as_for_a_gpu():
-    queue = machine.open_device("opencl").runtime.driver.queue
-    compiled = importlib.import_module("linattn.backends.opencl_launch").compiled
-    codes = [Code(name, f"__kernel void {name}() {{}}", (), 1, 0, 0, False) for name in ("one", "two")]
-    assert [each.kernel.function_name for each in compiled(queue, codes, in_threads=True)] == ["one", "two"]
-    with pytest.raises(linattn.BackendError, match="compiling two"):
-        compiled(queue, [codes[0], codes[1]._replace(body="no such syntax")], in_threads=True)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from linattn.backends.base import Code, DeviceInfo, Dispatch, Driver
-from linattn.backends.threads import side_by_side
 from linattn.backends.vulkan import pipelines
 from linattn.backends.vulkan.calls import NULL, check, create, ffi, lib, vk
 from linattn.backends.vulkan.heap import Allocation, Heap
 from linattn.backends.vulkan.queue import Queue, compute_barrier, full_barrier, host_barrier, submission
+from linattn.backends.vulkan.threads import side_by_side
 from linattn.errors import BackendError
 from linattn.integers import round_up
 from linattn.interrupts import Action
