@@ -16,7 +16,7 @@
 // rule's sums over tokens cancel when keys are alike, so their operands come as two float16 halves each.
 
 #include "../include/matrix_operand.h"
-#include "scan_feed.h"
+#include "scan_ptx.h"
 #include "../include/scaling.h"
 #include "state_source.h"
 
@@ -30,6 +30,8 @@
 // The tiles of keys that are written into S. With BY_ROW their low halves follow.
 #define KEYS_TO_WRITE ((1 + BY_ROW) * TILES)
 #define WRITE_TILE(n, d) ROW_TILE(3 * BY_ROW, n, d)
+#define HOLD_KEYS EACH(d, OWN_TILES) EACH(n, KEYS_TO_WRITE) LOAD_B(own_keys[d * KEYS_TO_WRITE + n], rows, WRITE_TILE(n, d), KEY_PITCH);
+#define KEYS_GO_EARLY (COPIES && BY_ROW == 0)  // the next chunk's arrive during the second phase
 #define EXCHANGES (PARTS > 1 && DELTA != 0)
 
 // The float that lies as far on from a quad as element e's row or column says. Each language's compilers
@@ -40,23 +42,6 @@
 #define PLACED_FLOAT(array, quad, a, b) array[(quad) + (a >> 2) + (b >> 2)][(a & 3) + (b & 3)]
 #else
 #define PLACED_FLOAT(array, quad, a, b) QUAD_FLOAT(array, quad, a + b)
-#endif
-
-// In PTX, subgroups may reach a barrier from different places. Each role then gets a copy of the loop,
-// and needs no registers for the other's values.
-#ifdef GLSL
-#define LOOP_FOR_EACH_ROLE false
-#define ROLE_BARRIER BARRIER
-#define IN_THIS_PHASE true
-#else
-#define LOOP_FOR_EACH_ROLE true
-#define ROLE_BARRIER() asm volatile("barrier.sync 0;" ::: "memory")
-// A branch that the compiler cannot see through keeps it from moving arithmetic into another phase.
-INLINE bool is_true(int x) {
-    asm volatile("mov.s32 %0, %0;" : "+r"(x));
-    return x != 0;
-}
-#define IN_THIS_PHASE (PARTS == 1 || is_true(p.heads))
 #endif
 
 // A running maximum in four chains, which do not wait for each other.
@@ -107,13 +92,18 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
     const bool has_tokens = last_chunk >= span.chunk;
     Feed feed;
     uint4 held[HELD];
-    if (moves && has_tokens) feed = start_feed(PASS head, first_column, span.chunk, last_chunk, held);
+    if (moves && has_tokens) {
+        feed = start_feed(PASS head, first_column, span.chunk, last_chunk, held);
+        copy_keys(PASS feed);
+        copy_rest(PASS feed);
+    }
     share_taps(PASS head, first_column);
     ROLE_BARRIER();
     if (moves && has_tokens) {
         convolve_held(PASS feed, held);
         if (SPLIT_ROLES != 0) feed = fetch_window(PASS feed, held);
         share_held(PASS feed, held);
+        AWAIT_COPIES(1);
     }
     ROLE_BARRIER();
 
@@ -178,17 +168,19 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                     r[n] = !EXCHANGES || i == part ? value : 0.0f;
                     if (DELTA != 0) r[n] = fma(QUAD_FLOAT(token_weights, token, 1) * unit, ELEMENT(by_key[i], e), r[n]);
                 }
+                if (KEYS_GO_EARLY) HOLD_KEYS
                 if (EXCHANGES) EACH(n, CEIL_DIV(TOKEN_ELEMENTS, 4)) {
                     exchange[n * COMPUTERS + LOCAL_ID] = make4(r[4 * n], r[(4 * n + 1) % TOKEN_ELEMENTS],
                                                                r[(4 * n + 2) % TOKEN_ELEMENTS], r[(4 * n + 3) % TOKEN_ELEMENTS]);
                 }
             } else {
                 if (IN_THIS_PHASE) convolve_held(PASS feed, held);
+                AWAIT_COPIES(0);
                 // What a role leaves unset would keep its registers all the way round the loop.
                 EACH(n, TOKEN_ELEMENTS) r[n] = 0.0f;
                 EACH(d, OWN_TILES) operands[d] = matrix_a_zero();
             }
-            if (EXCHANGES) ROLE_BARRIER();
+            if (EXCHANGES || COPIES) ROLE_BARRIER();
 
             if (computes) {
                 MatrixC u[TILES];
@@ -244,7 +236,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                             fma(ELEMENT(sum, e), of_r.y * (1.0f / to_float(PARTS)), ELEMENT(by_query[i], e));
                     }
                 }
-                if (PARTS > 1) EACH(d, OWN_TILES) EACH(n, KEYS_TO_WRITE) LOAD_B(own_keys[d * KEYS_TO_WRITE + n], rows, WRITE_TILE(n, d), KEY_PITCH);
+                if (PARTS > 1 && !KEYS_GO_EARLY) HOLD_KEYS
 
                 // If all of u has faded, the factor may be infinite, and its products must be 0.
                 const float into_s = fmin(of_r.y * of_s.x, 1e38f) * (1.0f / LIFT);
@@ -254,6 +246,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                 if (SPLIT_ROLES != 0) EACH(n, HELD_WINDOW) held[n] = make_uint4(0u, 0u, 0u, 0u);
             } else {
                 feed = fetch_all(PASS feed, held);
+                copy_keys(PASS feed);
                 look_ahead(PASS feed);
                 EACH(i, TILES) high[i] = low[i] = matrix_a_zero();
                 EACH(n, OWN_TILES * KEYS_TO_WRITE) own_keys[n] = matrix_b_zero();
@@ -276,8 +269,10 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
             float4 outputs[RUN];
             EACH(t, RUN) outputs[t] = splat4(0.0f);
             if (moves) {
+                copy_rest(PASS feed);
                 gather_outputs(PASS held, outputs);
                 share_held(PASS feed, held);
+                AWAIT_COPIES(1);
             }
             ROLE_BARRIER();
             if (moves) store_outputs(PASS feed, span.first + done, span.count - done, outputs);
@@ -289,6 +284,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
         }
         span = next_span;
     }
+    AWAIT_COPIES(0);
 }
 
 KERNEL {

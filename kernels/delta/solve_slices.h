@@ -2,7 +2,7 @@
 
 #include "solve.h"
 
-#define SLICE_QUADS 4
+#define SLICE_QUADS 8
 #define PITCH (SLICE_QUADS + 1)  // odd, so that rows fall in different banks
 #define SLICE_LOADS CEIL_DIV(2 * CHUNK * SLICE_QUADS, GROUP)
 

@@ -27,7 +27,7 @@ _CONSTANTS = "K V KP CHUNK BLOCK BY_ROW DELTA"
 
 def _solver(name: str, constants: str = "", shared: Any = None, **more: Any) -> Kernel:
     """Declares a kernel that includes solve.h."""
-    taken, least = ("1", 0) if shared else ("GROUP // CHUNK", "10 * CHUNK")  # solve_slices.h needs that
+    taken, least = ("1", 0) if shared else ("GROUP // CHUNK", "18 * CHUNK")  # solve_slices.h needs that
     blocks = f"max(6 + {taken}, 3 * {taken})"
     stage = ("uint4", f"max({least}, {blocks} * CHUNK // 2 * ceil_div(CHUNK, 8))")
     return Kernel(
