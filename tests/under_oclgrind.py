@@ -1,7 +1,7 @@
 """Run by test_oclgrind.py under Oclgrind: takes each OpenCL kernel through one case. Prints their names.
 
 The first argument is "gpu", "cpu", a number of lanes for the kernels that use subgroups, or "nvidia"
-for the products that no other device here would choose.
+for the products and attention kernels that no other device here would choose.
 """
 
 import dataclasses
@@ -14,11 +14,12 @@ from delta_data import rule_inputs
 
 import linattn
 from linattn.accuracy import relative_error
-from linattn.check.case import Case
+from linattn.check.case import Case, StatefulCase
 from linattn.check.cases import CASES
 from linattn.check.cases.decoder import experts_case
 from linattn.check.trial import announce
 from linattn.check.variants import launches, variants
+from linattn.dtypes import FLOAT16
 from linattn.runtime import sources
 from linattn.runtime.buffers import Buffer, Memory, Pool
 
@@ -26,6 +27,18 @@ from linattn.runtime.buffers import Buffer, Memory, Pool
 WIDE = [
     Case("attention", "wide", lambda _: draw(0, 1, 9, heads=2, kv_heads=1, d=512, dv=512)),
     Case("gated_delta_rule", "wide", lambda _: rule_inputs(T=3, Hv=1, K=256), {"mode": "recurrent"}),
+]
+
+# A prompt with a decode on either side of a page's end, and one block of keys in float32.
+ON_NVIDIA = [
+    StatefulCase(
+        "attention",
+        "half",
+        lambda _: draw(0, 65, heads=2, kv_heads=1, d=64, dv=64, dtype=FLOAT16),
+        {"window": 40},
+        steps=(63, 1, 1),
+    ),
+    Case("attention", "thirds", lambda _: draw(0, 9, heads=2, kv_heads=1, dv=16)),
 ]
 
 # The check's wider weights take Oclgrind a minute.
@@ -73,6 +86,8 @@ def as_nvidia(device):
     linear = ("rounded-q6_k", "half-f16", "split-fused", "many-mixing")
     runs = [(named[f"linear/{name}"], device) for name in linear]
     runs += [(named[name], plain) for name in ("linear/many-mixing",)]
+    hopper = device.variant({"attention_matrix_thirds": 1}, features=features | {"bfloat", "warpgroup"})
+    runs += [(case, hopper) for case in ON_NVIDIA]
     for case, form in runs:
         assert_right(case, form)
     print(*{x.kernel.name for case, form in runs for x in launches(case, case.inputs(), form)})

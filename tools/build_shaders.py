@@ -24,8 +24,8 @@ _SPEC_CONSTANT_OP, _SIGNED_REMAINDER, _SIGNED_MODULUS = 52, 138, 139  # SPIR-V's
 
 
 def shader_kernels() -> list[Kernel]:
-    """The kernels that Vulkan runs: all but those for CPU OpenCL."""
-    return [kernel for kernel in KERNELS.values() if "cpu" not in kernel.needs]
+    """The kernels that Vulkan runs: all but those for CPU OpenCL, and for instructions that only PTX has."""
+    return [kernel for kernel in KERNELS.values() if not {"cpu", "warpgroup"} & kernel.needs]
 
 
 def builds(kernel: Kernel) -> Iterator[tuple[Path, str]]:

@@ -11,11 +11,14 @@
 // wherever the runs end.
 //
 //   q      [tokens, Hq, D]
-//   tiles  [tiles, 8]  sequence, first row, rows, the sequence's queries, its new keys, where its
+//   pages  [tiles, 8]  sequence, first row, rows, the sequence's queries, its new keys, where its
 //                      query 0 is in q, where that query's mask starts, and padding.
-//                      A tile of no rows is idle.
-//   pages  [sequences, 4]  length before the call, first key, end key, where its page 0 would be
-//                      listed; then the lists of pages
+//                      A tile of no rows is idle. From word p.sequences_at on there follow
+//          [sequences, 4]  length before the call, first key, end key, where its page 0 would be
+//                      listed; and then the lists of pages.
+//
+// With IN_PLACE there are no pages. segment0 and segment1 are the call's own k and v, [tokens, Hkv, D or
+// DV] with no padding, and a sequence's fourth number is its first token in them.
 
 #include "pages.h"
 #include "softmax.h"
@@ -44,8 +47,8 @@ INLINE int end_visible(CONTEXT Tile t, int query) {
 // The tile of work-group `group`. Those with the most keys come first.
 INLINE Tile find_tile(CONTEXT int group) {
     const int at = group / (p.kv_heads * p.splits) * 8;
-    const uint4 rows = LDW4(tiles, at), places = LDW4(tiles, at + 4);
-    const uint4 keys = LDW4(pages, to_int(rows.x) * 4);
+    const uint4 rows = LDW4(pages, at), places = LDW4(pages, at + 4);
+    const uint4 keys = LDW4(pages, p.sequences_at + to_int(rows.x) * 4);
     const int past = to_int(keys.x), count = past + to_int(places.x);
     Tile t;
     t.head = group % p.kv_heads;
@@ -64,7 +67,19 @@ INLINE Tile find_tile(CONTEXT int group) {
 }
 
 // The page that holds keys index * PAGE on. Only pages that overlap first_key..end_key are listed.
-INLINE int page_at(CONTEXT Tile t, int index) { return LDI(pages, t.page_list + index); }
+// IN_PLACE it is that first key's number, whose low bits name segment0.
+INLINE int page_at(CONTEXT Tile t, int index) {
+    return IN_PLACE != 0 ? index * PAGE : LDI(pages, p.sequences_at + t.page_list + index);
+}
+
+// The first word of the tile's key or value in a slot. IN_PLACE, slots past the last key repeat it.
+INLINE int row_in_place(CONTEXT Tile t, int key) { return (t.page_list + min(key, t.end_key - 1)) * p.kv_heads + t.head; }
+INLINE int key_at(CONTEXT Tile t, int page, int slot) {
+    return IN_PLACE != 0 ? row_in_place(PASS t, page + slot) * K_WORDS : key_word(PASS page, t.head, slot);
+}
+INLINE int value_at(CONTEXT Tile t, int page, int slot) {
+    return IN_PLACE != 0 ? row_in_place(PASS t, page + slot) * V_WORDS : value_word(PASS page, t.head, slot);
+}
 
 // The first block of `size` keys that is in sight and is this split's, which takes every p.splits-th.
 INLINE int first_block(CONTEXT Tile t, int size) {
@@ -90,6 +105,13 @@ INLINE float4 query4(CONTEXT int row, int i) {
                  i + 2 < D ? LD(q, at + 2) : 0.0f, i + 3 < D ? LD(q, at + 3) : 0.0f);
 }
 
+INLINE float largest(float4 x) { return fmax(fmax(x.x, x.y), fmax(x.z, x.w)); }
+
+// Four whole numbers as the bytes of a word.
+INLINE uint pack_codes(float4 x) {
+    return (to_uint(to_int(x.x)) & 255u) | (to_uint(to_int(x.y)) & 255u) << 8 | (to_uint(to_int(x.z)) & 255u) << 16 | to_uint(to_int(x.w)) << 24;
+}
+
 // The built-in tanh of some drivers overflows, and that of others loses small arguments.
 #define SMALL_CAPPED(score, square) \
     ((score) * (1.0f - (square) * (0.33333333f - (square) * (0.13333333f - (square) * 0.05396825f))))
@@ -99,6 +121,8 @@ INLINE float capped(float score, float cap) {
     const float e = fast_exp2(-2.0f * LOG2E * fabs(x));
     return (x < 0.0f ? -cap : cap) * (1.0f - e) / (1.0f + e);
 }
+
+INLINE bool is_hidden(float bias) { return as_uint(bias) == 0xff800000u; }
 
 #define MASK_KEEPS (mask_type == TYPE_I32 || mask_type >= TYPE_I8)  // rather than adds
 
@@ -116,7 +140,7 @@ INLINE float score_of(CONTEXT Tile t, int r, int key, float product) {
     const int query = query_of(PASS t, r);
     if (r >= t.rows || key < first_visible(PASS t, query) || key >= end_visible(PASS t, query)) return HIDDEN;
     const float bias = mask_bias(PASS t, mask_of(PASS t, r), key);
-    if (as_uint(bias) == 0xff800000u) return HIDDEN;
+    if (is_hidden(bias)) return HIDDEN;
     return (p.softcap != 0.0f ? capped(product * p.scale, p.softcap) : product * p.scale) + bias;
 }
 

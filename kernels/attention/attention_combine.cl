@@ -5,6 +5,8 @@
 
 #include "softmax.h"
 
+#define TOGETHER 4  // splits whose loads are in flight at once
+
 KERNEL {
     const int item = GLOBAL_ID / LANES, lane = LOCAL_ID % LANES;
     const int row = item / ((DV + 3) / 4), column = item % ((DV + 3) / 4) * 4;
@@ -13,13 +15,19 @@ KERNEL {
     float top = NO_SCORE, total = 0.0f;
     float4 acc = splat4(0.0f);
     if (row < p.rows) {
-        for (int split = lane; split < p.splits; split += LANES) {
-            const int at = partial_at(PASS row, split);
-            const float4 stats = LD4(partial, at + PARTIAL_STATS), part = LD4(partial, at + column);
-            const float peak = fmax(top, stats.x), kept = weight_of(top, peak), weight = weight_of(stats.x, peak);
-            acc = acc * kept + part * weight;
-            total = total * kept + stats.y * weight;
-            top = peak;
+        for (int split = lane; split < p.splits; split += TOGETHER * LANES) {
+            float4 stats[TOGETHER], parts[TOGETHER];
+            EACH(j, TOGETHER) {
+                const int at = partial_at(PASS row, min(split + j * LANES, p.splits - 1));
+                stats[j] = LD4(partial, at + PARTIAL_STATS);
+                parts[j] = LD4(partial, at + column);
+            }
+            EACH(j, TOGETHER) if (split + j * LANES < p.splits) {
+                const float peak = fmax(top, stats[j].x), kept = weight_of(top, peak), weight = weight_of(stats[j].x, peak);
+                acc = acc * kept + parts[j] * weight;
+                total = total * kept + stats[j].y * weight;
+                top = peak;
+            }
         }
     }
     if (LANES > 1) {

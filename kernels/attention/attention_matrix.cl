@@ -10,6 +10,7 @@
 #include "key_blocks.h"
 #include "../include/matrix_operand.h"
 #include "page_runs.h"
+#include "integer_scores.h"
 
 #define K_RUNS (DP / 8)
 #define V_RUNS (DVP / 8)
@@ -34,7 +35,7 @@
 #ifdef GLSL
 #define COPIES false
 #else
-#define COPIES (BUFFERS > 1 && K_TYPE == OPERAND_TYPE && V_TYPE == OPERAND_TYPE)
+#define COPIES (BUFFERS > 1 && IN_PLACE == 0 && K_TYPE == OPERAND_TYPE && V_TYPE == OPERAND_TYPE)
 INLINE void start_copy(uint target, uint2 address, int quad) {
     const ulong source = as_ulong(address) + 16u * (uint)LOCAL_ID + 16ul * quad;
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
@@ -74,9 +75,8 @@ INLINE bool all_finite(uint4 quad) {
     return ((carries.x | carries.y | carries.z | carries.w) & 0x80008000u) == 0u;
 }
 
-#define LOAD_BLOCK(segment)                                                                     \
-    FOR_RUNS(KEYS, K_RUNS) { LOAD_KEY_RUN(key_runs[i], segment, page, slot + row, index) }      \
-    FOR_RUNS(KEYS, V_RUNS) { LOAD_VALUE_RUN(value_runs[i], segment, page, slot + row, index) }
+#define LOAD_KEYS(segment) FOR_RUNS(KEYS, K_RUNS) { LOAD_KEY_RUN(key_runs[i], segment, page, slot + row, index) }
+#define LOAD_VALUES(segment) FOR_RUNS(KEYS, V_RUNS) { LOAD_VALUE_RUN(value_runs[i], segment, page, slot + row, index) }
 
 // Where each of this lane's elements of a row's first tile lies in `partial`.
 #define LIST_PLACES(first)                                                                                  \
@@ -104,13 +104,19 @@ KERNEL {
         if (round > 0) BARRIER();
         FOR_RUNS(STAGED, K_RUNS) {
             const int r = round * STAGED + row;
-            stage[QUERIES_AT + row * K_STRIDE + index] =
+            if (INTEGERS) stage_query_codes(PASS row * K_STRIDE, index, r, flip);
+            else stage[QUERIES_AT + row * K_STRIDE + index] =
                 operand_quad(listed_query4(PASS r, 8 * index) * flip, listed_query4(PASS r, 8 * index + 4) * flip);
         }
         BARRIER();
-        if (REREADS == 0 && (round == 0 || own_row >= round * STAGED)) EACH(m, ROW_TILES) EACH(d, DP / TILE)
+        if (REREADS == 0 && (round == 0 || own_row >= round * STAGED)) EACH(m, ROW_TILES) EACH(d, DP / TILE / (INTEGERS ? 2 : 1))
             LOAD_A(queries[m][d], stage, (staged_row + m * TILE) * K_STRIDE + d * TILE_QUADS, K_STRIDE);
     }
+
+#ifndef GLSL
+    float4 query_scales[ROW_TILES];
+    if (INTEGERS) EACH(m, ROW_TILES) query_scales[m] = scales_of_queries(PASS queries[m], own_row + m * TILE);
+#endif
 
     MatrixC acc[ROW_TILES * (DVP / TILE)];
     float top[ROW_TILES][ELEMENTS], total[ROW_TILES][ELEMENTS];  // by row slot; total is this lane's part
@@ -137,7 +143,7 @@ KERNEL {
         if (more) {
             const uint4 source = sources[turn & (2 * AHEAD - 1)];
             const int page = to_int(source.x);
-            if (!COPIES) { FROM_PAGE(page, LOAD_BLOCK) }
+            if (!COPIES) { FROM_PAGE(page, LOAD_KEYS) FROM_VALUES(page, LOAD_VALUES) }
 #ifndef GLSL
             if (COPIES) {
                 FOR_RUNS(KEYS, K_RUNS)
@@ -154,7 +160,11 @@ KERNEL {
             MatrixB b;
             MatrixC scores[ROW_TILES][KEY_TILES];
             EACH(m, ROW_TILES) EACH(j, KEY_TILES) scores[m][j] = matrix_fill(0.0f);
-            EACH(d, REREADS != 0 ? 0 : DP / TILE) EACH(j, KEY_TILES) {
+#ifndef GLSL
+            if (INTEGERS) EACH(m, ROW_TILES) EACH(j, KEY_TILES)
+                scores[m][j] = integer_scores(PASS queries[m], query_scales[m], held + j * TILE * K_STRIDE, K_STRIDE);
+#endif
+            EACH(d, REREADS != 0 || INTEGERS ? 0 : DP / TILE) EACH(j, KEY_TILES) {
                 LOAD_B_T(b, stage, held + j * TILE * K_STRIDE + d * TILE_QUADS, K_STRIDE);
                 EACH(m, ROW_TILES) scores[m][j] = matrix_mad(queries[m][d], b, scores[m][j]);
             }
@@ -210,7 +220,10 @@ KERNEL {
         if (BUFFERS == 1) BARRIER();
 
         if (!COPIES) {
-            FOR_RUNS(KEYS, K_RUNS) stage[arriving + row * K_STRIDE + index] = run_operands(K_TYPE, key_runs[i]);
+            FOR_RUNS(KEYS, K_RUNS) {
+                if (INTEGERS) stage_key_codes(PASS arriving + row * K_STRIDE, index, key_runs[i]);
+                else stage[arriving + row * K_STRIDE + index] = run_operands(K_TYPE, key_runs[i]);
+            }
             FOR_RUNS(KEYS, V_RUNS)
                 stage[arriving + VALUES_AT + row * V_STRIDE + index] = run_operands(V_TYPE, value_runs[i]);
         }

@@ -6,6 +6,7 @@
 // the values and acc. The lanes add their products by shuffles if they share a subgroup, else in
 // shared memory. The streams are merged at the end.
 
+#include "../include/quads.h"
 #include "key_blocks.h"
 #include "page_runs.h"
 
@@ -26,16 +27,25 @@ KERNEL {
     list_rows(PASS t);
     const int lane = LOCAL_ID & (LANES - 1), stream = to_int(to_uint(LOCAL_ID) / to_uint(LANES));
 
-    float4 queries[ROWS][2], acc[ROWS][2];
+#ifdef HAS_DOT
+    uint2 codes[ROWS];
+    float code_sums[ROWS];  // by which a key's offset counts
+    EACH(r, ROWS) {
+        const float4 low = listed_codes4(PASS r, 8 * lane), high = listed_codes4(PASS r, 8 * lane + 4);
+        codes[r] = make_uint2(pack_codes(low), pack_codes(high));
+        code_sums[r] = sum4(low + high);
+    }
+#else
+    float4 queries[ROWS][2];
+    EACH(r, ROWS) EACH(part, 2) queries[r][part] = listed_query4(PASS r, 8 * lane + 4 * part);
+#endif
+    float4 acc[ROWS][2];
     float top[ROWS], total[ROWS];
     EACH(r, ROWS) {
         const float4 stats = load_stats(PASS t, r);
         top[r] = stats.x;
         total[r] = stream == 0 ? stats.y : 0.0f;
-        EACH(part, 2) {
-            queries[r][part] = listed_query4(PASS r, 8 * lane + 4 * part);
-            acc[r][part] = stream == 0 ? load_acc4(PASS t, r, 8 * lane + 4 * part) : splat4(0.0f);
-        }
+        EACH(part, 2) acc[r][part] = stream == 0 ? load_acc4(PASS t, r, 8 * lane + 4 * part) : splat4(0.0f);
     }
 
     // The next block's keys are loaded while this one's values are used, and its values while its keys are.
@@ -45,12 +55,20 @@ KERNEL {
     NO_UNROLL for (int block = first; block * KEYS < t.end_key; block += p.splits) {
         const int start = block * KEYS, next_page = page_of_block(PASS t, block + p.splits);
         Run value_runs[OWN_KEYS];
-        FROM_PAGE(page, LOAD_VALUES)
+        FROM_VALUES(page, LOAD_VALUES)
 
         float scores[OWN_KEYS][ROWS];
         EACH(j, OWN_KEYS) {
+#ifdef HAS_DOT
+            const uint4 key = key_runs[j].low;
+            EACH(r, ROWS) {
+                const int sum = dot_bytes(codes[r].y, key.y, dot_bytes(codes[r].x, key.x, 0));
+                scores[j][r] = (to_float(sum) * as_float(key.z) + code_sums[r] * as_float(key.w)) * QUERY_UNIT(r);
+            }
+#else
             const float4 low = run4(K_TYPE, key_runs[j], 0), high = run4(K_TYPE, key_runs[j], 1);
             EACH(r, ROWS) scores[j][r] = add_products(add_products(0.0f, queries[r][0], low), queries[r][1], high);
+#endif
         }
 #ifdef HAS_SUBGROUP
         if (LANES <= SUBGROUP) UNROLL for (int mask = 1; mask < LANES; mask *= 2) EACH(j, OWN_KEYS) EACH(r, ROWS)

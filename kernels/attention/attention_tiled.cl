@@ -7,6 +7,7 @@
 // does not grow with the head size.
 
 #define KEYS PAGE
+#include "../include/quads.h"
 #include "key_blocks.h"
 #include "page_runs.h"
 
@@ -23,17 +24,34 @@
 #define LOAD_VALUES(segment) \
     FOR_RUNS(VALUE_KEYS, DVP / 8) { LOAD_VALUE_RUN(value_runs[i], segment, page, slot + row, index) }
 
-INLINE float component(float4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+#ifdef HAS_DOT
+#define CODE_STRIDE (DP / 16 + 1)
+#define LOAD_CODES(segment)                                                                           \
+    FOR_RUNS(PAGE, DP / 16) key_codes[i] = RUN_QUAD(segment, key_at(PASS t, page, row) + 4 * index); \
+    if (LOCAL_ID < PAGE) own_scales = RUN_PAIR(segment, key_scale_word(PASS page, t.head, LOCAL_ID));
 
-INLINE bool all_finite(float4 low, float4 high) {
-    const uint4 carries = ((as_uint4(low) & 0x7f800000u) + 0x800000u) | ((as_uint4(high) & 0x7f800000u) + 0x800000u);
-    return (carries.x | carries.y | carries.z | carries.w) < 0x80000000u;
+// Fills `query_codes`. Each row ends with the sum of its codes, by which a key's offset counts, and their unit.
+INLINE void list_codes(CONTEXT_ONLY) {
+    for (int item = LOCAL_ID; item < ROWS * (DP / 4); item += GROUP) {
+        const int r = item / (DP / 4), word = item % (DP / 4);
+        QUAD_WORD(query_codes, r * CODE_STRIDE, word) = pack_codes(listed_codes4(PASS r, 4 * word));
+    }
+    BARRIER();
+    for (int r = LOCAL_ID; r < ROWS; r += GROUP) {
+        int sum = 0;
+        for (int word = 0; word < DP / 4; word++) sum = dot_bytes(QUAD_WORD(query_codes, r * CODE_STRIDE, word), 0x01010101u, sum);
+        query_codes[r * CODE_STRIDE + DP / 16] = as_uint4(make4(to_float(sum), QUERY_UNIT(r), 0.0f, 0.0f));
+    }
 }
+#endif
 
 KERNEL {
     const Tile t = find_tile(PASS GROUP_ID);
     if (t.rows == 0) return;
     list_rows(PASS t);
+#ifdef HAS_DOT
+    list_codes(PASS_ONLY);
+#endif
     const int lane = LOCAL_ID & (LANES - 1), band = to_int(to_uint(LOCAL_ID) / to_uint(LANES));
 
     float top[OWN_ROWS], total[OWN_ROWS];  // total is this invocation's part
@@ -48,6 +66,35 @@ KERNEL {
     NO_UNROLL for (int block = first_block(PASS t, PAGE); block * PAGE < t.end_key; block += p.splits) {
         const int page = page_at(PASS t, block), start = block * PAGE;
         float scores[OWN_ROWS][OWN_KEYS];
+#ifdef HAS_DOT
+        uint4 key_codes[RUNS_EACH(PAGE, DP / 16)];
+        uint2 own_scales = make_uint2(0u, 0u);
+        FROM_PAGE(page, LOAD_CODES)
+        BARRIER();
+        FOR_RUNS(PAGE, DP / 16) stage[row * CODE_STRIDE + index] = key_codes[i];
+        if (LOCAL_ID < PAGE) stage[LOCAL_ID * CODE_STRIDE + DP / 16] = own_scales.xyxy;
+        BARRIER();
+        int sums[OWN_ROWS][OWN_KEYS];
+        EACH(i, OWN_ROWS) EACH(j, OWN_KEYS) sums[i][j] = 0;
+        NO_UNROLL for (int quad = 0; quad < DP / 16; quad++) {
+            uint4 keys[OWN_KEYS];
+            EACH(j, OWN_KEYS) keys[j] = stage[(lane + j * LANES) * CODE_STRIDE + quad];
+            EACH(i, OWN_ROWS) {
+                const uint4 query = query_codes[(band + i * BANDS) * CODE_STRIDE + quad];
+                EACH(j, OWN_KEYS) {
+                    sums[i][j] = dot_bytes(query.y, keys[j].y, dot_bytes(query.x, keys[j].x, sums[i][j]));
+                    sums[i][j] = dot_bytes(query.w, keys[j].w, dot_bytes(query.z, keys[j].z, sums[i][j]));
+                }
+            }
+        }
+        EACH(j, OWN_KEYS) {
+            const float4 scales = as_float4(stage[(lane + j * LANES) * CODE_STRIDE + DP / 16]);
+            EACH(i, OWN_ROWS) {
+                const float4 query = as_float4(query_codes[(band + i * BANDS) * CODE_STRIDE + DP / 16]);
+                scores[i][j] = (to_float(sums[i][j]) * scales.x + query.x * scales.y) * query.y;
+            }
+        }
+#else
         EACH(i, OWN_ROWS) EACH(j, OWN_KEYS) scores[i][j] = 0.0f;
         NO_UNROLL for (int column = 0; column < DP; column += DEPTH) {
             Run key_runs[RUNS_EACH(PAGE, DEPTH / 8)];
@@ -55,19 +102,20 @@ KERNEL {
             FROM_PAGE(page, LOAD_KEYS)
             FOR_RUNS(ROWS, DEPTH / 4) asked[i] = listed_query4(PASS row, column + 4 * index);
             BARRIER();
-            FOR_RUNS(ROWS, DEPTH / 4) stage[row * QK_STRIDE + index] = asked[i];
+            FOR_RUNS(ROWS, DEPTH / 4) stage[row * QK_STRIDE + index] = as_uint4(asked[i]);
             FOR_RUNS(PAGE, DEPTH / 8) EACH(part, 2)
-                stage[KEYS_AT + row * QK_STRIDE + 2 * index + part] = run4(K_TYPE, key_runs[i], part);
+                stage[KEYS_AT + row * QK_STRIDE + 2 * index + part] = as_uint4(run4(K_TYPE, key_runs[i], part));
             BARRIER();
             NO_UNROLL for (int pair = 0; pair < DEPTH / 4; pair += 2) EACH(d, 2) {
                 float4 keys[OWN_KEYS];
-                EACH(j, OWN_KEYS) keys[j] = stage[KEYS_AT + (lane + j * LANES) * QK_STRIDE + pair + d];
+                EACH(j, OWN_KEYS) keys[j] = as_float4(stage[KEYS_AT + (lane + j * LANES) * QK_STRIDE + pair + d]);
                 EACH(i, OWN_ROWS) {
-                    const float4 query = stage[(band + i * BANDS) * QK_STRIDE + pair + d];
+                    const float4 query = as_float4(stage[(band + i * BANDS) * QK_STRIDE + pair + d]);
                     EACH(j, OWN_KEYS) scores[i][j] = add_products(scores[i][j], query, keys[j]);
                 }
             }
         }
+#endif
 
         EACH(i, OWN_ROWS) EACH(j, OWN_KEYS) scores[i][j] = scaled(PASS scores[i][j]);
         if (HAS(mask) || is_edge(PASS start)) EACH(i, OWN_ROWS) EACH(j, OWN_KEYS)
@@ -95,21 +143,21 @@ KERNEL {
 
         NO_UNROLL for (int slot = 0; slot < PAGE && start + slot < t.end_key; slot += VALUE_KEYS) {
             Run value_runs[RUNS_EACH(VALUE_KEYS, DVP / 8)];
-            FROM_PAGE(page, LOAD_VALUES)
+            FROM_VALUES(page, LOAD_VALUES)
             BARRIER();
             FOR_RUNS(VALUE_KEYS, DVP / 8) {
                 const float4 low = run4(V_TYPE, value_runs[i], 0), high = run4(V_TYPE, value_runs[i], 1);
-                const bool dropped = must_drop(PASS t, start + slot + row, all_finite(low, high));
-                stage[row * V_STRIDE + 2 * index] = dropped ? splat4(0.0f) : low;
-                stage[row * V_STRIDE + 2 * index + 1] = dropped ? splat4(0.0f) : high;
+                const bool dropped = must_drop(PASS t, start + slot + row, are_finite(low, high));
+                stage[row * V_STRIDE + 2 * index] = as_uint4(dropped ? splat4(0.0f) : low);
+                stage[row * V_STRIDE + 2 * index + 1] = as_uint4(dropped ? splat4(0.0f) : high);
             }
             BARRIER();
             NO_UNROLL for (int quad = 0; quad < VALUE_KEYS / 4; quad++) {
                 float4 weight[OWN_ROWS];
                 EACH(i, OWN_ROWS) weight[i] = weights[(band + i * BANDS) * P_STRIDE + slot / 4 + quad];
                 EACH(key, 4) EACH(j, OWN_QUADS) {
-                    const float4 value = stage[(4 * quad + key) * V_STRIDE + lane + j * LANES];
-                    EACH(i, OWN_ROWS) acc[i][j] += component(weight[i], key) * value;
+                    const float4 value = as_float4(stage[(4 * quad + key) * V_STRIDE + lane + j * LANES]);
+                    EACH(i, OWN_ROWS) acc[i][j] += part4(weight[i], key) * value;
                 }
             }
         }

@@ -1,9 +1,7 @@
 // What the GPU-tuned attention kernels share. Each takes the keys in blocks of KEYS, which divides
 // PAGE, and has the shared arrays row_list[ROWS] and, for Q_INT8, query_sizes[ROWS].
 
-#include "attention.h"
-
-INLINE float largest(float4 x) { return fmax(fmax(x.x, x.y), fmax(x.z, x.w)); }
+#include "scores.h"
 
 // sum + a . b as one chain of multiply-adds, which `dot` is not.
 INLINE float add_products(float sum, float4 a, float4 b) { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
@@ -29,11 +27,13 @@ INLINE void list_rows(CONTEXT Tile t) {
 }
 #define LISTED_ROW(r) to_int(row_list[r].w)
 
-// Elements i to i + 3 of row r's query. Q_INT8 rounds them to their int8 codes, which gives the scores
-// of integer products at the speed of these kernels' floats.
+// With Q_INT8, the codes of elements i to i + 3 of row r's query, and what a code of 1 stands for.
+INLINE float4 listed_codes4(CONTEXT int r, int i) { return rint(query4(PASS LISTED_ROW(r), i) * (127.0f / query_sizes[r])); }
+#define QUERY_UNIT(r) (query_sizes[r] / 127.0f)
+
+// Those elements. Q_INT8 rounds them to their codes, so that floats give the scores of integer products.
 INLINE float4 listed_query4(CONTEXT int r, int i) {
-    const float4 x = query4(PASS LISTED_ROW(r), i);
-    return Q_INT8 != 0 ? rint(x * (127.0f / query_sizes[r])) * (query_sizes[r] / 127.0f) : x;
+    return Q_INT8 != 0 ? listed_codes4(PASS r, i) * QUERY_UNIT(r) : query4(PASS LISTED_ROW(r), i);
 }
 
 // The causal mask, the window and the end of the keys hide nothing of a block that starts between these.
@@ -49,12 +49,9 @@ INLINE float bias_of(CONTEXT Tile t, int r, int key) {
     return key >= to_int(row.x) && key < to_int(row.y) ? bias : HIDDEN;
 }
 
-INLINE bool is_hidden(float bias) { return as_uint(bias) == 0xff800000u; }
-
-INLINE float biased(float score, float bias) { return is_hidden(bias) ? HIDDEN : HAS(mask) ? score + bias : score; }
-
-INLINE float scaled(CONTEXT float product) {
-    return SOFTCAP != 0 ? capped(product * p.scale, p.softcap) : product * p.scale;
+INLINE bool are_finite(float4 low, float4 high) {
+    const uint4 carries = ((as_uint4(low) & 0x7f800000u) + 0x800000u) | ((as_uint4(high) & 0x7f800000u) + 0x800000u);
+    return (carries.x | carries.y | carries.z | carries.w) < 0x80000000u;
 }
 
 // Whether a key's value must be replaced by zeros, because a weight of 0 would not cancel it.

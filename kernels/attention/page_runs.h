@@ -1,14 +1,15 @@
 // Runs: eight adjacent elements of a cached row. A kernel first loads all its runs, inside one
 // FROM_PAGE, and decodes them afterwards, so that the loads are in flight together.
 
-#include "pages.h"
+#include "attention.h"
 
 // float32 fills both quads and 16-bit types the first. int8 and fp8: codes, codes, scale, offset.
 struct Run {
     uint4 low, high;
 };
 
-// FROM_PAGE runs the macro ACTION(segment), in which `segment` serves the LOAD_*_RUN macros.
+// FROM_PAGE runs the macro ACTION(segment), in which `segment` serves LOAD_KEY_RUN. FROM_VALUES is for LOAD_VALUE_RUN.
+#define FROM_VALUES(page, ACTION) FROM_PAGE((page) | IN_PLACE, ACTION)
 #ifdef GLSL
 #define FROM_PAGE IN_SEGMENT
 #define RUN_PAIR LDW2
@@ -31,9 +32,9 @@ typedef struct Run Run;
 
 // Elements 8 * index on of the key or value in a slot of `page`, for the head of the tile `t`.
 #define LOAD_KEY_RUN(run, segment, page, slot, index) \
-    LOAD_RUN(run, segment, K_TYPE, key_word(PASS page, t.head, slot), key_scale_word(PASS page, t.head, slot), index)
+    LOAD_RUN(run, segment, K_TYPE, key_at(PASS t, page, slot), key_scale_word(PASS page, t.head, slot), index)
 #define LOAD_VALUE_RUN(run, segment, page, slot, index) \
-    LOAD_RUN(run, segment, V_TYPE, value_word(PASS page, t.head, slot), value_scale_word(PASS page, t.head, slot), index)
+    LOAD_RUN(run, segment, V_TYPE, value_at(PASS t, page, slot), value_scale_word(PASS page, t.head, slot), index)
 
 // `unpack_bytes` without its integer-to-float conversions, which GPUs run at an eighth of the rate.
 INLINE float4 codes4(int type, uint word) {

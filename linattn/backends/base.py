@@ -16,6 +16,8 @@ VENDORS = {0x1002: "amd", 0x10DE: "nvidia", 0x8086: "intel", 0x13B5: "arm", 0x51
 VENDORS[0x1027F00] = "apple"  # as its OpenCL says
 # Older versions of Mesa's software device end an invocation's loops after 65,535 iterations, with no error.
 LLVMPIPE_LOOPS = 60000
+# What a group can have on a device with the feature "warpgroup", though its driver reports 48 KiB.
+WARPGROUP_SHARED_BYTES = 227 * 1024
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Capabilities:
     # "cpu": wide-vector OpenCL kernels; "subgroup": shuffles; "matrix": matrix units for float16;
     # "bfloat": those take bfloat16 too, at the same tile; "pieces": a tile is several of the device's own.
     # "dot": dot products of four bytes, in one instruction; "half": arithmetic on pairs of float16.
+    # "warpgroup": Hopper's asynchronous matrix products.
     features: frozenset[str] = frozenset()
     subgroup_size: int = 0
     matrix_tile: int = 0  # side of the square float16 tile, with float32 sums

@@ -99,6 +99,9 @@ def _capabilities(device: Any, kind: str) -> Capabilities:
         features.add("half")
     if ptx >= 8:
         features |= {"matrix", "bfloat"}
+    # wgmma.h selects its target in a way that has been tried from driver 580 on.
+    if ptx == 9 and int(device.driver_version.partition(".")[0]) >= 580:
+        features.add("warpgroup")
     return Capabilities(
         "opencl",
         vendor=VENDORS.get(device.vendor_id, "") if kind == "gpu" else "",

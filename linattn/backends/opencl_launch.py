@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import itertools
 import operator
+import re
 import sys
 import warnings
 import weakref
@@ -47,9 +48,12 @@ def failure(doing: str, error: Any, code: int | None = None) -> BackendError:
 
 
 def _build(queue: Any, code: str, name: str) -> tuple[Any, Any]:
+    limit = re.search(r"#define MAX_REGISTERS \((\d+)\)", code)
+    is_limited = limit and "cl_nv_compiler_options" in queue.device.extensions
+    options = ["-w", f"-cl-nv-maxrregcount={limit[1]}"] if limit and is_limited else ["-w"]
     with warnings.catch_warnings():  # some compilers log their progress, of which pyopencl warns
         warnings.simplefilter("ignore", cl.CompilerWarning)
-        program = cl.Program(queue.context, code).build(["-w"], devices=[queue.device])
+        program = cl.Program(queue.context, code).build(options, devices=[queue.device])
     return program, cl.Kernel(program, name)
 
 

@@ -35,7 +35,9 @@ def variants(device: Device) -> dict[str, Device]:
     features = device.caps.features
     families = {NATIVE: device}
     if "matrix" in features:
-        families["no-matrix"] = device.variant(features=features - {"matrix", "bfloat", "pieces"})
+        families["no-matrix"] = device.variant(
+            features=features - {"matrix", "bfloat", "pieces", "warpgroup"}
+        )
     if features:
         families["portable"] = device.variant(features=frozenset())
     found = families | {"minimum-limits": minimum_limits(families.get("portable", device))}

@@ -60,7 +60,7 @@ def _page_bytes(format: PageFormat) -> int:
 
 
 def encode(name: str, rows: np.ndarray, dtype: np.dtype) -> dict[str, np.ndarray]:
-    """Keys or values as a page stores them; `kernels/attention/kv_cache_update.cl` has the formulas."""
+    """Keys or values as a page stores them; `kernels/attention/write_row.h` has the formulas."""
     if dtype.itemsize > 1:
         return {name: rows.astype(dtype)}
     x = rows.astype(np.float32)

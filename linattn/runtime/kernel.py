@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from linattn.backends.base import Capabilities
+from linattn.backends.base import WARPGROUP_SHARED_BYTES, Capabilities
 from linattn.integers import ceil_div, round_up
 
 # Every declared kernel, by name.
@@ -34,7 +34,7 @@ class Kernel:
     constants: compile-time integers. Every kernel also has GROUP, its work-group size; SUBGROUP,
         the device's subgroup width or 0; TILE, its matrix tile's side or 0; PIECE, the sides of
         `Capabilities.matrix_piece` as two decimal digits each; `<buffer>_type`;
-        and MAY_TRUNCATE, for vulkan.glsl.
+        and MAY_TRUNCATE, for vulkan.glsl. One named MAX_REGISTERS limits an invocation's on NVIDIA's OpenCL.
     switches: those constants whose values select different code, so that the check runs each.
     shared: work-group arrays, as `name: (element type, length in terms of the constants)`.
     needs: device features without which it cannot run.
@@ -110,12 +110,13 @@ def _fit(kernel: Kernel, caps: Capabilities, group: int, given: tuple[tuple[str,
         (kind, max(1, int(eval(length, _HELPERS, constants)))) for kind, length in kernel.shared.values()
     ]
     shared_bytes = sum(round_up(_SHARED_BYTES[kind] * length, 16) for kind, length in arrays)
+    most_shared = WARPGROUP_SHARED_BYTES if "warpgroup" in features else caps.max_shared_bytes
     obstacles = [f"the features {sorted(kernel.needs - features)}"] * (not kernel.needs <= features)
     obstacles += [
         f"{needed} {what}, where the device allows {allowed}"
         for what, needed, allowed in (
             ("invocations in a group", group, caps.max_group_size),
-            ("bytes of shared memory", shared_bytes, caps.max_shared_bytes),
+            ("bytes of shared memory", shared_bytes, most_shared),
             ("bytes of push constants", kernel.push.size, caps.max_push_bytes),
             ("buffers", len(kernel.buffers), caps.max_buffers),
         )

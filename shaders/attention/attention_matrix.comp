@@ -11,18 +11,18 @@ layout(constant_id = 7) const int DV = 64;
 layout(constant_id = 8) const int K_TYPE = 1;
 layout(constant_id = 9) const int V_TYPE = 1;
 layout(constant_id = 10) const int Q_INT8 = 1;
-layout(constant_id = 11) const int ROWS = 16;
-layout(constant_id = 12) const int SOFTCAP = 1;
-layout(constant_id = 13) const int KEYS = 16;
-layout(constant_id = 14) const int ROW_TILES = 1;
-layout(constant_id = 15) const int BUFFERS = 1;
-layout(constant_id = 16) const int STAGED = 16;
-layout(constant_id = 17) const int REREADS = 1;
-layout(constant_id = 18) const int LAYOUT = 1;
-layout(constant_id = 19) const int q_type = 1;
-layout(constant_id = 20) const int mask_type = 1;
-layout(constant_id = 21) const int sinks_type = 1;
-layout(constant_id = 22) const int tiles_type = 1;
+layout(constant_id = 11) const int IN_PLACE = 1;
+layout(constant_id = 12) const int ROWS = 16;
+layout(constant_id = 13) const int SOFTCAP = 1;
+layout(constant_id = 14) const int KEYS = 16;
+layout(constant_id = 15) const int ROW_TILES = 1;
+layout(constant_id = 16) const int BUFFERS = 1;
+layout(constant_id = 17) const int STAGED = 16;
+layout(constant_id = 18) const int REREADS = 1;
+layout(constant_id = 19) const int LAYOUT = 1;
+layout(constant_id = 20) const int q_type = 1;
+layout(constant_id = 21) const int mask_type = 1;
+layout(constant_id = 22) const int sinks_type = 1;
 layout(constant_id = 23) const int pages_type = 1;
 layout(constant_id = 24) const int segment0_type = 1;
 layout(constant_id = 25) const int segment1_type = 1;
@@ -44,7 +44,6 @@ layout(push_constant) uniform Scalars {
     int q_at;
     int mask_at;
     int sinks_at;
-    int tiles_at;
     int pages_at;
     int segment0_at;
     int segment1_at;
@@ -56,6 +55,7 @@ layout(push_constant) uniform Scalars {
     int segment7_at;
     int result_at;
     int partial_at;
+    int sequences_at;
     int kv_heads;
     int share;
     int splits;
@@ -71,18 +71,17 @@ layout(push_constant) uniform Scalars {
 READS(0, q)
 READS(1, mask)
 READS(2, sinks)
-READS(3, tiles)
-READS(4, pages)
-READS(5, segment0)
-READS(6, segment1)
-READS(7, segment2)
-READS(8, segment3)
-READS(9, segment4)
-READS(10, segment5)
-READS(11, segment6)
-READS(12, segment7)
-WRITES(13, result)
-WRITES(14, partial)
+READS(3, pages)
+READS(4, segment0)
+READS(5, segment1)
+READS(6, segment2)
+READS(7, segment3)
+READS(8, segment4)
+READS(9, segment5)
+READS(10, segment6)
+READS(11, segment7)
+WRITES(12, result)
+WRITES(13, partial)
 shared uint4 stage[stage_length];
 shared uint4 sources[sources_length];
 shared uint4 row_list[row_list_length];

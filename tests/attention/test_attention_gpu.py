@@ -36,7 +36,7 @@ class Target:
         return self
 
     def spread(self, groups):
-        return self.vary({"attention_groups": groups, "attention_split_groups": groups})
+        return self.vary({f"attention_{name}": groups for name in ("groups", "split_groups", "cores")})
 
     def draw(self, queries, keys, d=None, dv=None, batch=1, heads=4, kv_heads=2):
         d = d or self.width
@@ -46,19 +46,19 @@ class Target:
             name: rng.standard_normal((batch, *shape)).astype(self.dtype) for name, shape in shapes.items()
         }
 
-    def kernel(self, queries):
+    def tuned_launches(self, queries):
+        """How many of the last call's launches were of the kernels for this device, type and call."""
         features = self.device.caps.features
-        if self.dtype == FLOAT16 and "matrix" in features:
-            return "attention_matrix"
-        if self.dtype == BFLOAT16 and "bfloat" in features:
-            return "attention_matrix_bfloat"
-        return "attention_tiled" if queries > 1 else "attention_split"
+        kernels = ("attention_tiled", "attention_thirds") if queries > 1 else ("attention_split",)
+        if {FLOAT16: "matrix", BFLOAT16: "bfloat"}.get(self.dtype) in features:
+            kernels = ("attention_matrix", "attention_warpgroup" if queries > 1 else "attention_direct")
+        return sum(name.startswith(kernels) for name in self.launches)
 
     def run(self, inputs, state=None, **params):
         with self.device.runtime.profile() as profile:
             out = linattn.run("attention", inputs, self.device, state=state, **params)["out"]
         self.launches = [name for name, _ in profile.times]
-        assert self.kernel(inputs["q"].shape[1]) in self.launches
+        assert self.tuned_launches(inputs["q"].shape[1])
         return out
 
     def check(self, inputs, state=None, **params):
@@ -112,6 +112,33 @@ def test_wide_heads(target, queries, d, dv):
 def test_widest_heads(target, queries):
     target.vary(features=target.device.caps.features - {"matrix", "bfloat"}, **SMALLEST)
     target.check(target.draw(queries, 70, 512, 64), causal=True)
+
+
+@each_kernel
+@pytest.mark.parametrize("max_work", [2e10, 1e5])
+def test_a_decode_without_a_cache_reads_keys_in_place(target, max_work):
+    inputs = target.draw(1, 333, batch=3)
+    inputs["k"][0] = inputs["v"][2, :100] = (
+        np.nan
+    )  # beside what the second sequence sees, and behind a window
+    out = target.vary(max_work=max_work).run(inputs, window=200)
+    expected = reference(**{name: x[1:] for name, x in inputs.items()}, window=200)["out"]
+    assert relative_error(out[1:], expected) < TOLERANCES[target.dtype]
+    assert "kv_cache_update" not in target.launches
+    assert (target.tuned_launches(1) > 1) == (max_work == 1e5)
+
+
+@targets()
+@pytest.mark.parametrize("formats", [(None, None), ("int8", "int8"), ("fp8", None)])
+@pytest.mark.parametrize(("heads", "width"), [(16, 256), (6, 80)])
+def test_decodes_store_what_an_append_would(target, formats, heads, width):
+    cache, appended = linattn.KVCache(*formats), linattn.KVCache(*formats)
+    for keys in (254, 1, 1, 1, 1):
+        inputs = target.draw(1, keys, width, batch=3, heads=heads)
+        inputs |= {name: np.roll(inputs[name], sum(cache.lengths), -1) for name in "kv"}
+        target.check(inputs, cache)
+        linattn.run("kv_cache_update", {name: inputs[name] for name in "kv"}, target.device, state=appended)
+    np.testing.assert_equal(cache.arrays(), appended.arrays())
 
 
 @each_kernel
@@ -188,13 +215,21 @@ def test_many_faint_keys_beside_a_heavy_one(target, queries):
     target.spread(0).check(inputs, scale=1.0)
 
 
-@pytest.mark.parametrize("name", ["plain", *GPUS])
+@targets()
+@pytest.mark.parametrize(("d", "dv"), [(192, 128), (64, 192), (64, 64)])
+def test_heads_of_whole_panels(target, d, dv):
+    target.check(target.draw(150, 400, d, dv, heads=6), window=300)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [PLAIN, *((gpu, dtype) for gpu in GPUS for dtype in (BFLOAT16, FLOAT32))]
+)
 @decode_and_prefill
-def test_bfloat16_beyond_the_range_of_float16(name, queries):
-    target = Target(name, BFLOAT16)
+def test_beyond_the_range_of_float16(name, dtype, queries):
+    target = Target(name, dtype)
     inputs = target.draw(queries, 150)
     factors = {"q": 2.0**-40, "k": 2.0**40, "v": 2.0**70}
-    target.check({key: (x * factors[key]).astype(BFLOAT16) for key, x in inputs.items()}, causal=True)
+    target.check({key: (x * factors[key]).astype(dtype) for key, x in inputs.items()}, causal=True)
 
 
 @each_kernel
@@ -213,10 +248,10 @@ def test_cache_formats(target, queries, formats):
 def test_resuming_over_spilled_pages(target, queries, groups, tmp_path):
     cache = linattn.KVCache(memory_limit=1, spill_dir=tmp_path)
     target.spread(groups).check(target.draw(queries, 700), cache, causal=True)
-    assert target.launches.count(target.kernel(queries)) > 1
+    assert target.tuned_launches(queries) > 1
 
 
-@each_kernel
+@targets(MATRIX, ("matrix", FLOAT32))
 @decode_and_prefill
 def test_int8_queries_agree_with_integer_products(target, queries):
     inputs = target.draw(queries, 150)
@@ -230,6 +265,8 @@ def test_int8_queries_agree_with_integer_products(target, queries):
     inputs["k"] = cache.arrays()["k"]
     expected = linattn.run("attention", inputs, "numpy", state=linattn.KVCache("int8"), q_format="int8")
     assert relative_error(out, expected["out"]) < TOLERANCES[target.dtype]
+    if target.dtype == FLOAT32 and "dot" in target.device.caps.features:
+        assert any(name.endswith(("_dots", "_thirds")) for name in target.launches)
 
 
 @each_kernel

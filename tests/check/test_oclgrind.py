@@ -50,6 +50,7 @@ def test_the_products_for_nvidias_instructions_are_right(oclgrind):
     assert not findings, findings
     assert done.returncode == 0, done.stderr
     assert {"linear_direct", "linear_dots", "linear_packed", "linear_prepare"} <= set(done.stdout.split())
+    assert {"attention_direct", "attention_thirds", "attention_warpgroup"} <= set(done.stdout.split())
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ MATRIX = {
     "matrix_tile": 16,
 }
 PIECES = MATRIX | {"features": MATRIX["features"] | {"pieces"}, "matrix_piece": (8, 8, 16)}
+HOPPER = MATRIX | {"features": MATRIX["features"] | {"warpgroup"}}
 SUBGROUP = frozenset({"subgroup"})
 
 # Kinds of device that CI does not have. They are planned for, and nothing runs.
@@ -47,7 +48,7 @@ PROFILES = {
     "matrices of 64 lanes": ("gpu", Capabilities("spirv", "amd", **MATRIX | {"subgroup_size": 64}, **GPU)),
     "PTX matrices": (
         "gpu",
-        Capabilities("opencl", "nvidia", **MATRIX, **GPU, alignment=0, max_push_bytes=1024),
+        Capabilities("opencl", "nvidia", **HOPPER, **GPU, alignment=0, max_push_bytes=1024),
     ),
     "OpenCL GPU": ("gpu", Capabilities("opencl", max_group_size=256, max_shared_bytes=32768, alignment=0)),
     "OpenCL CPU": (
@@ -82,7 +83,7 @@ def assert_passes(case, device):
 
 
 def test_the_default_check_reaches_every_kernel_with_every_set_of_features():
-    profiles = ["Vulkan matrices", "matrices in pieces", "OpenCL CPU"]
+    profiles = ["Vulkan matrices", "matrices in pieces", "PTX matrices", "OpenCL CPU"]
     reached = {(x.kernel, x.features) for profile in profiles for x in scheduled(profile)}
     for kernel in KERNELS.values():
         if "probe" not in kernel.name:  # these measure a device and compute nothing for a user

@@ -65,11 +65,16 @@ def _padded(rng: np.random.Generator) -> Arrays:
     return inputs
 
 
-def _whole_queries(rng: np.random.Generator) -> Arrays:
+def _whole_queries(dtype: np.dtype) -> Maker:
     """Queries that int8 holds exactly, so that integer scores lose nothing."""
-    inputs = _qkv(70)(rng)
-    step = np.abs(inputs["q"]).max(axis=-1, keepdims=True) / 127
-    return inputs | {"q": np.rint(inputs["q"] / step) * step}
+
+    def make(rng: np.random.Generator) -> Arrays:
+        inputs = _qkv(70, dtype=dtype)(rng)
+        q = inputs["q"].astype(np.float32)
+        codes = np.rint(127 * q / np.abs(q).max(axis=-1, keepdims=True))
+        return inputs | {"q": (codes / 64).astype(dtype)}
+
+    return make
 
 
 def _update(rng: np.random.Generator) -> Arrays:
@@ -91,6 +96,10 @@ _CAUSAL = {"causal": True}
 _TYPES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16}
 _WIDE: dict[str, Any] = {"heads": (8, 2), "widths": (128, 128)}
 _INT8 = {"k_format": "int8", "v_format": "int8"}
+_INT8_SCORES: dict[str, Any] = {
+    "params": _CAUSAL | {"q_format": "int8"},
+    "settings": {"k_format": "int8", "v_format": "fp8"},
+}
 
 
 def _generation(name: str, make: Maker, prompt: int, **more: Any) -> Case:
@@ -103,19 +112,14 @@ CASES = [
     Case("kv_cache_update", "append", _update),
     Case("kblock_softmax", "second-block", _second_block),
     Case("attention", "staged", _qkv(9, 270), _CAUSAL | {"mode": "staged"}),
-    *(_generation(f"generate-{name}", _qkv(72, dtype=dtype), 70) for name, dtype in _TYPES.items()),
+    *(_generation(f"generate-{name}", _qkv(72, dtype=_TYPES[name]), 70) for name in ("f32", "f16")),
+    _generation("generate-bf16", _qkv(72, dtype=BFLOAT16, widths=(64, 64)), 70),  # wide enough for warpgroups
     Case("attention", "long-decode", _qkv(1, 600), _CAUSAL),
     Case("attention", "padded-sinks", _padded, _CAUSAL),
     Case(
         "attention", "packed-window", _qkv(72, cu_seqlens=np.array([0, 1, 1, 72], np.int32)), {"window": 20}
     ),
-    _generation(
-        "int8-scores",
-        _whole_queries,
-        68,
-        params=_CAUSAL | {"q_format": "int8"},
-        settings={"k_format": "int8", "v_format": "fp8"},
-    ),
+    _generation("int8-scores", _whole_queries(FLOAT32), 68, **_INT8_SCORES),
     StatefulCase("attention", "rewind", _qkv(67), _CAUSAL, steps=(66, -4, 5)),
     EngineCase(
         "attention", "engine", _qkv(132, batch=2), {"window": 20}, steps=(130, 1, 1), settings={"window": 20}
@@ -124,6 +128,7 @@ CASES = [
         _generation(f"wide-{name}", _qkv(332, dtype=dtype, **_WIDE), 330, full=True)
         for name, dtype in _TYPES.items()
     ),
+    _generation("half-int8-scores", _whole_queries(FLOAT16), 68, **_INT8_SCORES, full=True),
     _generation("wide-int8", _qkv(332, dtype=FLOAT16, **_WIDE), 330, settings=_INT8, full=True),
     _generation(
         "half-cache", _qkv(132), 130, settings={"k_format": "float16", "v_format": "float16"}, full=True

@@ -128,7 +128,8 @@ class CachedCall(Call):
             return None
         grown, taken, copies = growth
         launches: list[tuple[PageLaunch, bytes]] = [*page_copies(copies, taken, taken)] if copies else []
-        launches += self._append.moves(self._append.runs(ledger.lengths), grown, taken)
+        if not any(planner.appends for planner in self._planners):
+            launches += self._append.moves(self._append.runs(ledger.lengths), grown, taken)
         for planner in self._planners:
             launches += [planned[:2] for planned in planner.passes(grown, taken)]
         after, dropped = grown.trimmed()
@@ -177,7 +178,7 @@ class CachedCall(Call):
 
 
 class ScratchPages:
-    """Pages that live for one call, so that kernels know only one layout of keys."""
+    """Pages that live for one call, for kernels that read each key many times."""
 
     def __init__(self, device: Device, format: PageFormat, lengths: Sequence[int]) -> None:
         """Sequences will reach these lengths."""
@@ -205,6 +206,8 @@ def uncached(request: Request, offsets: tuple[int, ...], query: Callable[[PageFo
     attend = PassPlanner(device, query(format))
     if mask := attend.query.scoring.mask:
         mask.check(specs["k"].shape[1], specs["k"].shape[1])
+    if attend.reads_in_place:
+        return Batch(*paged(format, [planned[:2] for planned in attend.passes_in_place()]))
     append = Transfer(device, KV_CACHE_UPDATE, format, {name: specs[name] for name in "kv"}, offsets)
     pages = ScratchPages(device, format, append.counts)
     pages.transfer(append)

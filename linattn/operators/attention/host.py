@@ -65,7 +65,7 @@ def _keys_and_values(a: Any, page_list: int, first: int, end: int) -> list[np.nd
 
 def _attend_tile(a: Any, tile: list[int]) -> None:
     sequence, first_row, count, queries, added, token, mask_start, _ = tile
-    past, first_key, end_key, page_list = a.pages[4 * sequence : 4 * sequence + 4].tolist()
+    past, first_key, end_key, page_list = a.pages[a.sequences_at + 4 * sequence :][:4].tolist()
     query, member = np.divmod(np.arange(first_row, first_row + count), a.share)
     heads = np.arange(a.kv_heads)[:, None] * a.share + member
     rows = (token + query) * a.kv_heads * a.share + heads
@@ -87,7 +87,7 @@ def _attend_tile(a: Any, tile: list[int]) -> None:
 
     for first in range(first_key, end_key, _BLOCK_PAGES * PAGE):
         keys = np.arange(first, min(end_key, first + _BLOCK_PAGES * PAGE))
-        k, v = _keys_and_values(a, page_list, first, first + keys.size)
+        k, v = _keys_and_values(a, a.sequences_at + page_list, first, first + keys.size)
         bias = np.zeros((*rows.shape, keys.size))
         if a.mask is not None:
             columns = keys - past * a.mask_new
@@ -120,7 +120,7 @@ def _attend_tile(a: Any, tile: list[int]) -> None:
 def kblock_softmax(a: Any) -> None:
     if a.splits > 1:
         raise NotImplementedError("how keys are dealt to splits is each kernel's own choice")
-    for tile in _rows(a.tiles, 0, a.groups // a.kv_heads, 8).tolist():
+    for tile in _rows(a.pages, 0, a.groups // a.kv_heads, 8).tolist():
         if tile[2]:
             _attend_tile(a, tile)
 

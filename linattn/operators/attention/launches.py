@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any, NamedTuple
 
 from linattn import dtypes
 from linattn.integers import ceil_div
 from linattn.operators.attention.masks import Mask
 from linattn.operators.attention.portable import ATTENTION_COMBINE
-from linattn.operators.attention.segments import Context, page_arguments
+from linattn.operators.attention.segments import SEGMENTS, Context, page_arguments
 from linattn.operators.attention.tiling import Problem, Tiling
 from linattn.operators.call import OUTPUT
 from linattn.runtime.graph import Graph
@@ -41,8 +42,16 @@ class Block(NamedTuple):
     )  # its sequence, first query and end query, if a binding cannot hold the mask
 
 
+class Keys(enum.Enum):
+    """Where a launch finds the call's own keys and values."""
+
+    IN_PAGES = enum.auto()
+    TO_APPEND = enum.auto()  # it writes them to their pages itself
+    IN_PLACE = enum.auto()  # in the call's arrays, and there are no others
+
+
 class Pass(NamedTuple):
-    """Its table is `tiles` of attention.h, `extent` of attention_combine.cl, and then `pages`."""
+    """Its table is `pages` of attention.h, with `extent` of attention_combine.cl behind the tiles."""
 
     block: Block
     splits: int  # work-groups that share each tile's keys
@@ -51,6 +60,7 @@ class Pass(NamedTuple):
     resume: bool  # whether it starts from the running softmaxes of an earlier pass
     is_last: bool
     is_alone: bool  # whether it is a program of its own, whose last stored buffer keeps the running softmaxes
+    keys: Keys
 
     @property
     def partial_floats(self) -> int:
@@ -69,14 +79,23 @@ class Pass(NamedTuple):
             )
         return context.partials[self.block]
 
+    def _key_arguments(self, graph: Graph, context: Context, table: Tensor) -> dict[str, Any]:
+        device, format = graph.device, context.format
+        given = page_arguments(device, context, self.segments, table)
+        own = {name: context.tensors[name] for name in "kv"}
+        if self.keys is Keys.IN_PLACE:
+            words = [x.view(dtypes.INT32).window(0, device.capacity(dtypes.INT32)) for x in own.values()]
+            given |= dict.fromkeys(SEGMENTS) | dict(zip(SEGMENTS, words, strict=False))
+        if self.block.tiling.can_append:
+            given["appends"] = appends = self.keys is Keys.TO_APPEND
+            for (name, x), width in zip(own.items(), (format.d, format.dv), strict=True):
+                tokens = x.window(self.block.first * format.heads * width, device.capacity(x.dtype))
+                given[name] = tokens if appends else Tensor.unbound(x.dtype)
+        return given | {"IN_PLACE": self.keys is Keys.IN_PLACE}
+
     def add(self, graph: Graph, context: Context, table: Tensor) -> None:
         problem, (mask, scale, softcap, mode), tiling, first, tokens, tile_count, masked = self.block
         tensors, heads = context.tensors, problem.kv_heads * problem.share
-        tiles, extent, pages = (
-            table[: 8 * tile_count],
-            table.window(8 * tile_count, 4),
-            table[8 * tile_count + 4 :],
-        )
         direct = self.is_last and self.splits == 1 and mode == "auto"
         result = tensors.get(OUTPUT + "out")
         shared: dict[str, Any] = {
@@ -96,7 +115,7 @@ class Pass(NamedTuple):
             self.work,
             q=tensors["q"].window(first * heads * problem.d, tokens * heads * problem.d),
             mask=bound,
-            tiles=tiles,
+            sequences_at=8 * tile_count + 4,
             resume=self.resume,
             direct=direct,
             window=problem.window or NO_WINDOW * problem.causal,
@@ -108,7 +127,7 @@ class Pass(NamedTuple):
             Q_INT8=problem.q_int8,
             ROWS=tiling.rows,
             **dict(tiling.constants),
-            **shared | page_arguments(graph.device, context, self.segments, pages),
+            **shared | self._key_arguments(graph, context, table),
         )
         if self.is_last and (mode == "staged" or tiling.splits > 1):
             # With no groups it is still compiled, so that a growing cache never waits for a compiler.
@@ -119,7 +138,7 @@ class Pass(NamedTuple):
                 ATTENTION_COMBINE,
                 groups,
                 _COMBINE_GROUP,
-                extent=extent,
+                extent=table.window(8 * tile_count, 4),
                 rows=tokens * heads,
                 LANES=lanes,
                 **shared,

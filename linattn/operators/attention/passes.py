@@ -8,18 +8,19 @@ segments than a launch binds, spilled pages, or more keys than a launch may loop
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from linattn import dtypes
 from linattn.integers import bucket_size, ceil_div, power_of_four, power_of_two
-from linattn.memory.page_format import PAGE, page_count
+from linattn.memory.page_format import PAGE, padded, page_count
 from linattn.memory.pages import PageLedger, Usage, numbers
 from linattn.operators.attention import cpu, gpu, portable
-from linattn.operators.attention.launches import NO_WINDOW, Block, Pass, Scoring
+from linattn.operators.attention.launches import NO_WINDOW, Block, Keys, Pass, Scoring
 from linattn.operators.attention.segments import segment_slots
 from linattn.operators.attention.tiling import Problem, Tiling
 from linattn.operators.call import bucket_work, room_for
@@ -53,6 +54,15 @@ class Planned(NamedTuple):
     launch: Pass
     table: bytes
     spilled: list[int]  # the pages that must be in the staging segment, in order
+
+
+class _Listed(NamedTuple):
+    """The keys of one pass."""
+
+    table: bytes  # the part of `pages` that follows the tiles
+    segments: tuple[int, ...]
+    spilled: list[int]
+    longest: int  # the most pages of a piece
 
 
 def _choose(device: Device, problem: Problem, mode: str) -> Tiling:
@@ -89,6 +99,13 @@ class PassPlanner:
         )
         self._reach = problem.window + max(problem.queries, default=0) if problem.window else NO_WINDOW
         self._blocks: dict[tuple[int, int], tuple[list[_Piece], Block, bytes]] = {}
+        key_elements = sum(query.added) * problem.kv_heads * max(problem.d, problem.dv)
+        binds_keys = 0 < key_elements <= device.capacity(dtypes.FLOAT32)
+        # With one tile for each sequence, only the work-group that writes a new key reads it.
+        is_decode = query.added == problem.queries and max(own, default=0) == 1 and not skipped
+        self.appends = self._tiling.can_append and is_decode and binds_keys
+        is_padded = (padded(problem.d), padded(problem.dv)) != (problem.d, problem.dv)
+        self.reads_in_place = self._tiling.reads_in_place and binds_keys and not is_padded
 
     def _pieces(self, first: int, end: int) -> list[_Piece]:
         offsets = self._offsets
@@ -153,17 +170,34 @@ class PassPlanner:
             np.array(sorted(tiles, key=lambda tile: -tile[1]), np.int32).tobytes().ljust(32 * count, b"\0")
         )
         table += np.array([max(0, self._skipped - first), end - first, 0, 0], np.int32).tobytes()
-        lanes = _COMBINE_LANES if tiling.splits >= _COMBINE_LANES and self._device.kind == "gpu" else 1
+        is_narrow = tiling.splits >= _COMBINE_LANES >= rows  # many rows fill a GPU by themselves
+        lanes = _COMBINE_LANES if is_narrow and self._device.kind == "gpu" else 1
         kernel = tiling._replace(splits=min(2, tiling.splits), split_keys=0, combine_lanes=lanes)
         block = Block(problem._replace(queries=()), self._scoring, kernel, first, tokens, count, masked)
         return pieces, block, table
 
     def passes(self, ledger: PageLedger, usage: Usage, staging_pages: int = 0) -> Iterator[Planned]:
-        """The launches for a ledger that already has the call's keys.
+        """The launches for a ledger that already counts the call's keys. They write those if `appends`.
 
-        Spilled pages go through a segment of `staging_pages`, which comes after the store's own.
+        Spilled pages go through a segment of `staging_pages`, which comes after the store's own. With
+        such a segment the keys must have been written.
         """
-        caps, lengths, tiling = self._device.caps, ledger.lengths, self._tiling
+        keys = Keys.TO_APPEND if self.appends and not staging_pages else Keys.IN_PAGES
+        pages = functools.partial(self._pages, ledger, usage, staging_pages)
+        return self._passes(ledger.lengths, pages, keys, staging_pages > 0)
+
+    def passes_in_place(self) -> Iterator[Planned]:
+        """The launches of a call without a cache, if it `reads_in_place`."""
+        return self._passes(self.query.added, self._own_keys, Keys.IN_PLACE, False)
+
+    def _passes(
+        self,
+        lengths: Sequence[int],
+        take: Callable[[Sequence[_Piece], list[tuple[int, int]], int], _Listed],
+        keys: Keys,
+        is_alone: bool,
+    ) -> Iterator[Planned]:
+        caps, tiling = self._device.caps, self._tiling
         longest = max(lengths, default=0)
         # Rounded up, the count of splits changes only when the length doubles.
         splits = min(tiling.splits, ceil_div(power_of_two(min(longest, self._reach)), tiling.split_keys))
@@ -179,28 +213,36 @@ class PassPlanner:
                 most = min(most, _STAGED_PAGES)
             resume, is_last = self.query.resume, False
             while not is_last:
-                table, segments, spilled, taken = self._pages(
-                    pieces, sights, ledger, usage, max(1, most), staging_pages
-                )
+                table, segments, spilled, taken = take(pieces, sights, max(1, most))
                 is_last = all(first >= end for first, end in sights)
                 rounded = bucket_work(min(work, taken * page_work), caps.max_work)
                 if self._largest and is_last and not resume:
                     most_work = block.tokens * power_of_two(max(longest, 4 * PAGE)) * self._pair_work
                     rounded = max(rounded, min(bucket_work(most_work, caps.max_work), caps.max_work))
-                launch = Pass(block, splits, segments, rounded, resume, is_last, staging_pages > 0)
+                launch = Pass(block, splits, segments, rounded, resume, is_last, is_alone, keys)
                 yield Planned(launch, tiles + table, spilled)
                 resume = True
 
+    def _own_keys(self, pieces: Sequence[_Piece], sights: list[tuple[int, int]], most: int) -> _Listed:
+        """As `_pages`, for keys that stay in the call's arrays."""
+        starts, header, longest = (0, *itertools.accumulate(self.query.added)), list[int](), 0
+        for index, (piece, (first, end)) in enumerate(zip(pieces, sights, strict=True)):
+            stop = min(end, first + most)
+            header += (0, first * PAGE, stop * PAGE, starts[piece.sequence])
+            sights[index], longest = (stop, end), max(longest, stop - first)
+        table = np.array(header, np.int32).tobytes().ljust(16 * power_of_two(len(pieces)), b"\0")
+        return _Listed(table, (), [], longest)
+
     def _pages(
         self,
-        pieces: Sequence[_Piece],
-        sights: list[tuple[int, int]],
         ledger: PageLedger,
         usage: Usage,
-        most: int,
         staging_pages: int,
-    ) -> tuple[bytes, tuple[int, ...], list[int], int]:
-        """One pass's table `pages`, segments, spilled pages and most pages of a piece. `sights` moves on.
+        pieces: Sequence[_Piece],
+        sights: list[tuple[int, int]],
+        most: int,
+    ) -> _Listed:
+        """Takes up to `most` pages of each piece for one pass. `sights` moves on.
 
         Each sequence goes as far as the pass's segments allow, in the order of its keys, so that
         sums do not depend on where pages lie.
@@ -234,7 +276,7 @@ class PassPlanner:
         words = (
             power_of_four(max(listed, 1024)) if self._largest else power_of_two(max(listed, _FEWEST_LISTED))
         )
-        return table.ljust(4 * words, b"\0"), tuple(segments), spilled, longest
+        return _Listed(table.ljust(4 * words, b"\0"), tuple(segments), spilled, longest)
 
 
 def planners(device: Device, query: Query, room: int) -> list[PassPlanner]:

@@ -38,7 +38,7 @@ def page_arguments(
 ) -> dict[str, Any]:
     """What pages.h needs of a launch. It has all slots, so that more segments need no other kernel."""
     format, size = context.format, device.capacity(dtypes.INT32)
-    bound = [context.segments[index].window(0, size) for index in segments] or [table]
+    bound = [context.segments[index].window(0, size) for index in segments]
     bound += [Tensor.unbound(dtypes.INT32)] * (segment_slots(device) - len(bound))
     shape = {"kv_heads": format.heads, "D": format.d, "DV": format.dv}
     types = {"K_TYPE": dtypes.CODES[format.k_type], "V_TYPE": dtypes.CODES[format.v_type]}

@@ -57,18 +57,28 @@ class Tiling(NamedTuple):
     splits: int = 1
     split_keys: int = 256
     combine_lanes: int = 1  # invocations that share the merging of a row's splits
+    reads_in_place: bool = False  # whether it can do without pages, and would gain nothing from them
+
+    @property
+    def can_append(self) -> bool:
+        return "appends" in self.kernel.ints
 
 
-def attention_kernel(name: str, constants: str = "", **declared: Any) -> Kernel:
-    """Declares a kernel with the arguments that `attention.h` reads, and constants of its own."""
+def attention_kernel(name: str, constants: str = "", can_append: bool = False, **declared: Any) -> Kernel:
+    """Declares a kernel with the arguments that `attention.h` reads, and constants of its own.
+
+    One that `can_append` writes each query's own key and value to its page first, if `appends` is set.
+    """
+    segments = " ".join(SEGMENTS)
     return Kernel(
         name,
-        reads="q mask sinks tiles pages " + " ".join(SEGMENTS),
+        reads="q mask sinks pages " + ("k v" if can_append else segments),
         writes="result",
-        updates="partial",
-        ints="kv_heads share splits resume direct window mask_head mask_query mask_new",
+        updates=f"{segments * can_append} partial",
+        ints="sequences_at kv_heads share splits resume direct window mask_head mask_query mask_new"
+        + " appends" * can_append,
         floats="scale softcap",
-        constants="D DV K_TYPE V_TYPE Q_INT8 ROWS " + constants,
+        constants="D DV K_TYPE V_TYPE Q_INT8 IN_PLACE ROWS " + constants,
         **declared,
     )
 

@@ -1,0 +1,3 @@
+// attention_direct.cl for bfloat16 queries, which only some devices' matrix units accept.
+
+#include "attention_direct.cl"
