@@ -97,6 +97,11 @@ def workloads(sizes: Sizes) -> dict[str, Workload]:
         "conv-decode": ShortConv(past=PROMPT),
         "attention-decode-int8": Attention(FLOAT16, past=past, cache_format="int8"),
         "attention-prefill-int8": Attention(FLOAT16, prefill // 2, past=prefill // 2, cache_format="int8"),
+        "attention-decode-uncached": Attention(FLOAT16, earlier=past),
+        "attention-decode-integer": Attention(FLOAT16, past=past, cache_format="int8", q_format="int8"),
+        "attention-prefill-integer": Attention(
+            FLOAT16, prefill // 2, past=prefill // 2, cache_format="int8", q_format="int8"
+        ),
         "attention-decode-fp8": Attention(FLOAT16, past=past, cache_format="fp8"),
         "attention-verify-f16": Attention(FLOAT16, 8, past=sizes.keys - 8),
         "attention-d64-f16": Attention(FLOAT16, prefill, head=64),

@@ -358,16 +358,23 @@ class Attention(Workload):
     kv_heads: int = 8
     head: int = 128
     cache_format: str | None = None
+    q_format: str | None = None
+    earlier: int = 0  # keys that come with the call, before those of its queries
 
     @property
     def heads(self) -> str:
         cache = f" {self.cache_format} cache" if self.cache_format else ""
-        keys = f"N={self.past + self.tokens} " if self.past else ""
+        cache += " and queries" * bool(self.q_format) + " no cache" * bool(self.earlier)
+        keys = f"N={self._before + self.tokens} " if self._before else ""
         return f"{keys}Hq={self.q_heads} Hkv={self.kv_heads} D={self.head}{cache}"
 
     @property
+    def _before(self) -> int:
+        return self.past + self.earlier
+
+    @property
     def params(self) -> dict[str, Any]:
-        return {"causal": True}
+        return {"causal": True} | ({"q_format": self.q_format} if self.q_format else {})
 
     @property
     def reference_is_fixed(self) -> bool:
@@ -375,20 +382,20 @@ class Attention(Workload):
 
     @property
     def flops(self) -> float:
-        pairs = sum(n * self.past + n * (n + 1) / 2 for n in np.diff(self.offsets()).tolist())
+        pairs = sum(n * self._before + n * (n + 1) / 2 for n in np.diff(self.offsets()).tolist())
         return 4.0 * self.batch * self.q_heads * self.head * pairs
 
     @property
     def nbytes(self) -> int:
         cached = {None: self.dtype.itemsize, "float16": 2}.get(self.cache_format, 1)
         new = self.tokens * (self.q_heads + self.kv_heads) * self.dtype.itemsize
-        return 2 * self.batch * self.head * (new + self.past * self.kv_heads * cached)
+        return 2 * self.batch * self.head * (new + self._before * self.kv_heads * cached)
 
     def new_state(self) -> Any:
         return linattn.KVCache(self.cache_format, self.cache_format)
 
     def _draw(self, rng: np.random.Generator, tokens: int) -> Inputs:
-        shape = (self.batch, tokens, self.kv_heads, self.head)
+        shape = (self.batch, self.earlier + tokens, self.kv_heads, self.head)
         k, v = self._normal(rng, *shape), self._normal(rng, *shape)
         queries = min(tokens, self.tokens)  # filling a cache takes no more queries than the call has
         return {"q": self._normal(rng, self.batch, queries, self.q_heads, self.head), "k": k, "v": v}
@@ -399,7 +406,9 @@ class Attention(Workload):
             held = state.arrays()
             last = {name: held[name][-1:, :, -1:] for name in "kv"}
         else:
-            sources = [(self.past_inputs(), slice(None))] * bool(self.past) + [(inputs, span)]
+            sources = [(self.past_inputs(), slice(None))] * bool(self.past) + [
+                (inputs, slice(span.start, span.stop + self.earlier))
+            ]
             last = {name: np.concatenate([x[name][-1:, at, -1:] for x, at in sources], 1) for name in "kv"}
         queries = slice(max(span.start, span.stop - _CHECKED_QUERIES), span.stop)
         expected = self._exact(last | {"q": inputs["q"][-1:, queries, -group:]}, **self.params)

@@ -112,6 +112,23 @@ def _gpu_rows(w: Mapping[str, Workload], retune: bool) -> list[Row]:
         timed("attention-prefill-f16", "Attention, float16, T={T}", sdpa, flash),
         timed("attention-prefill-f32", "Attention, float32, T={T}", ("efficient",), _ms(6)),
         timed("attention-decode-f16", "Attention, float16, decode at {N}", sdpa, _ms(0.08), cudnn),
+        Row(
+            "attention-uncached-call",
+            "The same with no cache, from Python",
+            w["attention-decode-uncached"],
+            metric="call",
+        ),
+        *(
+            _ratio(
+                f"attention-{work}-integer",
+                f'Attention, {work}, int8 cache: q_format="int8" over none',
+                w[f"attention-{work}-integer"],
+                w[f"attention-{work}-int8"],
+                1,
+                "device",
+            )
+            for work in ("prefill", "decode")
+        ),
         _ratio(
             "attention-decode-int8",
             "Attention, decode: int8 cache over float16",
