@@ -411,7 +411,11 @@ class Attention(Workload):
             ]
             last = {name: np.concatenate([x[name][-1:, at, -1:] for x, at in sources], 1) for name in "kv"}
         queries = slice(max(span.start, span.stop - _CHECKED_QUERIES), span.stop)
-        expected = self._exact(last | {"q": inputs["q"][-1:, queries, -group:]}, **self.params)
+        q = inputs["q"][-1:, queries, -group:].astype(np.float32)
+        if self.q_format:
+            step = np.abs(q).max(axis=-1, keepdims=True) / 127
+            q = np.rint(q / step) * step
+        expected = self._exact(last | {"q": q}, **self.params)
         return relative_error(out[-1:, queries, -group:], expected)
 
 

@@ -92,7 +92,7 @@ def test_the_default_check_reaches_every_kernel_with_every_set_of_features():
 
 
 def test_the_default_check_reaches_every_matrix_scan():
-    launched = scheduled("matrices in pieces")
+    launched = scheduled("matrices of 64 lanes")
     layers = ((False, True), (True, True), (False, False))  # BY_ROW and DELTA
     forms = {x.form[2:] for x in launched if x.kernel.name == "delta_scan_matrix"}
     assert forms == {(*roles, *layer) for roles in ((1, 0), (1, 1), (2, 1)) for layer in layers}
