@@ -30,8 +30,6 @@
 // The tiles of keys that are written into S. With BY_ROW their low halves follow.
 #define KEYS_TO_WRITE ((1 + BY_ROW) * TILES)
 #define WRITE_TILE(n, d) ROW_TILE(3 * BY_ROW, n, d)
-#define HOLD_KEYS EACH(d, OWN_TILES) EACH(n, KEYS_TO_WRITE) LOAD_B(own_keys[d * KEYS_TO_WRITE + n], rows, WRITE_TILE(n, d), KEY_PITCH);
-#define KEYS_GO_EARLY (COPIES && BY_ROW == 0)  // the next chunk's arrive during the second phase
 #define EXCHANGES (PARTS > 1 && DELTA != 0)
 
 // The float that lies as far on from a quad as element e's row or column says. Each language's compilers
@@ -92,18 +90,13 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
     const bool has_tokens = last_chunk >= span.chunk;
     Feed feed;
     uint4 held[HELD];
-    if (moves && has_tokens) {
-        feed = start_feed(PASS head, first_column, span.chunk, last_chunk, held);
-        copy_keys(PASS feed);
-        copy_rest(PASS feed);
-    }
+    if (moves && has_tokens) feed = start_feed(PASS head, first_column, span.chunk, last_chunk, held);
     share_taps(PASS head, first_column);
     ROLE_BARRIER();
     if (moves && has_tokens) {
         convolve_held(PASS feed, held);
         if (SPLIT_ROLES != 0) feed = fetch_window(PASS feed, held);
         share_held(PASS feed, held);
-        AWAIT_COPIES(1);
     }
     ROLE_BARRIER();
 
@@ -143,7 +136,10 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
 
             if (computes) {
                 MatrixC by_key[TILES];
-                float4 sizes = splat4(1.0f / 16384.0f);  // never 0, which would leave `unit` unbounded
+                const float decay = token_weights[CHUNK].x + token_weights[CHUNK].y;
+                // Not 0, which would leave `unit` unbounded. With BY_ROW, s is measured after its decay.
+                float4 sizes = splat4((BY_ROW != 0 ? decay : 1.0f) / 16384.0f);
+                kept = BY_ROW != 0 ? unit : decay * unit;
                 EACH(i, TILES) by_key[i] = matrix_fill(0.0f);
                 EACH(d, OWN_TILES) {
                     MatrixC tile = matrix_fill(0.0f);
@@ -168,19 +164,17 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                     r[n] = !EXCHANGES || i == part ? value : 0.0f;
                     if (DELTA != 0) r[n] = fma(QUAD_FLOAT(token_weights, token, 1) * unit, ELEMENT(by_key[i], e), r[n]);
                 }
-                if (KEYS_GO_EARLY) HOLD_KEYS
                 if (EXCHANGES) EACH(n, CEIL_DIV(TOKEN_ELEMENTS, 4)) {
                     exchange[n * COMPUTERS + LOCAL_ID] = make4(r[4 * n], r[(4 * n + 1) % TOKEN_ELEMENTS],
                                                                r[(4 * n + 2) % TOKEN_ELEMENTS], r[(4 * n + 3) % TOKEN_ELEMENTS]);
                 }
             } else {
                 if (IN_THIS_PHASE) convolve_held(PASS feed, held);
-                AWAIT_COPIES(0);
                 // What a role leaves unset would keep its registers all the way round the loop.
                 EACH(n, TOKEN_ELEMENTS) r[n] = 0.0f;
                 EACH(d, OWN_TILES) operands[d] = matrix_a_zero();
             }
-            if (EXCHANGES || COPIES) ROLE_BARRIER();
+            if (EXCHANGES) ROLE_BARRIER();
 
             if (computes) {
                 MatrixC u[TILES];
@@ -220,7 +214,6 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                     sizes = with_size(sizes, ELEMENT(u[i], e));
                 }
                 // A bound on each of the new S's two terms, since keys are below 8.
-                kept = BY_ROW != 0 ? unit : (token_weights[CHUNK].x + token_weights[CHUNK].y) * unit;
                 const float2 of_s = common_scaling(fmax(largest * kept, largest_of(sizes) * of_r.y * to_float(8 * CHUNK)), 13);
 
                 // Subgroups that share columns each take an equal share of O r, and the movers add their outputs.
@@ -236,7 +229,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                             fma(ELEMENT(sum, e), of_r.y * (1.0f / to_float(PARTS)), ELEMENT(by_query[i], e));
                     }
                 }
-                if (PARTS > 1 && !KEYS_GO_EARLY) HOLD_KEYS
+                if (PARTS > 1) EACH(d, OWN_TILES) EACH(n, KEYS_TO_WRITE) LOAD_B(own_keys[d * KEYS_TO_WRITE + n], rows, WRITE_TILE(n, d), KEY_PITCH);
 
                 // If all of u has faded, the factor may be infinite, and its products must be 0.
                 const float into_s = fmin(of_r.y * of_s.x, 1e38f) * (1.0f / LIFT);
@@ -246,7 +239,6 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                 if (SPLIT_ROLES != 0) EACH(n, HELD_WINDOW) held[n] = make_uint4(0u, 0u, 0u, 0u);
             } else {
                 feed = fetch_all(PASS feed, held);
-                copy_keys(PASS feed);
                 look_ahead(PASS feed);
                 EACH(i, TILES) high[i] = low[i] = matrix_a_zero();
                 EACH(n, OWN_TILES * KEYS_TO_WRITE) own_keys[n] = matrix_b_zero();
@@ -269,10 +261,8 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
             float4 outputs[RUN];
             EACH(t, RUN) outputs[t] = splat4(0.0f);
             if (moves) {
-                copy_rest(PASS feed);
                 gather_outputs(PASS held, outputs);
                 share_held(PASS feed, held);
-                AWAIT_COPIES(1);
             }
             ROLE_BARRIER();
             if (moves) store_outputs(PASS feed, span.first + done, span.count - done, outputs);
@@ -284,7 +274,6 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
         }
         span = next_span;
     }
-    AWAIT_COPIES(0);
 }
 
 KERNEL {

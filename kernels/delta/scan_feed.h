@@ -23,13 +23,6 @@
 #define ROW_ITEMS ((BY_ROW != 0 ? FADED_BLOCKS : 2) * CHUNK * KEY_QUADS)
 #define WEIGHT_ITEMS (CHUNK + 1 + DECAY_QUADS)
 #define MATRIX_ITEMS (SOLVED_TILES * TILE * TILE_QUADS)
-#define ROW_PLACE(i) ((i) / KEY_QUADS * KEY_PITCH + (i) % KEY_QUADS)
-#define MATRIX_PLACE(i) ((i) % TILE * MATRIX_PITCH + (i) / TILE)
-#ifdef GLSL
-#define COPIES false
-#else
-#define COPIES (PARTS > 1)  // then scan_ptx.h brings the rows and the matrices
-#endif
 #define ROUNDS(items) CEIL_DIV(items, MOVERS)
 // Gives its body the round `n` and this mover's item `i` in it.
 #define EACH_ITEM(items) \
@@ -90,10 +83,8 @@ INLINE void convolve_held(CONTEXT Feed f, INOUT uint4 held[HELD]) {
 // Takes the next chunk's rows, matrices and weights too.
 INLINE Feed fetch_all(CONTEXT Feed f, INOUT uint4 held[HELD]) {
     const int unit = unit_of(PASS f, f.chunk);
-    if (!COPIES) {
-        EACH_ITEM(ROW_ITEMS) held[n] = LDW4(prepared, item_at(PASS f, f.chunk, i));
-        EACH(n, ROUNDS(MATRIX_ITEMS)) held[HELD_MATRICES + n] = LDW4(solved, 8 * (unit * MATRIX_ITEMS + min(n * MOVERS + MOVER, MATRIX_ITEMS - 1)));
-    }
+    EACH_ITEM(ROW_ITEMS) held[n] = LDW4(prepared, item_at(PASS f, f.chunk, i));
+    EACH(n, ROUNDS(MATRIX_ITEMS)) held[HELD_MATRICES + n] = LDW4(solved, 8 * (unit * MATRIX_ITEMS + min(n * MOVERS + MOVER, MATRIX_ITEMS - 1)));
     EACH(n, ROUNDS(WEIGHT_ITEMS)) held[HELD_WEIGHTS + n] = LDW4(weights, 4 * (unit * WEIGHT_QUADS + min(n * MOVERS + MOVER, WEIGHT_ITEMS - 1)));
     EACH(t, RUN) {
         held[HELD_FACTORS + t].x = LDW(weights, 4 * (unit * WEIGHT_QUADS + OWN_TOKEN + t));
@@ -105,10 +96,8 @@ INLINE Feed fetch_all(CONTEXT Feed f, INOUT uint4 held[HELD]) {
 
 // Puts what is held into shared memory.
 INLINE void share_held(CONTEXT Feed f, INOUT uint4 held[HELD]) {
-    if (!COPIES) {
-        EACH_ITEM(ROW_ITEMS) rows[ROW_PLACE(i)] = held[n];
-        EACH_ITEM(MATRIX_ITEMS) matrices[MATRIX_PLACE(i)] = held[HELD_MATRICES + n];
-    }
+    EACH_ITEM(ROW_ITEMS) rows[i / KEY_QUADS * KEY_PITCH + i % KEY_QUADS] = held[n];
+    EACH_ITEM(MATRIX_ITEMS) matrices[i % TILE * MATRIX_PITCH + i / TILE] = held[HELD_MATRICES + n];
     EACH_ITEM(WEIGHT_ITEMS) token_weights[i] = as_float4(held[HELD_WEIGHTS + n]);
     EACH(t, RUN) {
         const float4 v = first_of(as_float4(held[HELD_VALUES + t]), V % COLUMNS == 0 ? 4 : V - f.column);

@@ -60,9 +60,10 @@ INLINE void store_column(CONTEXT int kind, int lower, int j, float column[PAIRS]
             uint high[4], low[4];
             EACH(n, 4) {
                 const float2 pair = make2(column[first + 2 * n], column[first + 2 * n + 1]) * multiplier;
-                high[n] = operand_halves(pair.x, pair.y);
-                const float2 rest = pair - unpack_halves(high[n]);
-                low[n] = operand_halves(rest.x, rest.y);
+                // Not by unpacking the high word: NVIDIA's Vulkan compiler takes that for the pair itself.
+                const float2 leading = make2(half_precision(pair.x), half_precision(pair.y));
+                high[n] = operand_halves(leading.x, leading.y);
+                low[n] = operand_halves(pair.x - leading.x, pair.y - leading.y);
             }
             STW4(solved, at, make_uint4(high[0], high[1], high[2], high[3]));
             if (kind != 0) STW4(solved, at + TRIANGLE * SIDE * SIDE, make_uint4(low[0], low[1], low[2], low[3]));
