@@ -47,6 +47,10 @@ FEW_SUBGROUPS = Knob("attention_few_subgroups", 4, (1, 2, 4), DECODE_16, needs="
 FEW_KEY_TILES = Knob("attention_few_key_tiles", 2, (1, 2), DECODE_16, needs="matrix")
 # Whether matrix units take calls of several queries, and of one, which leaves most of a tile empty.
 MATRIX_PREFILL = Knob("attention_matrix_prefill", 1, (0, 1), PREFILL_16, needs="matrix")
+# The widest heads that a decode takes to matrix units. Wider ones make some compilers spill.
+MATRIX_DECODE_WIDTH = Knob(
+    "attention_matrix_decode_width", 256, (128, 256), ("attention-decode-d256-f16",), needs="matrix"
+)
 MATRIX_DECODE = Knob("attention_matrix_decode", 1, (0, 1), DECODE_16, needs="matrix")
 # Whether they take float32 queries, as six products of bfloat16. Few GPUs' units are that much faster.
 MATRIX_THIRDS = Knob("attention_matrix_thirds", 0, (0, 1), PREFILL_32, needs="matrix bfloat")
@@ -236,6 +240,8 @@ def choose(device: Device, problem: Problem) -> Tiling | None:
         return None
     is_decode = max(problem.queries) == 1 and problem.share <= _SPLIT_ROWS
     on_matrix_units = knob(MATRIX_DECODE if is_decode else MATRIX_PREFILL)
+    if is_decode and head_width(problem) > knob(MATRIX_DECODE_WIDTH):
+        on_matrix_units = 0
     families = [nvidia.direct_tilings if is_decode else nvidia.warpgroup_tilings] if on_matrix_units else []
     families += [_matrix_tilings, _thirds_tilings] if on_matrix_units else []
     if rows >= knob(TUNED_FROM):

@@ -22,7 +22,7 @@ from linattn.runtime.kernel import Kernel
 from linattn.runtime.tuning import Knob
 
 # The most subgroups in a decode's work-group. On Vulkan only a group's size limits its registers.
-DIRECT_STREAMS = Knob("attention_direct_streams", 4, (4, 16), DECODE_16, needs="matrix")
+DIRECT_STREAMS = Knob("attention_direct_streams", 4, (4, 12, 16), DECODE_16, needs="matrix")
 # Whether Hopper's asynchronous products take the calls that suit them.
 WARPGROUPS = Knob("attention_warpgroups", 1, (0, 1), PREFILL_16, needs="warpgroup")
 
