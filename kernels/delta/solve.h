@@ -149,6 +149,13 @@ INLINE void solve_heads(CONTEXT Span span, Token token) {
     float2 scaling = make2(1.0f, 1.0f);
     float corner_scaling = 1.0f;
     if (DELTA != 0) {
+        // Substitution corrects its own rounding, and the product with M11 does not. Only float32 shows that.
+        float substituted[PAIRS];
+        if (BLOCK == 0 && is_busy) EACH(i, PAIRS) {
+            const float4 turn = steps[tokens + PAIRS + i];
+            EACH(l, PAIRS) if (l < i) terms[l] *= turn.x;
+            substituted[i] = terms[i] = fma(-turn.y, add_row(PASS 0.0f, 2, i, i, terms), corner[i]);
+        }
         BARRIER();
         if (is_busy && lower == 0) put_column(PASS 3 * slot + 2, own, corner);
         if (is_busy && lower != 0) EACH(i, PAIRS) {
@@ -160,6 +167,7 @@ INLINE void solve_heads(CONTEXT Span span, Token token) {
             get_column(PASS 3 * slot + 2, own, terms);
             EACH(i, PAIRS) {
                 corner[i] = add_row(PASS lower == 0 ? 0.0f : corner[i], 3 * slot + lower, i, i + 1, terms);
+                if (BLOCK == 0 && lower == 0) corner[i] = substituted[i];
                 if (lower == 0) largest = fmax(largest, fabs(corner[i]));
             }
         }
