@@ -36,6 +36,11 @@ class Notes:
                 self._outputs[id(buffer)] = Output(weakref.ref(buffer), buffer.nbytes)
         return Recorded(call, tuple(map(self._operand, buffers)), layer)
 
+    def drop_outputs(self) -> None:
+        """Makes scratch of every output so far, whatever still refers to it."""
+        for output in self._outputs.values():
+            output.buffer = lambda: None
+
     def _operand(self, buffer: Buffer) -> Buffer | Place:
         whole = buffer.whole or buffer
         output = self._outputs.get(id(whole))

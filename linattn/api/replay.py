@@ -41,7 +41,7 @@ _HELD, _STORE, _LEDGER, _USAGE, _IDENTITY, _KEY, _UNSETTLED = map(
 class Output:
     """An output of a recorded call. If the caller has dropped it, a replay keeps it in scratch memory."""
 
-    buffer: weakref.ref[Buffer]
+    buffer: Callable[[], Buffer | None]  # a weak reference
     nbytes: int
 
 

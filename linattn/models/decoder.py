@@ -103,7 +103,8 @@ class _Trace:
                 f("sample", inputs | {"seen": None if self._seen is None else self._seen.reshape(drawn, -1)})
                 f.keep(decoder.drawn.buffer)
 
-        trace()  # every traced array is dropped with its frame
+        trace()
+        f.notes.drop_outputs()  # they have no memory, and the frame of a held signal can keep one alive
         self.replay = Replay(f.notes.calls, decoder.device)
 
     def write(self, draws: dict[int, Draw], **controls: Sequence[int]) -> None:

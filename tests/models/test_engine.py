@@ -12,6 +12,7 @@ import linattn
 from linattn import Engine
 from linattn.errors import OutOfMemoryError
 from linattn.models.engine import drafts
+from linattn.models.tracer import Tracer
 
 KINDS = ["qwen3_5", "llama", "lfm2", "granite_h_moe", "olmo_hybrid"]
 POISON = 319  # the token whose embedding is NaN in a poisoned model
@@ -256,15 +257,35 @@ def test_interrupts_harm_no_request(model):
         while engine.busy:
             try:
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 4e-3))
-                while True:
+                for _ in range(10**5):  # not for ever: Python drops an interrupt that lands in a finaliser
                     "".join(request.text for request in engine.step())
             except KeyboardInterrupt:
                 interrupts += 1
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, old)
     assert interrupts > 10
     for seed, request in enumerate(requests):
         assert_as_alone(model, request, ids(9, seed), max_tokens=30)
+
+
+def test_an_interrupt_while_a_pass_is_traced(tmp_path, monkeypatch):
+    model = linattn.load_model(save(build("llama"), tmp_path, with_text=True), "numpy", dtype="float32")
+    run = Tracer.run
+    engine = Engine(model)
+    request = engine.submit(ids(9), max_tokens=3)
+
+    def interrupted(*arguments, **params):
+        outputs = run(*arguments, **params)
+        signal.raise_signal(signal.SIGINT)  # its handler is given this frame, with the outputs
+        return outputs
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Tracer, "run", interrupted)
+        engine.step()
+    while engine.busy:
+        engine.step()
+    assert_as_alone(model, request, ids(9), max_tokens=3)
 
 
 @pytest.mark.parametrize("method", ["submit", "allocate"])
