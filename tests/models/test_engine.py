@@ -277,12 +277,16 @@ def test_an_interrupt_while_a_pass_is_traced(tmp_path, monkeypatch):
 
     def interrupted(*arguments, **params):
         outputs = run(*arguments, **params)
-        signal.raise_signal(signal.SIGINT)  # its handler is given this frame, with the outputs
+        signal.raise_signal(signal.SIGALRM)  # its handler is given this frame, with the outputs
         return outputs
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Tracer, "run", interrupted)
-        engine.step()
+    old = signal.signal(signal.SIGALRM, signal.default_int_handler)  # a background job ignores SIGINT
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Tracer, "run", interrupted)
+            engine.step()
+    finally:
+        signal.signal(signal.SIGALRM, old)
     while engine.busy:
         engine.step()
     assert_as_alone(model, request, ids(9), max_tokens=3)
