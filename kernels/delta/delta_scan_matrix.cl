@@ -44,7 +44,6 @@
 
 // A running maximum in four chains, which do not wait for each other.
 INLINE float4 with_size(float4 sizes, float x) { return make4(sizes.y, sizes.z, sizes.w, fmax(sizes.x, fabs(x))); }
-INLINE float largest_of(float4 sizes) { return fmax(fmax(sizes.x, sizes.y), fmax(sizes.z, sizes.w)); }
 
 // The scaling that brings the subgroup's largest `size` to 2^exponent.
 INLINE float2 common_scaling(float size, int exponent) {
@@ -155,7 +154,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                         sizes = with_size(sizes, s[d * ELEMENTS + e]);
                     }
                 }
-                largest = largest_of(sizes);
+                largest = max4(sizes);
                 EACH(i, TILES) EACH_ELEMENT {
                     const int n = i * ELEMENTS + e, token = i * TILE + matrix_column(e);
                     // Of two subgroups that add their r, each brings the values of one tile.
@@ -184,7 +183,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                     sizes = with_size(sizes, r[n]);
                 }
                 // M's entries are below 1, so with r below 2^10, u stays below 2^15.
-                const float2 of_r = common_scaling(largest_of(sizes), 9);
+                const float2 of_r = common_scaling(max4(sizes), 9);
                 if (PARTS > 1) EACH(d, OWN_TILES) ADD_BY_QUERY(d)
                 EACH(i, TILES) {
                     EACH_ELEMENT ELEMENT(u[i], e) = r[i * ELEMENTS + e] * of_r.x;
@@ -214,7 +213,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                     sizes = with_size(sizes, ELEMENT(u[i], e));
                 }
                 // A bound on each of the new S's two terms, since keys are below 8.
-                const float2 of_s = common_scaling(fmax(largest * kept, largest_of(sizes) * of_r.y * to_float(8 * CHUNK)), 13);
+                const float2 of_s = common_scaling(fmax(largest * kept, max4(sizes) * of_r.y * to_float(8 * CHUNK)), 13);
 
                 // Subgroups that share columns each take an equal share of O r, and the movers add their outputs.
                 EACH(i, TILES) {

@@ -88,22 +88,18 @@ class _Trace:
         self._marked: dict[int, np.ndarray] = {}  # what its rows hold
         given = {name: self._controls[part] for name, part in self._parts.items()}
         f = decoder.tracer(given["positions"])
-
-        def trace() -> None:
-            f.move(decoder.drawn, given["moves"], given["ids"])
-            x = network.hidden(f, given["ids"])
-            if ending == "logits":
-                network.logits(f, x)
-                f.keep(decoder.kept_logits.buffer)
-            elif drawn:
-                last = x if rows == drawn else f("embedding", {"weight": x, "ids": given["picked"]})
-                inputs: dict[str, Any] = {"logits": network.logits(f, last)}
-                inputs["seeds"] = given["seeds"].reshape(drawn, 3)
-                inputs["settings"] = Array(f.device, given["settings"].buffer, (drawn, 6), dtypes.FLOAT32)
-                f("sample", inputs | {"seen": None if self._seen is None else self._seen.reshape(drawn, -1)})
-                f.keep(decoder.drawn.buffer)
-
-        trace()
+        f.move(decoder.drawn, given["moves"], given["ids"])
+        x = network.hidden(f, given["ids"])
+        if ending == "logits":
+            network.logits(f, x)
+            f.keep(decoder.kept_logits.buffer)
+        elif drawn:
+            last = x if rows == drawn else f("embedding", {"weight": x, "ids": given["picked"]})
+            inputs: dict[str, Any] = {"logits": network.logits(f, last)}
+            inputs["seeds"] = given["seeds"].reshape(drawn, 3)
+            inputs["settings"] = Array(f.device, given["settings"].buffer, (drawn, 6), dtypes.FLOAT32)
+            f("sample", inputs | {"seen": None if self._seen is None else self._seen.reshape(drawn, -1)})
+            f.keep(decoder.drawn.buffer)
         f.notes.drop_outputs()  # they have no memory, and the frame of a held signal can keep one alive
         self.replay = Replay(f.notes.calls, decoder.device)
 

@@ -25,9 +25,9 @@ layout(constant_id = 21) const int output_factors_type = 1;
 layout(constant_id = 22) const int faded_type = 1;
 layout(constant_id = 23) const int journal_type = 1;
 layout(constant_id = 24) const int stage_length = 1;
-layout(constant_id = 25) const int steps_length = 1;
-layout(constant_id = 26) const int passed_length = 1;
-layout(constant_id = 27) const int rows_length = 1;
+layout(constant_id = 25) const int rows_length = 1;
+layout(constant_id = 26) const int steps_length = 1;
+layout(constant_id = 27) const int passed_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
@@ -60,9 +60,9 @@ WRITES(7, output_factors)
 WRITES(8, faded)
 WRITES(9, journal)
 shared uint4 stage[stage_length];
+shared float4 rows[rows_length];
 shared float4 steps[steps_length];
 shared float passed[passed_length];
-shared float4 rows[rows_length];
 
 #include "../../kernels/delta/delta_solve_rows.cl"
 KERNEL_ENTRY

@@ -25,11 +25,13 @@ from linattn.runtime.tuning import Knob
 _CONSTANTS = "K V KP CHUNK BLOCK BY_ROW DELTA"
 
 
-def _solver(name: str, constants: str = "", shared: Any = None, **more: Any) -> Kernel:
+def _blocks(taken: str) -> str:
+    """The quads of `stage` that solve.h needs for so many value heads."""
+    return f"max(6 + {taken}, 3 * {taken}) * CHUNK // 2 * ceil_div(CHUNK, 8)"
+
+
+def _solver(name: str, shared: dict[str, tuple[str, str]], constants: str = "", **more: Any) -> Kernel:
     """Declares a kernel that includes solve.h."""
-    taken, least = ("1", 0) if shared else ("GROUP // CHUNK", "18 * CHUNK")  # solve_slices.h needs that
-    blocks = f"max(6 + {taken}, 3 * {taken})"
-    stage = ("uint4", f"max({least}, {blocks} * CHUNK // 2 * ceil_div(CHUNK, 8))")
     return Kernel(
         name,
         reads="prepared factors g beta spans",
@@ -37,7 +39,7 @@ def _solver(name: str, constants: str = "", shared: Any = None, **more: Any) -> 
         ints=f"key_heads heads sharing batches stride {JOURNAL_INTS}",
         floats="scale",
         constants=f"{_CONSTANTS} ALIGNED {constants}",
-        shared={"stage": stage, "steps": ("float4", "GROUP"), "passed": ("float", "GROUP"), **(shared or {})},
+        shared=shared | {"steps": ("float4", "GROUP"), "passed": ("float", "GROUP")},
         **more,
     )
 
@@ -54,9 +56,10 @@ def _scanner(name: str, reads: str, writes: str, ints: str, constants: str, **mo
     )
 
 
-SOLVE = _solver("delta_solve")
-SOLVE_MATRIX = _solver("delta_solve_matrix", "LAYOUT", **matrix.features())
-SOLVE_ROWS = _solver("delta_solve_rows", shared={"rows": ("float4", "24 * CHUNK")})
+_SLICES = {"stage": ("uint4", f"max(18 * CHUNK, {_blocks('GROUP // CHUNK')})")}  # for solve_slices.h too
+SOLVE = _solver("delta_solve", _SLICES)
+SOLVE_MATRIX = _solver("delta_solve_matrix", _SLICES, "LAYOUT", **matrix.features())
+SOLVE_ROWS = _solver("delta_solve_rows", {"stage": ("uint4", _blocks("1")), "rows": ("float4", "24 * CHUNK")})
 
 _KEY_QUADS = "((K + 7) // 8 * 2)"
 _ROWS = f"CHUNK * ({_KEY_QUADS} + 1)"
