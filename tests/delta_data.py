@@ -103,3 +103,14 @@ def check(op, inputs, device, **params):
         assert result[name].dtype == (dtype if name == "out" else np.float32)
         assert_close(result[name], expected[name], dtype)
     return result
+
+
+def assert_spoilt_from(device, inputs, value, **params):
+    """Puts `value` into one element of v, which must reach only its column, and only from its token on."""
+    expected, v = reference("gated_delta_rule", inputs, **params), inputs["v"].copy()
+    v[0, 45, 1, 6] = value
+    result = linattn.run("gated_delta_rule", inputs | {"v": v}, device, **params)
+    for name, spoilt in (("out", np.s_[0, 45:, 1, 6]), ("final_state", np.s_[0, 1, :, 6])):
+        assert not np.isfinite(result[name][spoilt]).any()
+        result[name][spoilt] = expected[name][spoilt]
+        assert_close(result[name], expected[name], v.dtype)

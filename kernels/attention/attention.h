@@ -20,6 +20,7 @@
 // With IN_PLACE there are no pages. segment0 and segment1 are the call's own k and v, [tokens, Hkv, D or
 // DV] with no padding, and a sequence's fourth number is its first token in them.
 
+#include "../include/quads.h"
 #include "pages.h"
 #include "softmax.h"
 
@@ -105,8 +106,6 @@ INLINE float4 query4(CONTEXT int row, int i) {
                  i + 2 < D ? LD(q, at + 2) : 0.0f, i + 3 < D ? LD(q, at + 3) : 0.0f);
 }
 
-INLINE float largest(float4 x) { return fmax(fmax(x.x, x.y), fmax(x.z, x.w)); }
-
 // Four whole numbers as the bytes of a word.
 INLINE uint pack_codes(float4 x) {
     return (to_uint(to_int(x.x)) & 255u) | (to_uint(to_int(x.y)) & 255u) << 8 | (to_uint(to_int(x.z)) & 255u) << 16 | to_uint(to_int(x.w)) << 24;
@@ -135,7 +134,7 @@ INLINE float mask_bias(CONTEXT Tile t, int mask_row, int key) {
 }
 
 // The score of row r for a key, from q . k. It is HIDDEN, whatever the product, if the row does not
-// see the key. The value of a key that no row sees may be NaN too, so it must not be multiplied by 0.
+// see the key. That key's value may be NaN too, so it is not enough to multiply it by 0.
 INLINE float score_of(CONTEXT Tile t, int r, int key, float product) {
     const int query = query_of(PASS t, r);
     if (r >= t.rows || key < first_visible(PASS t, query) || key >= end_visible(PASS t, query)) return HIDDEN;

@@ -20,10 +20,25 @@
 // Few rows: TOGETHER rows times RUN vectors of a value are.
 #define RUN (V_VECTORS % COLUMNS == 0 ? COLUMNS : V_VECTORS % 2 == 0 && COLUMNS > 1 ? 2 : 1)
 
+// Vector n of a row's weighted sum, with the values of weight 0 left out. Only a NaN makes that differ.
+APART float16 sum_of_seen(Block block, int count, int n, const float* weights) {
+    float16 sum = 0.0f;
+    NO_UNROLL for (int slot = 0; slot < count; slot++) {
+        if (weights[slot] != 0.0f) sum += value16(block, slot, n) * weights[slot];
+    }
+    return sum;
+}
+
 // Rows `r` to r + TOGETHER. While it reads the keys it asks for the values, and then for `next`.
 APART void fold_few(CONTEXT Tile t, Rows* rows, int r, Block block, __global const uchar* next) {
     const int count = min(PAGE, t.end_key - block.first_key);
     Lanes weights[TOGETHER][PAGE / 16];
+    float by_centre[TOGETHER];
+    NO_UNROLL for (int i = 0; i < TOGETHER * QUANTISED(K_TYPE); i++) {
+        float16 sum = 0.0f;
+        for (int n = 0; n < K_VECTORS; n++) sum += rows->queries[AT(DP, r, n) + i] * centre16(block, n);
+        by_centre[i] = sum16(sum);
+    }
     NO_UNROLL for (int part = 0; part < PAGE / 16; part++) {
         float16 sums[TOGETHER][16];
         NO_UNROLL for (int j = 0; j < 16 && part * 16 < count; j++) {
@@ -43,8 +58,9 @@ APART void fold_few(CONTEXT Tile t, Rows* rows, int r, Block block, __global con
             float16 product = sums16(sums[i]);
             if (QUANTISED(K_TYPE)) {
                 __global const float* pairs = (__global const float*)(block.key_scales + part * 16);
-                const float16 a = READ16(pairs), b = READ16(pairs + 16);
-                product = product * (float16)(a.even, b.even) + rows->sum[r + i] * (float16)(a.odd, b.odd);
+                const float16 a = READ16(pairs), b = READ16(pairs + 16), scales = (float16)(a.even, b.even);
+                product = product * scales + rows->sum[r + i] * (float16)(a.odd, b.odd);
+                product += by_centre[i] * as_float16((as_uint16(scales) & UNIT_BITS) << 24);  // centre_unit
             }
             const float16 bias = bias16(PASS t, rows, r + i, block.first_key + part * 16);
             weights[i][part].vector = score16(PASS product * rows->factor[r + i], bias);
@@ -80,8 +96,9 @@ APART void fold_few(CONTEXT Tile t, Rows* rows, int r, Block block, __global con
             }
         }
         UNROLL for (int c = 0; c < TOGETHER * RUN; c++) {
-            float16* acc = rows->acc + AT(DVP, r, n + c % RUN) + c / RUN;
-            *acc = *acc * kept[c / RUN] + sum[c / RUN][c % RUN];
+            float16 *acc = rows->acc + AT(DVP, r, n + c % RUN) + c / RUN, own = sum[c / RUN][c % RUN];
+            if ((HAS(mask) || p.window != 0) && ANY16(own != own)) own = sum_of_seen(block, count, n + c % RUN, (float*)weights[c / RUN]);
+            *acc = *acc * kept[c / RUN] + own;
         }
     }
 }
@@ -122,7 +139,12 @@ APART void fold_many(CONTEXT Tile t, Rows* rows, int r, Block block, const float
     else count = list_seen(PASS t, rows, r, key, first, end, scores, slots);
     if (count == 0) return;
 
-    float16 top[BAND], total[BAND], kept[BAND];
+    float16 top[BAND], total[BAND], kept[BAND], by_centre[BAND];
+    UNROLL for (int b = 0; b < BAND; b++) by_centre[b] = 0.0f;
+    NO_UNROLL for (int n = 0; n < K_VECTORS * QUANTISED(K_TYPE); n++) {
+        const Lanes centre = {centre16(block, n)};
+        NO_UNROLL for (int i = 0; i < 16; i++) EACH(b, BAND) by_centre[b] += rows->queries[(r / 16 + b) * DP + 16 * n + i] * centre.lanes[i];
+    }
     UNROLL for (int b = 0; b < BAND; b++) top[b] = READ16(rows->top + r + 16 * b);
     NO_UNROLL for (int from = slots[0] / SPAN * SPAN; from <= slots[count - 1]; from += SPAN) {
         const float16* queries = rows->queries + r / 16 * DP;
@@ -141,7 +163,7 @@ APART void fold_many(CONTEXT Tile t, Rows* rows, int r, Block block, const float
                 float16 product = products[j][b], *score = scores + b * PAGE + from + j;
                 if (QUANTISED(K_TYPE)) {
                     const float2 scales = block.key_scales[from + j];
-                    product = product * scales.x + READ16(rows->sum + r + 16 * b) * scales.y;
+                    product = product * scales.x + READ16(rows->sum + r + 16 * b) * scales.y + by_centre[b] * centre_unit(scales.x);
                 }
                 *score = score16(PASS product * READ16(rows->factor + r + 16 * b), is_plain ? 0.0f : *score);
                 top[b] = larger16(*score, top[b]);
@@ -171,9 +193,24 @@ APART void fold_many(CONTEXT Tile t, Rows* rows, int r, Block block, const float
                 UNROLL for (int b = 0; b < BAND; b++) sum[i][b] += weights[j][b] * element;
             }
         }
-        UNROLL for (int c = 0; c < SPAN * BAND; c++) {
-            float16* acc = rows->acc + (r / 16 + c % BAND) * DVP + from + c / BAND;
-            *acc = *acc * kept[c % BAND] + sum[c / BAND][c % BAND];
+        // A value that is not finite leaves no row's sum finite, so one row tells.
+        float probe = 0.0f;
+        UNROLL for (int i = 0; i < SPAN; i++) probe += is_plain ? 0.0f : sum[i][0].x;
+        float16* acc = rows->acc + r / 16 * DVP + from;
+        if (is_finite(probe)) {
+            UNROLL for (int c = 0; c < SPAN * BAND; c++) {
+                const int b = c % BAND, i = c / BAND;
+                acc[b * DVP + i] = acc[b * DVP + i] * kept[b] + sum[i][b];
+            }
+            continue;
+        }
+        NO_UNROLL for (int c = 0; c < SPAN * BAND; c++) {
+            const int b = c % BAND, i = c / BAND;
+            acc[b * DVP + i] *= kept[b];
+            NO_UNROLL for (int j = 0; j < count; j++) {
+                const float element = FLOAT_AT(V_TYPE, block.values, values, slots[j] * DVP + from + i);
+                acc[b * DVP + i] += weights[j][b] != 0.0f ? weights[j][b] * element : 0.0f;
+            }
         }
     }
 }

@@ -26,7 +26,7 @@ typedef struct {
 // One head's part of a page.
 typedef struct {
     int first_key;
-    __global const uchar *keys, *values;
+    __global const uchar *keys, *values, *centre;
     __global const float2 *key_scales, *value_scales;
 } Block;
 
@@ -37,6 +37,7 @@ INLINE Block block_at(CONTEXT Tile t, int index) {
         index * PAGE,
         (__global const uchar*)(words + key_word(PASS page, t.head, 0)),
         (__global const uchar*)(words + value_word(PASS page, t.head, 0)),
+        (__global const uchar*)(words + centre_word(PASS page, t.head, 0)),
         (__global const float2*)(words + key_scale_word(PASS page, t.head, 0)),
         (__global const float2*)(words + value_scale_word(PASS page, t.head, 0)),
     };
@@ -46,6 +47,9 @@ INLINE Block block_at(CONTEXT Tile t, int index) {
 // Keys stay codes, and their scales go onto the sums; values are decoded.
 INLINE float16 key16(Block block, int slot, int n) {
     return load16(block.keys + (slot * DP + n * 16) * TYPE_BYTES(K_TYPE), K_TYPE, 1, 16);
+}
+INLINE float16 centre16(Block block, int n) {
+    return 256.0f * load16(block.centre + n * 16, TYPE_I8, 1, 16) + load16(block.centre + DP + n * 16, TYPE_I8, 1, 16);
 }
 INLINE float16 value16(Block block, int slot, int n) {
     const float16 x = load16(block.values + (slot * DVP + n * 16) * TYPE_BYTES(V_TYPE), V_TYPE, 1, 16);

@@ -9,6 +9,7 @@
 //   of V    those four keys: quads g, g + 8, ...
 //   of acc  those quads' columns, for rows 2 t and 2 t + 1
 // int8 and fp8 are multiplied as codes. The keys' scales go onto the scores, and the values' onto the weights.
+// The two digits of the centre are multiplied like two more keys.
 
 #include "../include/half_pairs.h"
 #include "../include/scaling.h"
@@ -32,8 +33,6 @@
 #define LIFT 16384.0f  // keeps small weights clear of float16's subnormals
 #define LEAST_WEIGHT 1e-36f
 
-INLINE uint word_at(uint4 quad, int i) { return i == 0 ? quad.x : i == 1 ? quad.y : i == 2 ? quad.z : quad.w; }
-
 // Bytes 0 and 2 of a word of codes, and bytes 1 and 3, as exact float16 multiples of CODE_UNIT.
 INLINE uint2 code_halves(int type, uint word) {
     if (type == TYPE_FP8)
@@ -45,7 +44,7 @@ INLINE uint2 code_halves(int type, uint word) {
 // For one product, two adjacent columns of two keys' quads: each word has one column of both.
 INLINE uint2 value_pairs(uint4 first, uint4 second, int step) {
     const int word = QUANTISED(V_TYPE) ? step / 2 : step;
-    const uint a = word_at(first, word), b = word_at(second, word);
+    const uint a = word_of(first, word), b = word_of(second, word);
     const uint2 halves = make_uint2((a & 0xffffu) | b << 16, a >> 16 | (b & 0xffff0000u));
     return QUANTISED(V_TYPE) ? code_halves(V_TYPE, step % 2 == 0 ? halves.x : halves.y) : halves;
 }
@@ -60,10 +59,10 @@ INLINE uint4 query_words(float4 low, float4 high) {
                       pack_words(OPERANDS(K_TYPE), low.z, low.w), pack_words(OPERANDS(K_TYPE), high.z, high.w));
 }
 
-// q . k for two of the lane's keys. Each product is right in only its upper or its lower rows.
+// q . k for two of the lane's keys, which are of `type`. Each product is right in only its upper or its lower rows.
 CONSTANT(KEY_QUADS, K_LOADS)
 CONSTANT(QUERY_QUADS, K_LOADS * K_STEPS)
-INLINE float2 products(CONTEXT uint4 queries[QUERY_QUADS], uint4 keys[KEY_QUADS]) {
+INLINE float2 products(CONTEXT int type, uint4 queries[QUERY_QUADS], uint4 keys[KEY_QUADS]) {
 #ifndef GLSL
     if (Q_INT8 != 0) {
         int4 upper = 0, lower = 0;
@@ -76,12 +75,12 @@ INLINE float2 products(CONTEXT uint4 queries[QUERY_QUADS], uint4 keys[KEY_QUADS]
 #endif
     float4 upper = splat4(0.0f), lower = splat4(0.0f);
     EACH(i, K_LOADS) EACH(step, K_STEPS) {
-        const uint2 first = QUANTISED(K_TYPE) ? code_halves(K_TYPE, word_at(keys[i], 2 * step)) : keys[i].xy;
-        const uint2 second = QUANTISED(K_TYPE) ? code_halves(K_TYPE, word_at(keys[i], 2 * step + 1)) : keys[i].zw;
+        const uint2 first = QUANTISED(type) ? code_halves(type, word_of(keys[i], 2 * step)) : keys[i].xy;
+        const uint2 second = QUANTISED(type) ? code_halves(type, word_of(keys[i], 2 * step + 1)) : keys[i].zw;
         upper = mma_words(OPERANDS(K_TYPE), queries[i * K_STEPS + step], first, upper);
         lower = mma_words(OPERANDS(K_TYPE), queries[i * K_STEPS + step], second, lower);
     }
-    return (upper.xy + lower.zw) * CODE_UNIT(K_TYPE);
+    return (upper.xy + lower.zw) * CODE_UNIT(type);
 }
 
 // The first of the 16 keys that a stream loads for a block. Where its own are out of sight, it loads others.
@@ -96,6 +95,8 @@ INLINE int loaded_key(Tile t, int block) {
         keys[j][i] = make_uint4(0u, 0u, 0u, 0u);                                                      \
         if (K_WORDS % 16 == 0 || 4 * part + 16 * i < K_WORDS) keys[j][i] = RUN_QUAD(segment, at);     \
     }                                                                                                 \
+    if (QUANTISED(K_TYPE)) EACH(i, K_LOADS)                                                           \
+        digits[i] = RUN_QUAD(segment, centre_word(PASS page, t.head, row % 2) + min(4 * part + 16 * i, K_WORDS - 4)); \
     if (QUANTISED(K_TYPE)) LOAD_SCALES(key_scales, segment, key_scale_word(PASS page, t.head, slot + 4 * part))
 #define LOAD_VALUES(segment)                                                                          \
     EACH(j, 4) EACH(i, V_LOADS)                                                                       \
@@ -106,10 +107,10 @@ INLINE int loaded_key(Tile t, int block) {
 
 // The group that will read the last key writes it: one subgroup the key, and another the value.
 INLINE void append(CONTEXT Tile t) {
-    const int key = t.diagonal;
+    const int key = t.diagonal, row = t.token * p.kv_heads + t.head;
     if (p.appends == 0 || key < t.first_key || key >= t.end_key || key / BLOCK % p.splits != t.split) return;
     if (SUBGROUP_ID < 2)
-        write_row(PASS page_row(PASS LANE_ID, SUBGROUP_ID, t.token * p.kv_heads + t.head, page_at(PASS t, key / PAGE), t.head, key % PAGE));
+        write_row(PASS page_row(PASS LANE_ID, SUBGROUP_ID, row, key % PAGE == 0 ? row : -1, page_at(PASS t, key / PAGE), t.head, key % PAGE));
 #ifdef GLSL
     memoryBarrierBuffer();
 #endif
@@ -148,7 +149,7 @@ KERNEL {
     if (IN_PLACE == 0) append(PASS t);
 
     // Keys and values take turns in the registers. That leaves room for more subgroups, which hide the wait.
-    uint4 keys[2][KEY_QUADS], values[4][V_LOADS];
+    uint4 keys[2][KEY_QUADS], digits[KEY_QUADS], values[4][V_LOADS];
     float4 key_scales[2], value_scales[2];
     if (first < end) { FROM_PAGE(page, LOAD_KEYS) }
 
@@ -157,7 +158,7 @@ KERNEL {
 #define QUERY(n, side) query4(PASS own_row, ((n) / K_STEPS * 4 + part) * IN_QUAD(K_TYPE) + (n) % K_STEPS * 8 + 4 * side)
     float size = SMALLEST_RANGE, query_sum = 0.0f;
     if (SCALES_QUERIES) {
-        EACH(n, QUERY_QUADS) size = fmax(size, largest(fmax(fabs(QUERY(n, 0)), fabs(QUERY(n, 1)))));
+        EACH(n, QUERY_QUADS) size = fmax(size, max4(fmax(fabs(QUERY(n, 0)), fabs(QUERY(n, 1)))));
         size = quad_max(PASS size);
     }
     const float2 scaling = Q_INT8 != 0 ? make2(127.0f / size, size / 127.0f) : SCALES_QUERIES ? power_scaling(size, 14) : make2(1.0f, 1.0f);
@@ -187,9 +188,14 @@ KERNEL {
         const int start = block * BLOCK + 16 * SUBGROUP_ID, next = loaded_key(t, block + p.splits);
         const int next_page = page_at(PASS t, next / PAGE);
 
-        const float2 low = products(PASS queries, keys[0]), high = products(PASS queries, keys[1]);
+        const float2 low = products(PASS K_TYPE, queries, keys[0]), high = products(PASS K_TYPE, queries, keys[1]);
         float4 product = make4(low.x, low.y, high.x, high.y);
-        if (QUANTISED(K_TYPE)) product = product * SCALES(key_scales) + query_sum * OFFSETS(key_scales);
+        if (QUANTISED(K_TYPE)) {
+            const float2 by_digit = products(PASS TYPE_I8, queries, digits);
+            const float4 scales = SCALES(key_scales);
+            const float4 units = make4(centre_unit(scales.x), centre_unit(scales.y), centre_unit(scales.z), centre_unit(scales.w));
+            product = product * scales + query_sum * OFFSETS(key_scales) + (256.0f * by_digit.x + by_digit.y) * units;
+        }
         product *= scaling.y;
         FROM_VALUES(page, LOAD_VALUES)
         page = next_page;
@@ -226,10 +232,13 @@ KERNEL {
             heaviest = peak;
             EACH(j, 4) weights[j] *= inverse;
         } else if (HAS(mask) || block * BLOCK < t.first_key || (block + 1) * BLOCK > t.end_key) {
+            // A weight of 0 would not cancel a value that is not finite. The rows that see it get NaN by their totals.
             EACH(j, 4) {
-                float seen = is_hidden(scores[j]) ? 0.0f : 1.0f;
-                EACH(bit, 3) seen += shuffle_xor(seen, 4 << bit);
-                if (seen == 0.0f) EACH(i, V_LOADS) values[j][i] = make_uint4(0u, 0u, 0u, 0u);
+                float faults = 0.0f;
+                EACH(i, V_LOADS) faults += halves_are_finite(V_TYPE, values[j][i]) ? 0.0f : 1.0f;
+                EACH(bit, 3) faults += shuffle_xor(faults, 4 << bit);
+                if (faults != 0.0f) EACH(i, V_LOADS) values[j][i] = make_uint4(0u, 0u, 0u, 0u);
+                if (faults != 0.0f && !is_hidden(scores[j])) total = NOT_A_NUMBER;
             }
         }
 

@@ -64,16 +64,8 @@ INLINE uint4 operand_quad(float4 low, float4 high) {
                       pack_operands(high.z, high.w));
 }
 
-INLINE uint4 run_operands(int type, Run run) {
-    return type == OPERAND_TYPE ? run.low : operand_quad(run4(type, run, 0), run4(type, run, 1));
-}
-
-// Adding 1 to an exponent of all ones carries into the sign's place.
-INLINE bool all_finite(uint4 quad) {
-    const uint exponents = OPERAND_TYPE == TYPE_F16 ? 0x7c007c00u : 0x7f807f80u;
-    const uint4 carries = (quad & exponents) + (0x80008000u - exponents);
-    return ((carries.x | carries.y | carries.z | carries.w) & 0x80008000u) == 0u;
-}
+#define KEY_OPERANDS(run) (K_TYPE == OPERAND_TYPE ? run.low : operand_quad(key4(run, key_runs[0], 0), key4(run, key_runs[0], 1)))
+#define VALUE_OPERANDS(run) (V_TYPE == OPERAND_TYPE ? run.low : operand_quad(value4(run, 0), value4(run, 1)))
 
 #define LOAD_KEYS(segment) FOR_RUNS(KEYS, K_RUNS) { LOAD_KEY_RUN(key_runs[i], segment, page, slot + row, index) }
 #define LOAD_VALUES(segment) FOR_RUNS(KEYS, V_RUNS) { LOAD_VALUE_RUN(value_runs[i], segment, page, slot + row, index) }
@@ -161,8 +153,10 @@ KERNEL {
             MatrixC scores[ROW_TILES][KEY_TILES];
             EACH(m, ROW_TILES) EACH(j, KEY_TILES) scores[m][j] = matrix_fill(0.0f);
 #ifndef GLSL
-            if (INTEGERS) EACH(m, ROW_TILES) EACH(j, KEY_TILES)
-                scores[m][j] = integer_scores(PASS queries[m], query_scales[m], held + j * TILE * K_STRIDE, K_STRIDE);
+            if (INTEGERS) EACH(m, ROW_TILES) {
+                const float2 by_centre = centre_products(PASS queries[m], held, K_STRIDE);
+                EACH(j, KEY_TILES) scores[m][j] = integer_scores(PASS queries[m], query_scales[m], by_centre, held + j * TILE * K_STRIDE, K_STRIDE);
+            }
 #endif
             EACH(d, REREADS != 0 || INTEGERS ? 0 : DP / TILE) EACH(j, KEY_TILES) {
                 LOAD_B_T(b, stage, held + j * TILE * K_STRIDE + d * TILE_QUADS, K_STRIDE);
@@ -221,18 +215,18 @@ KERNEL {
 
         if (!COPIES) {
             FOR_RUNS(KEYS, K_RUNS) {
-                if (INTEGERS) stage_key_codes(PASS arriving + row * K_STRIDE, index, key_runs[i]);
-                else stage[arriving + row * K_STRIDE + index] = run_operands(K_TYPE, key_runs[i]);
+                if (INTEGERS) stage_key_codes(PASS arriving + row * K_STRIDE, index, key_runs[i], (row & 1) == 0 ? key_runs[0].high.xy : key_runs[0].high.zw);
+                else stage[arriving + row * K_STRIDE + index] = KEY_OPERANDS(key_runs[i]);
             }
             FOR_RUNS(KEYS, V_RUNS)
-                stage[arriving + VALUES_AT + row * V_STRIDE + index] = run_operands(V_TYPE, value_runs[i]);
+                stage[arriving + VALUES_AT + row * V_STRIDE + index] = VALUE_OPERANDS(value_runs[i]);
         }
 #ifndef GLSL
         if (COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
-        if (HAS(mask) || next * KEYS < t.first_key || (next + 1) * KEYS > t.end_key) FOR_RUNS(KEYS, V_RUNS) {
+        if (HAS(mask) || next * KEYS < clear_from || next * KEYS > clear_until) FOR_RUNS(KEYS, V_RUNS) {
             const int at = arriving + VALUES_AT + row * V_STRIDE + index;
-            if (must_drop(PASS t, next * KEYS + row, all_finite(stage[at]))) stage[at] = make_uint4(0u, 0u, 0u, 0u);
+            if (must_drop(PASS t, next * KEYS + row, halves_are_finite(OPERAND_TYPE, stage[at]))) stage[at] = make_uint4(0u, 0u, 0u, 0u);
         }
         if ((turn & (AHEAD - 1)) == AHEAD - 1) list_sources(PASS t, turn + 1, next + p.splits);
         BARRIER();
@@ -240,7 +234,7 @@ KERNEL {
 
     GLOBAL_BARRIER();
     const float drop = 1.0f / to_float(1 << LIFT);
-    EACH_ROW(m, e) total[m][e] = row_sum(total[m][e]) * drop;
+    EACH_ROW(m, e) total[m][e] = row_sum(total[m][e]) * drop + spoilt_rows[own_row + m * TILE + matrix_row(e)];
     if (p.direct == 0) {
         LIST_PLACES(own_row)
         EACH(m, ROW_TILES) EACH(e, ELEMENTS) {

@@ -6,7 +6,6 @@
 // the values and acc. The lanes add their products by shuffles if they share a subgroup, else in
 // shared memory. The streams are merged at the end.
 
-#include "../include/quads.h"
 #include "key_blocks.h"
 #include "page_runs.h"
 
@@ -57,16 +56,25 @@ KERNEL {
         Run value_runs[OWN_KEYS];
         FROM_VALUES(page, LOAD_VALUES)
 
+#ifdef HAS_DOT
+        const uint4 digits = key_runs[0].high;
+        float by_centre[ROWS];
+        EACH(r, ROWS) {
+            const int leading = dot_bytes(codes[r].y, digits.y, dot_bytes(codes[r].x, digits.x, 0));
+            by_centre[r] = to_float(dot_bytes(codes[r].y, digits.w, dot_bytes(codes[r].x, digits.z, 256 * leading)));
+        }
+#endif
         float scores[OWN_KEYS][ROWS];
         EACH(j, OWN_KEYS) {
 #ifdef HAS_DOT
             const uint4 key = key_runs[j].low;
             EACH(r, ROWS) {
                 const int sum = dot_bytes(codes[r].y, key.y, dot_bytes(codes[r].x, key.x, 0));
-                scores[j][r] = (to_float(sum) * as_float(key.z) + code_sums[r] * as_float(key.w)) * QUERY_UNIT(r);
+                const float own = to_float(sum) * as_float(key.z) + code_sums[r] * as_float(key.w);
+                scores[j][r] = (own + centre_unit(as_float(key.z)) * by_centre[r]) * QUERY_UNIT(r);
             }
 #else
-            const float4 low = run4(K_TYPE, key_runs[j], 0), high = run4(K_TYPE, key_runs[j], 1);
+            const float4 low = key4(key_runs[j], key_runs[0], 0), high = key4(key_runs[j], key_runs[0], 1);
             EACH(r, ROWS) scores[j][r] = add_products(add_products(0.0f, queries[r][0], low), queries[r][1], high);
 #endif
         }
@@ -92,14 +100,10 @@ KERNEL {
         if ((block + p.splits) * KEYS < t.end_key) { FROM_PAGE(page, LOAD_KEYS) }
 
         EACH(j, OWN_KEYS) EACH(r, ROWS) scores[j][r] = scaled(PASS scores[j][r]);
-        if (HAS(mask) || is_edge(PASS start)) EACH(j, OWN_KEYS) {
-            bool seen = false;
-            EACH(r, ROWS) {
-                const float bias = bias_of(PASS t, r, start + stream + j * STREAMS);
-                scores[j][r] = biased(scores[j][r], bias);
-                seen = seen || !is_hidden(bias);
-            }
-            if (!seen) value_runs[j].low = value_runs[j].high = make_uint4(0u, 0u, 0u, 0u);
+        if (may_hide(PASS start)) EACH(j, OWN_KEYS) {
+            EACH(r, ROWS) scores[j][r] = biased(scores[j][r], bias_of(PASS t, r, start + stream + j * STREAMS));
+            // A hidden value may be NaN. Only a mask tells one query's rows apart.
+            if (!HAS(mask) && is_hidden(scores[j][0])) value_runs[j].low = value_runs[j].high = make_uint4(0u, 0u, 0u, 0u);
         }
         EACH(r, ROWS) {
             float risen = top[r];
@@ -110,8 +114,8 @@ KERNEL {
             EACH(part, 2) acc[r][part] *= kept;
         }
         EACH(j, OWN_KEYS) {
-            const float4 low = run4(V_TYPE, value_runs[j], 0), high = run4(V_TYPE, value_runs[j], 1);
-            EACH(r, ROWS) {
+            const float4 low = value4(value_runs[j], 0), high = value4(value_runs[j], 1);
+            EACH(r, ROWS) if (!HAS(mask) || !is_hidden(scores[j][r])) {
                 const float weight = weight_of(scores[j][r], top[r]);
                 total[r] += weight;
                 acc[r][0] += weight * low;

@@ -76,9 +76,9 @@ KERNEL {
         slot = next * KEYS & (PAGE - 1);
         BARRIER();
         FOR_RUNS(KEYS, K_RUNS) EACH(third, 3)
-            stage[third * THIRD_QUADS + row * K_STRIDE + index] = third_quad(run4(K_TYPE, key_runs[i], 0), run4(K_TYPE, key_runs[i], 1), third);
+            stage[third * THIRD_QUADS + row * K_STRIDE + index] = third_quad(key4(key_runs[i], key_runs[0], 0), key4(key_runs[i], key_runs[0], 1), third);
         FOR_RUNS(KEYS, V_RUNS) {
-            float4 low = run4(V_TYPE, value_runs[i], 0), high = run4(V_TYPE, value_runs[i], 1);
+            float4 low = value4(value_runs[i], 0), high = value4(value_runs[i], 1);
             if (must_drop(PASS t, start + row, are_finite(low, high))) low = high = splat4(0.0f);
             EACH(third, 3) stage[third * THIRD_QUADS + VALUES_AT + row * V_STRIDE + index] = third_quad(low, high, third);
         }
@@ -93,7 +93,7 @@ KERNEL {
             scores = matrix_mad(queries[0][d], b[0], scores);
         }
         EACH(e, ELEMENTS) ELEMENT(scores, e) = scaled(PASS ELEMENT(scores, e) + ELEMENT(small, e));
-        if (HAS(mask) || is_edge(PASS start)) EACH(e, ELEMENTS)
+        if (may_hide(PASS start)) EACH(e, ELEMENTS)
             ELEMENT(scores, e) = biased(ELEMENT(scores, e), bias_of(PASS t, first_row + matrix_row(e), start + matrix_column(e)));
 
         float risen[ELEMENTS], kept[ELEMENTS];
@@ -124,7 +124,7 @@ KERNEL {
     }
 
     GLOBAL_BARRIER();
-    EACH_ROW(e) total[e] = row_sum(total[e]);
+    EACH_ROW(e) total[e] = row_sum(total[e]) + spoilt_rows[first_row + matrix_row(e)];
     EACH(e, ELEMENTS) if (first_row + matrix_row(e) < t.rows) {
         const int row = LISTED_ROW(first_row + matrix_row(e)), at = partial_at(PASS row, t.split), column = matrix_column(e);
         const float own_top = top[ROW_SLOT(e)], own_total = total[ROW_SLOT(e)];

@@ -7,7 +7,6 @@
 // does not grow with the head size.
 
 #define KEYS PAGE
-#include "../include/quads.h"
 #include "key_blocks.h"
 #include "page_runs.h"
 
@@ -43,6 +42,19 @@ INLINE void list_codes(CONTEXT_ONLY) {
         query_codes[r * CODE_STRIDE + DP / 16] = as_uint4(make4(to_float(sum), QUERY_UNIT(r), 0.0f, 0.0f));
     }
 }
+
+// Fills the last two words of those rows with their products with the digits of a page's centre.
+INLINE void list_by_centre(CONTEXT Tile t, int page) {
+    for (int item = LOCAL_ID; item < 2 * ROWS; item += GROUP) {
+        const int r = item / 2, digit = item % 2;
+        int sum = 0;
+        for (int quad = 0; quad < DP / 16; quad++) {
+            const uint4 query = query_codes[r * CODE_STRIDE + quad], digits = page_quad(PASS page, centre_word(PASS page, t.head, digit) + 4 * quad);
+            EACH(i, 4) sum = dot_bytes(word_of(query, i), word_of(digits, i), sum);
+        }
+        QUAD_WORD(query_codes, r * CODE_STRIDE + DP / 16, 2 + digit) = as_uint(to_float(sum));
+    }
+}
 #endif
 
 KERNEL {
@@ -73,6 +85,7 @@ KERNEL {
         BARRIER();
         FOR_RUNS(PAGE, DP / 16) stage[row * CODE_STRIDE + index] = key_codes[i];
         if (LOCAL_ID < PAGE) stage[LOCAL_ID * CODE_STRIDE + DP / 16] = own_scales.xyxy;
+        list_by_centre(PASS t, page);
         BARRIER();
         int sums[OWN_ROWS][OWN_KEYS];
         EACH(i, OWN_ROWS) EACH(j, OWN_KEYS) sums[i][j] = 0;
@@ -91,7 +104,8 @@ KERNEL {
             const float4 scales = as_float4(stage[(lane + j * LANES) * CODE_STRIDE + DP / 16]);
             EACH(i, OWN_ROWS) {
                 const float4 query = as_float4(query_codes[(band + i * BANDS) * CODE_STRIDE + DP / 16]);
-                scores[i][j] = (to_float(sums[i][j]) * scales.x + query.x * scales.y) * query.y;
+                const float own = to_float(sums[i][j]) * scales.x + query.x * scales.y;
+                scores[i][j] = (own + centre_unit(scales.x) * (256.0f * query.z + query.w)) * query.y;
             }
         }
 #else
@@ -104,7 +118,7 @@ KERNEL {
             BARRIER();
             FOR_RUNS(ROWS, DEPTH / 4) stage[row * QK_STRIDE + index] = as_uint4(asked[i]);
             FOR_RUNS(PAGE, DEPTH / 8) EACH(part, 2)
-                stage[KEYS_AT + row * QK_STRIDE + 2 * index + part] = as_uint4(run4(K_TYPE, key_runs[i], part));
+                stage[KEYS_AT + row * QK_STRIDE + 2 * index + part] = as_uint4(key4(key_runs[i], key_runs[0], part));
             BARRIER();
             NO_UNROLL for (int pair = 0; pair < DEPTH / 4; pair += 2) EACH(d, 2) {
                 float4 keys[OWN_KEYS];
@@ -118,7 +132,7 @@ KERNEL {
 #endif
 
         EACH(i, OWN_ROWS) EACH(j, OWN_KEYS) scores[i][j] = scaled(PASS scores[i][j]);
-        if (HAS(mask) || is_edge(PASS start)) EACH(i, OWN_ROWS) EACH(j, OWN_KEYS)
+        if (may_hide(PASS start)) EACH(i, OWN_ROWS) EACH(j, OWN_KEYS)
             scores[i][j] = biased(scores[i][j], bias_of(PASS t, band + i * BANDS, start + lane + j * LANES));
         EACH(i, OWN_ROWS) {
             float peak = top[i];
@@ -130,7 +144,7 @@ KERNEL {
             const int r = band + i * BANDS;
             float4 peaks = by_lane[r * (LANES / 4)];
             EACH(j, LANES / 4) peaks = fmax(peaks, by_lane[r * (LANES / 4) + j]);
-            const float risen = largest(peaks), kept = weight_of(top[i], risen);
+            const float risen = max4(peaks), kept = weight_of(top[i], risen);
             top[i] = risen;
             total[i] *= kept;
             EACH(j, OWN_QUADS) acc[i][j] *= kept;
@@ -146,7 +160,7 @@ KERNEL {
             FROM_VALUES(page, LOAD_VALUES)
             BARRIER();
             FOR_RUNS(VALUE_KEYS, DVP / 8) {
-                const float4 low = run4(V_TYPE, value_runs[i], 0), high = run4(V_TYPE, value_runs[i], 1);
+                const float4 low = value4(value_runs[i], 0), high = value4(value_runs[i], 1);
                 const bool dropped = must_drop(PASS t, start + slot + row, are_finite(low, high));
                 stage[row * V_STRIDE + 2 * index] = as_uint4(dropped ? splat4(0.0f) : low);
                 stage[row * V_STRIDE + 2 * index + 1] = as_uint4(dropped ? splat4(0.0f) : high);
@@ -170,7 +184,7 @@ KERNEL {
         const int r = band + i * BANDS;
         float4 parts = splat4(0.0f);
         EACH(j, LANES / 4) parts += by_lane[r * (LANES / 4) + j];
-        const float sum = parts.x + parts.y + parts.z + parts.w;
+        const float sum = sum4(parts) + spoilt_rows[r];
         EACH(j, OWN_QUADS)
             if (r < t.rows && lane + j * LANES < DVP / 4) store_row4(PASS t, r, 4 * (lane + j * LANES), acc[i][j], top[i], sum);
     }

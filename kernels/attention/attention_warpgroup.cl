@@ -44,6 +44,15 @@ INLINE void load_page(CONTEXT Tile t, int turn, int block, int page) {
         START_COPY(VALUES_AT(turn) + IN_PANELS(row, index), values + i * (GROUP / (DV / 8)) * V_WORDS, row >= first && row < end);
 }
 
+// Clears what must_drop names among the values that this invocation has loaded.
+INLINE void drop_values(CONTEXT Tile t, int turn, int block) {
+    FOR_RUNS(PAGE, DV / 8) {
+        const int at = VALUES_AT(turn) + IN_PANELS(row, index);
+        if (must_drop(PASS t, block * PAGE + row, halves_are_finite(q_type, stage[at]))) stage[at] = make_uint4(0u, 0u, 0u, 0u);
+    }
+    AWAIT_COPIES();
+}
+
 // The exponent's factor has to be positive, so the scale's sign goes into the queries.
 INLINE void load_queries(CONTEXT_ONLY) {
     FOR_RUNS(ROWS, D / 8) START_COPY(ROW_QUAD(row, index), ADDRESS(q, LISTED_ROW(row) * D + 8 * index), true);
@@ -93,7 +102,7 @@ INLINE void weigh(CONTEXT Sums* sums, float* scores, uint* weights, int start, f
 INLINE void store_sums(CONTEXT Tile t, const Sums* sums, float unit) {
     const float drop = 1.0f / (1 << LIFT);
     EACH(side, 2) {
-        const float top = sums->top[side], total = quad_sum(PASS sums->total[side]) * drop;
+        const float top = sums->top[side], total = quad_sum(PASS sums->total[side]) * drop + spoilt_rows[OWN_ROW(side)];
         const int r = OWN_ROW(side), at = partial_at(PASS LISTED_ROW(r), t.split);
         const float* acc = sums->acc + 2 * side;
         if (p.direct) {
@@ -126,6 +135,7 @@ KERNEL {
         float scores[PAGE / 2];
         uint weights[PAGE / 4];
         AWAIT_COPIES();
+        if (is_edge(PASS block * PAGE)) drop_values(PASS t, turn, block);
         BARRIER();
         if (LOADS_FIRST && next * PAGE < t.end_key) load_page(PASS t, turn + 1, next, next_page);
         BEGIN_PRODUCTS();

@@ -13,8 +13,6 @@ INLINE float4 weights_of(float4 score, float4 top) {
                  weight_of(score.w, top.w));
 }
 
-INLINE float component(float4 x, int i) { return i == 0 ? x.x : i == 1 ? x.y : i == 2 ? x.z : x.w; }
-
 INLINE float query_element(CONTEXT Tile t, int r, int i) {
     return r < t.rows && i < D ? LD(q, row_of(PASS t, r) * D + i) : 0.0f;
 }
@@ -29,12 +27,22 @@ INLINE float4 load_stat(CONTEXT Tile t, int i) {
                  LD(partial, partial_of(PASS t, 2) + i), LD(partial, partial_of(PASS t, 3) + i));
 }
 
+INLINE float4 quad_products(CONTEXT int i, float4 key) {
+    return (queries[i] * key.x + queries[i + 1] * key.y) + (queries[i + 2] * key.z + queries[i + 3] * key.w);
+}
+
+INLINE float4 centre_products(CONTEXT int page, int head) {
+    float4 sum = splat4(0.0f);
+    for (int i = 0; i < DP; i += 4) sum += quad_products(PASS i, centre4(PASS page, head, i));
+    return sum;
+}
+
 INLINE float4 float_products(CONTEXT int page, int word, float2 scales) {
     float4 sum = splat4(0.0f);
     for (int i = 0; i < DP; i += 4) {
         float4 key = row4(PASS K_TYPE, page, word, i);
         if (QUANTISED(K_TYPE)) key = key * scales.x + scales.y;
-        sum += (queries[i] * key.x + queries[i + 1] * key.y) + (queries[i + 2] * key.z + queries[i + 3] * key.w);
+        sum += quad_products(PASS i, key);
     }
     return sum;
 }
@@ -92,8 +100,10 @@ KERNEL {
             const int word = key_word(PASS page, t.head, lane);
             const float2 scales = row_scales(PASS K_TYPE, page, key_scale_word(PASS page, t.head, lane));
             float4 product;
-            if (Q_INT8 != 0) product = query_step * (integer_products(PASS page, word) * scales.x + code_sum * scales.y);
+            if (Q_INT8 != 0) product = integer_products(PASS page, word) * scales.x + code_sum * scales.y;
             else product = float_products(PASS page, word, scales);
+            if (QUANTISED(K_TYPE)) product += centre_unit(scales.x) * centre_products(PASS page, t.head);
+            if (Q_INT8 != 0) product *= query_step;
             score = make4(score_of(PASS t, 0, key, product.x), score_of(PASS t, 1, key, product.y),
                           score_of(PASS t, 2, key, product.z), score_of(PASS t, 3, key, product.w));
         }
@@ -122,10 +132,10 @@ KERNEL {
                     value = value * scales.x + scales.y;
                 }
                 sum += weight;
-                x += value * weight.x;
-                y += value * weight.y;
-                z += value * weight.z;
-                w += value * weight.w;
+                if (weight.x != 0.0f) x += value * weight.x;
+                if (weight.y != 0.0f) y += value * weight.y;
+                if (weight.z != 0.0f) z += value * weight.z;
+                if (weight.w != 0.0f) w += value * weight.w;
             }
             if (run == 0) total = total * kept + sum;
             acc[run * 4] = acc[run * 4] * kept.x + x;
@@ -138,7 +148,7 @@ KERNEL {
     for (int i = 0; i < RUNS * 4; i++) {
         const int r = i % 4, column = (i / 4 * PAGE + lane) * 4;
         if (r < t.rows && column < DVP) {
-            store_row4(PASS t, r, column, acc[i], component(top, r), component(total, r));
+            store_row4(PASS t, r, column, acc[i], part4(top, r), part4(total, r));
         }
     }
     BARRIER();  // without it, PoCL may take the branches after the last barrier to be uniform

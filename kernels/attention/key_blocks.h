@@ -1,5 +1,5 @@
 // What the GPU-tuned attention kernels share. Each takes the keys in blocks of KEYS, which divides
-// PAGE, and has the shared arrays row_list[ROWS] and, for Q_INT8, query_sizes[ROWS].
+// PAGE, and has the shared arrays row_list[ROWS], spoilt_rows[ROWS] and, for Q_INT8, query_sizes[ROWS].
 
 #include "scores.h"
 
@@ -17,10 +17,11 @@ INLINE void list_rows(CONTEXT Tile t) {
         const int row = min(r, t.rows - 1), query = query_of(PASS t, row);
         row_list[r] = make_uint4(first_visible(PASS t, query), end_visible(PASS t, query), mask_of(PASS t, row),
                                  row_of(PASS t, row));
+        spoilt_rows[r] = 0.0f;
         if (Q_INT8 != 0) {
             float4 sizes = splat4(SMALLEST_RANGE);
             for (int i = 0; i < D; i += 4) sizes = fmax(sizes, fabs(query4(PASS row_of(PASS t, row), i)));
-            query_sizes[r] = largest(sizes);
+            query_sizes[r] = max4(sizes);
         }
     }
     BARRIER();
@@ -54,13 +55,15 @@ INLINE bool are_finite(float4 low, float4 high) {
     return (carries.x | carries.y | carries.z | carries.w) < 0x80000000u;
 }
 
-// Whether a key's value must be replaced by zeros, because a weight of 0 would not cancel it.
-// The mask is searched only for a value that is not finite.
+// Whether some row may not see all of the block that has this key.
+INLINE bool may_hide(CONTEXT int key) { return HAS(mask) || is_edge(PASS key & -KEYS); }
+
+// Whether a part of a key's value must be replaced by zeros, because a weight of 0 would not cancel it. The
+// rows that do see it then get NaN in `spoilt_rows`, which a kernel adds to their totals in the end.
 INLINE bool must_drop(CONTEXT Tile t, int key, bool finite) {
-    if (key < t.first_key || key >= t.end_key) return true;
-    if (!HAS(mask) || finite) return false;
+    if (finite || !may_hide(PASS key)) return false;
     NO_UNROLL for (int r = 0; r < t.rows; r++)
-        if (!is_hidden(bias_of(PASS t, r, key))) return false;
+        if (!is_hidden(bias_of(PASS t, r, key))) spoilt_rows[r] = NOT_A_NUMBER;
     return true;
 }
 

@@ -3,7 +3,8 @@
 
 #include "attention.h"
 
-// float32 fills both quads and 16-bit types the first. int8 and fp8: codes, codes, scale, offset.
+// float32 fills both quads and 16-bit types the first. int8 and fp8 have codes, codes, scale and offset
+// there, and for a key each digit of the centre in two words of the second.
 struct Run {
     uint4 low, high;
 };
@@ -31,8 +32,12 @@ typedef struct Run Run;
     }
 
 // Elements 8 * index on of the key or value in a slot of `page`, for the head of the tile `t`.
-#define LOAD_KEY_RUN(run, segment, page, slot, index) \
-    LOAD_RUN(run, segment, K_TYPE, key_at(PASS t, page, slot), key_scale_word(PASS page, t.head, slot), index)
+#define LOAD_KEY_RUN(run, segment, page, slot, index)                                                           \
+    LOAD_RUN(run, segment, K_TYPE, key_at(PASS t, page, slot), key_scale_word(PASS page, t.head, slot), index)  \
+    if (QUANTISED(K_TYPE)) {                                                                                    \
+        run.high.xy = RUN_PAIR(segment, centre_word(PASS page, t.head, 0) + 2 * (index));                       \
+        run.high.zw = RUN_PAIR(segment, centre_word(PASS page, t.head, 1) + 2 * (index));                       \
+    }
 #define LOAD_VALUE_RUN(run, segment, page, slot, index) \
     LOAD_RUN(run, segment, V_TYPE, value_at(PASS t, page, slot), value_scale_word(PASS page, t.head, slot), index)
 
@@ -49,18 +54,36 @@ INLINE float4 codes4(int type, uint word) {
     return make4(even.x, odd.x, even.y, odd.y) * 256.0f;
 }
 
-// The run's first four elements if `part` is 0, else its last four.
-INLINE float4 run4(int type, Run run, int part) {
-    if (type == TYPE_F32) return as_float4(part == 0 ? run.low : run.high);
-    if (!QUANTISED(type)) return unpack4(type, part == 0 ? run.low.xy : run.low.zw);
-    const uint word = part == 0 ? run.low.x : run.low.y;
+INLINE float4 exact_codes4(int type, uint word) {
 #if defined(GLSL) && !defined(HAS_MATRIX)  // PRECISE would be a slow call in Metal
     const float4 codes = type == TYPE_I8 ? unpack_bytes(type, word) : codes4(type, word);
 #else
     // Without PRECISE a compiler may fold the 2^23 into the offset, and lose the code to rounding.
     PRECISE const float4 codes = codes4(type, word);
 #endif
-    return codes * as_float(run.low.z) + as_float(run.low.w);
+    return codes;
+}
+
+// The run's first four elements if `part` is 0, else its last four.
+INLINE float4 run4(int type, Run run, int part) {
+    if (type == TYPE_F32) return as_float4(part == 0 ? run.low : run.high);
+    if (!QUANTISED(type)) return unpack4(type, part == 0 ? run.low.xy : run.low.zw);
+    return exact_codes4(type, part == 0 ? run.low.x : run.low.y) * as_float(run.low.z) + as_float(run.low.w);
+}
+#define value4(run, part) run4(V_TYPE, run, part)
+
+// `first` is any run of the same page and columns. Its centre is then decoded once for all of them.
+INLINE float4 key4(Run run, Run first, int part) {
+    if (!QUANTISED(K_TYPE)) return run4(K_TYPE, run, part);
+    const float4 centre = 256.0f * exact_codes4(TYPE_I8, word_of(first.high, part)) + exact_codes4(TYPE_I8, word_of(first.high, 2 + part));
+    return centre_unit(as_float(run.low.z)) * centre + run4(K_TYPE, run, part);
+}
+
+// Of eight 16-bit floats. Adding 1 to an exponent of all ones carries into the sign's place.
+INLINE bool halves_are_finite(int type, uint4 quad) {
+    const uint exponents = type == TYPE_F16 ? 0x7c007c00u : 0x7f807f80u;
+    const uint4 carries = (quad & exponents) + (0x80008000u - exponents);
+    return ((carries.x | carries.y | carries.z | carries.w) & 0x80008000u) == 0u;
 }
 
 // GROUP / runs invocations work on one row of `runs` runs each, and so on down `rows` rows.

@@ -5,7 +5,12 @@
 //   values        [heads][PAGE][DVP]  of V_TYPE    with zeros after a row's last element
 //   key scales    [heads][PAGE][2]    float32, only for int8 and fp8: element = code * [0] + [1]
 //   value scales  [heads][PAGE][2]    likewise
+//   centres       [heads][2][DP]      int8, only beside such keys: digits of centre = 256 * [0] + [1]
 // Each head's block starts on a 256-byte boundary. Slots not in use hold anything, NaN included.
+//
+// A constant in a few channels, such as a key projection's bias, would use up the range of a key's codes. So a
+// key may be stored as its difference from the page's centre, which is made from the page's first key. Its
+// elements are then code * scale + offset + unit * centre, where the scale's last seven bits give the unit.
 //
 // Pages lie in segments, buffers of 32-bit words, of which a launch binds up to eight. A page is
 // named by one int: its first word in its segment, plus the segment's number in the low three bits.
@@ -31,6 +36,14 @@ INLINE int key_scale_word(CONTEXT int page, int head, int slot) {
 INLINE int value_scale_word(CONTEXT int page, int head, int slot) {
     return key_scale_word(PASS page, head, slot) + (QUANTISED(K_TYPE) ? p.kv_heads * PAGE * 2 : 0);
 }
+
+INLINE int centre_word(CONTEXT int page, int head, int digit) {
+    return value_scale_word(PASS page, 0, 0) + (QUANTISED(V_TYPE) ? p.kv_heads * PAGE * 2 : 0) + (head * 2 + digit) * K_WORDS;
+}
+
+// A power of two, or 0 for a key that is stored whole.
+#define UNIT_BITS 127u
+INLINE float centre_unit(float scale) { return as_float((as_uint(scale) & UNIT_BITS) << 24); }
 
 // Runs the macro ACTION(buffer) on the page's segment. Many loads in one ACTION share one branch.
 #define IN_SEGMENT(page, ACTION)                                \
@@ -71,6 +84,11 @@ INLINE float4 row4(CONTEXT int type, int page, int word, int i) {
     if (type == TYPE_F32) return as_float4(page_quad(PASS page, word + i));
     if (QUANTISED(type)) return unpack_bytes(type, page_word(PASS page, word + i / 4));
     return unpack4(type, page_pair(PASS page, word + i / 2));
+}
+
+// Elements i to i + 3 of a head's centre.
+INLINE float4 centre4(CONTEXT int page, int head, int i) {
+    return 256.0f * row4(PASS TYPE_I8, page, centre_word(PASS page, head, 0), i) + row4(PASS TYPE_I8, page, centre_word(PASS page, head, 1), i);
 }
 
 // The scale and offset at `word`; (1, 0) for a type that has none. The offset of fp8 is 0.

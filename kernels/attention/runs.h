@@ -9,8 +9,8 @@
 INLINE Row find_row(CONTEXT_ONLY) {
     const int item = GLOBAL_ID / LANES, head = item % p.kv_heads, token = item / p.kv_heads % p.longest;
     const int half_run = item / (p.kv_heads * p.longest);
-    if (half_run / 2 >= p.runs) return page_row(PASS 0, 0, -1, 0, 0, 0);
+    if (half_run / 2 >= p.runs) return page_row(PASS 0, 0, -1, -1, 0, 0, 0);
     const uint4 run = LDW4(pages, half_run / 2 * 4);
-    const int row = token < to_int(run.y) ? (to_int(run.x) + token) * p.kv_heads + head : -1;
-    return page_row(PASS GLOBAL_ID % LANES, half_run % 2, row, to_int(run.z), head, to_int(run.w) + token);
+    const int first = to_int(run.x) * p.kv_heads + head, row = token < to_int(run.y) ? first + token * p.kv_heads : -1;
+    return page_row(PASS GLOBAL_ID % LANES, half_run % 2, row, run.w == 0u ? first : -1, to_int(run.z), head, to_int(run.w) + token);
 }

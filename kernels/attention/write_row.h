@@ -1,9 +1,17 @@
 // Writes a key or a value into its page, in the page's type:
 //   int8   scale = (max - min) / 255,  offset = min + 128 scale,  code = rint((x - min) / scale) - 128
 //   fp8    scale = max |x| / 448,      offset = 0,                code = e4m3(x / scale)
+// For a key, x may be its difference from the page's centre (pages.h), and the scale is rounded up to make room
+// for the unit. The centre is the large elements of the page's first key, rounded to 13 bits or more. So what is
+// stored depends on no later key, nor on how the keys were dealt to calls.
 
 #include "../include/quads.h"
 #include "page_rows.h"
+
+#define CENTRE_FROM (1.0f / 64.0f)  // of the first key's largest magnitude: smaller elements would only add noise
+// What a key's range must shrink to, for it to be centred. fp8 also loses where small elements grow.
+#define CENTRE_GAIN (K_TYPE == TYPE_I8 ? 0.875f : 0.625f)
+#define LARGEST_CENTRE 32512.0f
 
 // Elements past the row's end repeat its last, which leaves its range as it is.
 INLINE float4 source4(CONTEXT bool is_value, int row, int i) {
@@ -35,45 +43,92 @@ INLINE void store_words(CONTEXT int page, int word, uint4 bits, int count) {
     if (count == 4) { IN_SEGMENT(page, STORE_QUAD) }
 }
 
-// Each lane finds the row's range for itself, which is quicker than sharing it through memory.
-// With LANES_SHUFFLE the lanes are a subgroup, and share the work.
-INLINE void quantise_row(CONTEXT Row r, bool is_value, int type, int width) {
-    float4 lows = source4(PASS is_value, r.row, 0), highs = lows;
-    uint largest = 0u;
+INLINE uint codes_of(int type, float4 x) {
+    return code_of(type, x.x) | code_of(type, x.y) << 8 | code_of(type, x.z) << 16 | code_of(type, x.w) << 24;
+}
+
+// Runs the statement that follows for quads `i` of a row. Each lane takes all of them, which is quicker than
+// sharing what it finds through memory. With LANES_SHUFFLE the lanes are a subgroup, and share the work.
 #ifdef LANES_SHUFFLE
-    for (int first = 0; first < width; first += 4 * LANES) {
-        const float4 x = source4(PASS is_value, r.row, first + 4 * r.lane);
+#define EACH_QUAD(i, width) for (int first_ = 0, i = 4 * r.lane; first_ < (width); first_ += 4 * LANES, i += 4 * LANES)
+#define OVER_LANES(x, join) UNROLL for (int mask = 1; mask < LANES; mask *= 2) x = join(x, shuffle_xor(x, mask))
+#define LARGEST_OVER_LANES subgroup_largest
 #else
-    for (int first = 0; first < width; first += 4 * LANES) EACH(n, LANES) {  // a GPU has that many loads in flight
-        const float4 x = source4(PASS is_value, r.row, first + 4 * n);
+#define EACH_QUAD(i, width) /* a GPU has LANES loads in flight */ \
+    for (int first_ = 0; first_ < (width); first_ += 4 * LANES) UNROLL for (int n_ = 0, i = first_; n_ < LANES; n_++, i += 4)
+#define OVER_LANES(x, join)
+#define LARGEST_OVER_LANES(x) (x)
 #endif
+
+// Of a page's centre: its unit, and the size below which an element of the first key is left out of it.
+INLINE float2 centre_sizes(CONTEXT Row r) {
+    if (r.first_row < 0) return make2(centre_unit(as_float(page_word(PASS r.page, key_scale_word(PASS r.page, r.head, 0)))), 0.0f);
+    uint largest = 0u;
+    EACH_QUAD(i, D) largest = largest_bits(largest, source4(PASS false, r.first_row, i));
+    largest = LARGEST_OVER_LANES(largest);
+    const int exponent = largest < 0x7f800000u ? max(to_int(largest >> 23) - 13, 0) : 0;
+    return make2(as_float(to_uint(exponent >> 1) << 24), as_float(largest) * CENTRE_FROM);
+}
+
+// Elements i to i + 3 of the centre, in its unit. Those past the row's end go with what source4 gives there.
+INLINE float4 own_centre4(CONTEXT Row r, float2 sizes, int i) {
+    if (sizes.x == 0.0f) return splat4(0.0f);
+    if (r.first_row < 0) {
+        const float4 stored = centre4(PASS r.page, r.head, min(i, (D - 1) / 4 * 4));
+        const float last = part4(stored, (D - 1) % 4);
+        return D % 4 == 0 ? stored : make4(i < D ? stored.x : last, i + 1 < D ? stored.y : last, i + 2 < D ? stored.z : last, i + 3 < D ? stored.w : last);
+    }
+    const float4 first = source4(PASS false, r.first_row, i);
+    const float4 codes = rint(first * as_float(0x7f000000u - as_uint(sizes.x)));
+    return clamp(codes, -LARGEST_CENTRE, LARGEST_CENTRE) * step(splat4(sizes.y), fabs(first));
+}
+
+// The least element and the scale of a row, from those of its quads' columns.
+INLINE float2 row_range(CONTEXT int type, float4 lows, float4 highs) {
+    float low = -max4(-lows), high = max4(highs);
+    OVER_LANES(low, fmin);
+    OVER_LANES(high, fmax);
+    return type == TYPE_I8 ? make2(low, (high - low) / 255.0f) : make2(0.0f, fmax(high, -low) / 448.0f);
+}
+
+INLINE void quantise_row(CONTEXT Row r, bool is_value, int type, int width) {
+    const bool is_int8 = type == TYPE_I8, is_first = !is_value && r.row == r.first_row;
+    const float2 sizes = is_value ? make2(0.0f, 0.0f) : centre_sizes(PASS r);
+    float4 lows = splat4(3.4028234e38f), highs = -lows, centred_lows = lows, centred_highs = highs;
+    uint largest = 0u;
+    EACH_QUAD(i, width) {
+        const float4 x = source4(PASS is_value, r.row, i), centred = is_value ? x : x - sizes.x * own_centre4(PASS r, sizes, i);
         lows = fmin(lows, x);
         highs = fmax(highs, x);
+        centred_lows = fmin(centred_lows, centred);
+        centred_highs = fmax(centred_highs, centred);
         largest = largest_bits(largest, x);
     }
-    const bool is_int8 = type == TYPE_I8;
-    float low = is_int8 ? fmin(fmin(lows.x, lows.y), fmin(lows.z, lows.w)) : 0.0f;
-    float high = fmax(fmax(highs.x, highs.y), fmax(highs.z, highs.w));
-#ifdef LANES_SHUFFLE
-    largest = subgroup_largest(largest);
-    UNROLL for (int mask = 1; mask < LANES; mask *= 2) {
-        low = fmin(low, shuffle_xor(low, mask));
-        high = fmax(high, shuffle_xor(high, mask));
-    }
-#endif
-    const float scale = is_int8 ? (high - low) / 255.0f : as_float(largest) / 448.0f;
-    const float inverse = 1.0f / fmax(scale, SMALLEST_RANGE);
+    largest = LARGEST_OVER_LANES(largest);
+    const float2 whole = row_range(PASS type, lows, highs), narrowed = is_value ? whole : row_range(PASS type, centred_lows, centred_highs);
+    // The first key always has the unit, which is where later launches find it.
+    const bool is_centred = !is_value && (is_first || narrowed.y < CENTRE_GAIN * whole.y);
+    const float2 range = is_centred ? narrowed : whole;
+    const float unit = is_centred ? sizes.x : 0.0f, low = range.x;
+    uint scale_bits = as_uint(fmax(range.y, SMALLEST_RANGE));
+    if (!is_value) scale_bits = (scale_bits | UNIT_BITS) + 1u + (as_uint(unit) >> 24);
+    const float scale = as_float(scale_bits), inverse = 1.0f / scale;
     if (r.lane == 0) {
         // Codes cannot hold NaN or infinity, so the scale does.
-        const uint scale_bits = largest >= 0x7f800000u ? 0x7fc00000u : as_uint(scale);
+        if (max(largest, scale_bits) >= 0x7f800000u) scale_bits = as_uint(NOT_A_NUMBER);
         const float offset = is_int8 ? low + 128.0f * scale : 0.0f;
         store_words(PASS r.page, r.scale_word, make_uint4(scale_bits, as_uint(offset), 0u, 0u), 2);
     }
     for (int i = r.lane * 4; i < (width + 15) / 16 * 16; i += LANES * 4) {
-        const float4 scaled = (source4(PASS is_value, r.row, i) - low) * inverse;
-        const float4 x = first_of(is_int8 ? rint(scaled) - 128.0f : scaled, width - i);
-        const uint codes = code_of(type, x.x) | code_of(type, x.y) << 8 | code_of(type, x.z) << 16 | code_of(type, x.w) << 24;
+        const float4 centre = is_value ? splat4(0.0f) : first_of(own_centre4(PASS r, sizes, i), width - i);
+        const float4 scaled = (source4(PASS is_value, r.row, i) - unit * centre - low) * inverse;
+        const uint codes = codes_of(type, first_of(is_int8 ? rint(scaled) - 128.0f : scaled, width - i));
         store_words(PASS r.page, r.word + i / 4, make_uint4(codes, 0u, 0u, 0u), 1);
+        const float4 leading = floor((centre + 128.0f) * (1.0f / 256.0f));
+        if (is_first) EACH(digit, 2) {
+            const uint digits = codes_of(TYPE_I8, digit == 0 ? leading : centre - 256.0f * leading);
+            store_words(PASS r.page, centre_word(PASS r.page, r.head, digit) + i / 4, make_uint4(digits, 0u, 0u, 0u), 1);
+        }
     }
 }
 

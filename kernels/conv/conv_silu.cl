@@ -1,4 +1,5 @@
-// out = silu(conv(x)), with x and out [tokens, channels].
+// out = silu(conv(x)), with x and out [tokens, channels]. With GATED, out = c * conv(b * x), and a token of x
+// holds b, c and x.
 // An invocation owns four channels of one span of at most RUN tokens.
 
 #include "conv_run.h"
@@ -13,6 +14,8 @@ KERNEL {
     convolve_run(PASS span, 0, channel, p.channels - channel, y);
     UNROLL for (int t = 0; t < RUN; t++) {
         const int valid = t < span.count ? p.channels - channel : 0;
-        ST_QUAD(result, (span.first + t) * p.channels + channel, valid, silu4(y[t]));
+        if (GATED != 0) y[t] *= x_quad(PASS span.first + min(t, span.count - 1), p.channels + channel, p.channels - channel);
+        else y[t] = silu4(y[t]);
+        ST_QUAD(result, (span.first + t) * p.channels + channel, valid, y[t]);
     }
 }

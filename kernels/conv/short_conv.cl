@@ -1,18 +1,3 @@
-// out = c * conv(b * x), with x [tokens, 3 * channels] holding b, c and x, and out [tokens, channels].
-// An invocation owns four channels of one span of at most RUN tokens.
+// conv_silu.cl with GATED. It has a name of its own in profiles and in the check's reports.
 
-#include "conv_run.h"
-
-KERNEL {
-    if (GLOBAL_ID >= p.items) return;
-    const int quads = CEIL_DIV(p.channels, 4), channel = GLOBAL_ID % quads * 4;
-    const Span span = load_span(PASS GLOBAL_ID / quads);
-    if (span.left == 0) return;
-    float4 y[RUN];
-    convolve_run(PASS span, 0, channel, p.channels - channel, y);
-    UNROLL for (int t = 0; t < RUN; t++) {
-        const int valid = t < span.count ? p.channels - channel : 0;
-        const float4 gate = x_quad(PASS span.first + min(t, span.count - 1), p.channels + channel, p.channels - channel);
-        ST_QUAD(result, (span.first + t) * p.channels + channel, valid, gate * y[t]);
-    }
-}
+#include "conv_silu.cl"

@@ -14,5 +14,5 @@ KERNEL {
         sum = fma(key, LD(Vn, HEAD_AT(token, at.head, p.value_width) + at.column), sum);
     }
     const float2 decay = decay_of(at.span.count > 0 ? LD(G, GATE_AT(last, at.head, row)) : 0.0f);
-    ST(state, element, decayed_by(splat4(LD_STATE(at.span, element)), decay).x + sum);
+    ST(state, element, decayed_by(splat4(LD_STATE(at.span, element)), decay, splat4(sum)).x);
 }

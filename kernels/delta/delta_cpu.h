@@ -25,10 +25,8 @@
     ((fresh) ? (HAS(initial) ? LD16(initial, i, valid) : (float16)(0.0f)) : LD16(state, i, valid))
 
 INLINE float16 silu16(float16 y) {
-    float16 power = -y * LOG2_E;
-    power = power > 125.0f ? 125.0f : power;
-    power = power < -125.0f ? -125.0f : power;
-    return y / (1.0f + power_of_two16(power));
+    const float16 x = larger16(LOWEST_SILU, y);
+    return x / (1.0f + power_of_two16(larger16(-125.0f, -x * LOG2_E)));
 }
 
 // One number for each row of S.
@@ -134,7 +132,16 @@ INLINE void fetch_token(CONTEXT Item* item, int t, float16* token) {
         float16* head = token + part * KEY_VECTORS;
         float16 squares = 0.0f;
         for (int n = 0; n < KEY_VECTORS; n++) squares += head[n] * head[n];
-        const float inverse = 1.0f / sqrt(sum16(squares) + NORM_EPSILON);
+        float sum = sum16(squares) + NORM_EPSILON;
+        if (rms_overflows(sum)) {
+            squares = 0.0f;
+            for (int n = 0; n < KEY_VECTORS; n++) {
+                head[n] *= RMS_SHRINK;
+                squares += head[n] * head[n];
+            }
+            sum = sum16(squares);
+        }
+        const float inverse = 1.0f / sqrt(sum);
         for (int n = 0; n < KEY_VECTORS; n++) head[n] *= inverse;
     }
 }

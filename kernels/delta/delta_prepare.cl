@@ -21,6 +21,21 @@
 
 #define OWN_TOKEN(t) (span.first + min(start + (t), span.count - 1))
 
+// A quad whose magnitudes add up to more than this is shrunk before it is squared.
+#define LARGE 1e17f
+
+// The factors of a token's norm, given its sums from `partial`, where each quad has its squares and magnitudes.
+INLINE float2 token_factors(CONTEXT int token, float2 sums) {
+    if (!(sums.y > LARGE)) return make2(1.0f, rsqrt(sums.x + NORM_EPSILON));
+    float squares = 0.0f;
+    NO_UNROLL for (int l = 0; l < LANES; l++) {
+        const float2 own = partial[token * (LANES + 1) + l];
+        const float size = sqrt(own.x) * (own.y > LARGE ? 1.0f : RMS_SHRINK);
+        squares += size * size;
+    }
+    return make2(RMS_SHRINK, rsqrt(squares));
+}
+
 KERNEL {
     const int all_heads = 2 * p.key_heads + (VP > 0 ? p.heads : 0), head = GROUP_ID % all_heads;
     const Span span = load_span(PASS GROUP_ID / all_heads);
@@ -45,17 +60,19 @@ KERNEL {
 
     UNROLL for (int t = 0; t < RUN; t++) {
         if (HAS(factors)) y[t] = half_precision4(y[t]);
-        partial[(start + t) * (LANES + 1) + lane] = make2(dot(y[t], y[t]), sum4(fabs(y[t])));
+        const float size = sum4(fabs(y[t]));
+        const float4 fitting = y[t] * (size > LARGE ? RMS_SHRINK : 1.0f);
+        partial[(start + t) * (LANES + 1) + lane] = make2(dot(fitting, fitting), size);
     }
     BARRIER();
     if (LOCAL_ID < CHUNK) {
         float2 sums = make2(0.0f, 0.0f);
         UNROLL for (int l = 0; l < LANES; l++) sums += partial[LOCAL_ID * (LANES + 1) + l];
-        float multiplier = normalised ? rsqrt(sums.x + NORM_EPSILON) : 1.0f;
+        float2 multiplier = normalised ? token_factors(PASS LOCAL_ID, sums) : make2(1.0f, 1.0f);
         if (HAS(factors)) {
             const float2 scaling = power_scaling(sums.y, 2);
-            ST(factors, GROUP_ID * CHUNK + LOCAL_ID, multiplier * scaling.y);
-            multiplier = scaling.x;
+            ST(factors, GROUP_ID * CHUNK + LOCAL_ID, scaling.y * multiplier.x * multiplier.y);
+            multiplier = make2(1.0f, scaling.x);
         }
         multipliers[LOCAL_ID] = multiplier;
     }
@@ -64,7 +81,8 @@ KERNEL {
     const int stride = 2 * p.key_heads * KP + p.heads * VP, room = (is_key ? KP : VP) - 4 * lane;
     const int first = (span.chunk * CHUNK + start) * stride + key_heads_before * KP + value_heads_before * VP + 4 * lane;
     EACH(t, RUN) {
-        y[t] *= multipliers[start + t];
+        const float2 multiplier = multipliers[start + t];
+        y[t] = (HAS(factors) ? y[t] : y[t] * multiplier.x) * multiplier.y;
         ST_QUAD(prepared, first + t * stride, room, y[t]);
     }
 

@@ -35,6 +35,8 @@ INLINE void sum_lanes(CONTEXT INOUT float sums[OWN], int phase) {
 #endif
 }
 
+// A part of token t's decay, for this invocation's quad r of rows.
+#define ROW_DECAY(t, r, part) row_decays[2 * ((t) * KEY_QUADS + (r) * LANES + lane) + (part)]
 #define SHARED_QUAD(array, i) make4(array[i], array[(i) + 1], array[(i) + 2], array[(i) + 3])
 
 KERNEL {
@@ -79,20 +81,12 @@ KERNEL {
                 const int t = first + u;
                 const float4 gate = gates[t];  // the decay in two parts, their sum, and beta
                 float4 key[DEPTH];
-                UNROLL for (int r = 0; r < DEPTH; r++) {
-                    const int at = t * KEY_QUADS + r * LANES + lane;
-                    key[r] = keys[at];
-                    if (GATES > 1) {
-                        UNROLL for (int c = 0; c < OWN; c++) {
-                            s[r * OWN + c] = decayed(s[r * OWN + c], row_decays[2 * at], row_decays[2 * at + 1]);
-                        }
-                    }
-                }
+                EACH(r, DEPTH) key[r] = keys[t * KEY_QUADS + r * LANES + lane];
                 float sums[OWN];
                 if (DELTA != 0) {
                     UNROLL for (int c = 0; c < OWN; c++) {
-                        float4 sum = s[c] * key[0];
-                        UNROLL for (int r = 1; r < DEPTH; r++) sum = fma(s[r * OWN + c], key[r], sum);
+                        float4 sum = splat4(0.0f);
+                        EACH(r, DEPTH) sum = fma(s[r * OWN + c], GATES > 1 ? key[r] * (ROW_DECAY(t, r, 0) + ROW_DECAY(t, r, 1)) : key[r], sum);
                         sums[c] = sum4(sum);
                     }
                     sum_lanes(PASS sums, 0);
@@ -103,8 +97,9 @@ KERNEL {
                     if (HAS(journal) && lane == 0) written[t * COLUMNS + own + c] = w;
                     float4 sum = splat4(0.0f);
                     UNROLL for (int r = 0; r < DEPTH; r++) {
-                        if (GATES == 1 && HAS(g)) s[r * OWN + c] = decayed_by(s[r * OWN + c], gate.xy);
-                        s[r * OWN + c] = fma(key[r], splat4(w), s[r * OWN + c]);
+                        if (GATES > 1) s[r * OWN + c] = decayed(s[r * OWN + c], ROW_DECAY(t, r, 0), ROW_DECAY(t, r, 1), key[r] * w);
+                        else if (HAS(g)) s[r * OWN + c] = decayed_by(s[r * OWN + c], gate.xy, key[r] * w);
+                        else s[r * OWN + c] = fma(key[r], splat4(w), s[r * OWN + c]);
                         sum = fma(s[r * OWN + c], queries[t * KEY_QUADS + r * LANES + lane], sum);
                     }
                     sums[c] = sum4(sum);

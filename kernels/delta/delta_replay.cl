@@ -72,9 +72,9 @@ INLINE void replay(CONTEXT Span span, int item) {
             const float4 key = LD_QUAD(journal, entry + key_at, K - row);
             const float live = t < span.count ? 1.0f : 0.0f;
             EACH(r, 4) sums[r] = fma(splat4(part4(key, r) * live * gate_exp(part4(since, r))), w, sums[r]);
-            since += live * make4(floor_gate(gate.x), floor_gate(gate.y), floor_gate(gate.z), floor_gate(gate.w));
+            since += live * floor_gates(gate);
         }
-        EACH(r, 4) s[r] = decayed_by(s[r], decay_of(part4(since, r))) + sums[r];
+        EACH(r, 4) s[r] = decayed_by(s[r], decay_of(part4(since, r)), sums[r]);
     }
     EACH(r, 4) ST_QUAD(state, first + r * V, row + r < K ? V - column : 0, s[r]);
 }

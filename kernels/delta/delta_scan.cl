@@ -101,8 +101,10 @@ KERNEL {
                 const float4 of_o = matrices[i * TOKEN_PITCH + n], of_m = matrices[(CHUNK + i) * TOKEN_PITCH + n];
                 EACH(j, 4) {
                     const float4 r = residuals[(4 * n + j) * QUADS + quad];
-                    u = fma(splat4(part4(of_m, j)), r, u);
-                    by_query = fma(splat4(part4(of_o, j)), r, by_query);
+                    if (4 * n + j <= i) {  // a later token's NaN would survive its weight of 0
+                        u = fma(splat4(part4(of_m, j)), r, u);
+                        by_query = fma(splat4(part4(of_o, j)), r, by_query);
+                    }
                 }
             }
             written[own] = weight.w * u;
@@ -129,7 +131,7 @@ KERNEL {
                 EACH(n, AT_ONCE) if (KEY_QUADS % CHUNK == 0 || (first + n) * CHUNK + i < KEY_QUADS) EACH(r, 4) {
                     const int at = (4 * ((first + n) * CHUNK + i) + r) * QUADS + quad;
                     if (BY_ROW != 0) decay = make2(part4(row_decays[2 * n], r), part4(row_decays[2 * n + 1], r));
-                    s[at] = decayed_by(s[at], decay) + added[4 * n + r];
+                    s[at] = decayed_by(s[at], decay, added[4 * n + r]);
                 }
             }
         }

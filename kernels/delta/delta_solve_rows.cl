@@ -15,7 +15,6 @@
 #define MEETINGS (3 * PAIRS)
 #define VALID(channel) (KP % (4 * QUADS) == 0 ? 4 : KP - (channel))
 
-INLINE float4 floor_gates(float4 gate) { return make4(floor_gate(gate.x), floor_gate(gate.y), floor_gate(gate.z), floor_gate(gate.w)); }
 INLINE float4 gate_exps(float4 gate) { return make4(gate_exp(gate.x), gate_exp(gate.y), gate_exp(gate.z), gate_exp(gate.w)); }
 INLINE float add_dot(float sum, float4 a, float4 b) { return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum)))); }
 

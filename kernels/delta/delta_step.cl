@@ -15,6 +15,7 @@
 #include "../conv/conv_input.h"
 #include "../include/gates.h"
 #include "../include/journal.h"
+#include "../include/scaling.h"
 #include "state_source.h"
 
 #define QUADS (COLUMNS / 4)
@@ -23,7 +24,20 @@
 #define SUMS (2 * QUADS + 1)  // quads: S^T k, S^T q, and the products of q and k
 #define ROUNDS CEIL_DIV(2 * K + COLUMNS, GROUP)
 
+// q and k are normalised only after their products. If one has an element above this, those could overflow.
+#define LARGE 1e4f
+
+// Powers of two that make q and k small, if they are large.
+INLINE float2 shrink_factors(CONTEXT_ONLY) {
+    if (NORM == 0 || is_large[0] == 0u) return make2(1.0f, 1.0f);
+    float2 sizes = make2(1.0f, 1.0f);
+    NO_UNROLL for (int i = 0; i < K; i++) sizes = fmax(sizes, fabs(make2(qkv[i], qkv[K + i])));
+    return make2(power_scaling(sizes.x, 0).x, power_scaling(sizes.y, 0).x);
+}
+
 KERNEL {
+    if (LOCAL_ID == 0) is_large[0] = 0u;
+    BARRIER();
     const int tiles = CEIL_DIV(V, COLUMNS), first_column = GROUP_ID % tiles * COLUMNS;
     const int head = GROUP_ID / tiles % p.heads, index = GROUP_ID / tiles / p.heads;
     int token = index, row = index, past_row = index * p.sides + p.side;
@@ -85,17 +99,20 @@ KERNEL {
             }
         }
         if (i < 2 * K + COLUMNS) qkv[i] = value;
+        if (NORM != 0 && i < 2 * K && fabs(value) > LARGE) is_large[0] = 1u;
     }
     BARRIER();
 
+    const float2 shrink = shrink_factors(PASS_ONLY);
+    float2 decays[ROWS];
     float4 by_key = splat4(0.0f), by_query = splat4(0.0f), products = splat4(0.0f);
     UNROLL for (int r = 0; r < ROWS; r++) {
         const int i = r * LANES + lane;
         if (i < K) {
-            const float query = qkv[i], key = qkv[K + i];
-            s[r] = decayed_by(s[r], decay_of(GATES > 1 ? LD(g, unit * GATES + i) : gate));
-            by_key = fma(s[r], splat4(key), by_key);
-            by_query = fma(s[r], splat4(query), by_query);
+            const float query = qkv[i] * shrink.x, key = qkv[K + i] * shrink.y;
+            decays[r] = decay_of(GATES > 1 ? LD(g, unit * GATES + i) : gate);
+            by_key = fma(s[r], splat4(key * (decays[r].x + decays[r].y)), by_key);
+            by_query = fma(s[r], splat4(query * (decays[r].x + decays[r].y)), by_query);
             products += make4(query * query, key * key, query * key, 0.0f);
         }
     }
@@ -115,17 +132,18 @@ KERNEL {
 
     by_key = totals[quad];
     products = totals[2 * QUADS];
-    const float key_norm = NORM != 0 ? rsqrt(products.y + NORM_EPSILON) : 1.0f;
+    const float2 epsilons = NORM_EPSILON * shrink * shrink;
+    const float key_norm = NORM != 0 ? rsqrt(products.y + epsilons.y) : 1.0f;
     const int own = 2 * K + 4 * quad;
     const float4 value = make4(qkv[own], qkv[own + 1], qkv[own + 2], qkv[own + 3]);
     const float4 written = strength * (DELTA != 0 ? value - key_norm * by_key : value);
     UNROLL for (int r = 0; r < ROWS; r++) {
         const int i = r * LANES + lane;
-        if (i < K) ST_QUAD(state, (matrix * K + i) * V + column, V - column, fma(splat4(qkv[K + i] * key_norm), written, s[r]));
+        if (i < K) ST_QUAD(state, (matrix * K + i) * V + column, V - column, decayed_by(s[r], decays[r], qkv[K + i] * shrink.y * key_norm * written));
     }
     if (lane == 0) {
         by_query = (products.z * key_norm) * written + totals[QUADS + quad];
-        const float factor = NORM != 0 ? p.scale * rsqrt(products.x + NORM_EPSILON) : p.scale;
+        const float factor = NORM != 0 ? p.scale * rsqrt(products.x + epsilons.x) : p.scale;
         ST_QUAD(result, unit * V + column, V - column, HAS(skip) ? factor * by_query + passed * value : factor * by_query);
     }
 
@@ -133,7 +151,7 @@ KERNEL {
         if (lane == 0) ST_QUAD(journal, entry + JOURNAL_WRITTEN + head * V + column, V - column, written);
         EACH(n, CEIL_DIV(K, GROUP)) {
             const int i = n * GROUP + LOCAL_ID;
-            if (i < K && owns_key) ST(journal, entry + key_head * K + i, qkv[K + i] * key_norm);
+            if (i < K && owns_key) ST(journal, entry + key_head * K + i, qkv[K + i] * shrink.y * key_norm);
             if (i < K && GATES > 1 && first_column == 0) ST(journal, entry + JOURNAL_GATES + head * GATES + i, LD(g, unit * GATES + i));
         }
     }

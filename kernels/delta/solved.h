@@ -36,5 +36,3 @@
 #define KEY_BLOCKS (BLOCK > 0 ? 2 : 1)
 #define FADED_BLOCKS (2 * KEY_BLOCKS + 1)
 #define LIFT (BY_ROW != 0 && BLOCK > 0 ? 256.0f : 1.0f)  // keeps faded rows clear of float16's subnormals
-
-INLINE float max4(float4 a) { return fmax(fmax(a.x, a.y), fmax(a.z, a.w)); }

@@ -22,6 +22,10 @@
 #define HAS(x) (x##_type != 0)
 #define TYPE_BYTES(type) ((type) <= TYPE_I32 ? 4 : (type) <= TYPE_BF16 ? 2 : 1)
 
+#define NOT_A_NUMBER as_float(0x7fc00000u)
+// By its bits, since Vulkan lets a compiler assume that there is no NaN.
+INLINE bool is_finite(float x) { return (as_uint(x) & 0x7fffffffu) < 0x7f800000u; }
+
 // Two 16-bit floats in one word, the first in the low half.
 INLINE float2 unpack2(int type, uint word) {
     if (type == TYPE_F16) return unpack_halves(word);

@@ -1,11 +1,14 @@
 // Decays, the L2 norm and SiLU.
 
+#include "rms.h"
+
 #define LOG2_E 1.4426950408889634f
 #define NORM_EPSILON 1e-6f
 // exp of this is zero in float32. Vulkan does not promise that exp(-inf) is.
 #define LOWEST_GATE (-128.0f)
 
 INLINE float floor_gate(float gate) { return gate < LOWEST_GATE ? LOWEST_GATE : gate; }
+INLINE float4 floor_gates(float4 gate) { return make4(floor_gate(gate.x), floor_gate(gate.y), floor_gate(gate.z), floor_gate(gate.w)); }
 INLINE float gate_exp(float gate) { return fast_exp2(floor_gate(gate) * LOG2_E); }
 
 // exp(gate) as the sum of two floats. Near 1, a single float is off by up to 3e-8 in the same
@@ -17,17 +20,26 @@ INLINE float2 decay_of(float gate) {
     return make2(1.0f, fma(gate * gate, fma(gate, series, 0.5f), gate));
 }
 
-// `low` is 0 unless `high` is 1. A GLSL compiler may add the two first, and `precise`, which forbids that,
-// becomes a slow call in Metal. So there the product with 1 is a mask.
-INLINE float4 decayed(float4 value, float4 high, float4 low) {
+// value * (high + low) + added, where `low` is 0 unless `high` is 1. The small terms are summed first: alone, a
+// decay of a few last places would round the same way on every token.
+INLINE float4 decayed(float4 value, float4 high, float4 low, float4 added) {
+    float4 small = fma(value, low, added);
 #ifdef GLSL
-    const bvec4 is_near = equal(high, splat4(1.0f));
-    return fma(value, mix(high, low, is_near), as_float4(as_uint4(value) & (0u - uvec4(is_near))));
-#else
-    return fma(value, low, value * high);
+    // A compiler may reorder the sum, and `precise`, which forbids that, becomes a slow call in Metal. This mask
+    // stands in the way, and is all ones, since `high` is not negative.
+    small = as_float4(as_uint4(small) & (as_uint4(high) >> 31) - 1u);
 #endif
+    return fma(value, high, small);
 }
-INLINE float4 decayed_by(float4 value, float2 decay) { return decayed(value, splat4(decay.x), splat4(decay.y)); }
+INLINE float4 decayed_by(float4 value, float2 decay, float4 added) { return decayed(value, splat4(decay.x), splat4(decay.y), added); }
 
-INLINE float silu(float y) { return y * fast_recip(1.0f + fast_exp2(fmin(-y * LOG2_E, 125.0f))); }
+// 1 / sqrt(sum(x^2) + NORM_EPSILON), as rms_factors gives it.
+INLINE float2 norm_factors(float squares, float shrunk_squares) { return rms_factors(squares, shrunk_squares, 1, NORM_EPSILON); }
+
+// Below this the exponential would overflow, and SiLU is as good as 0.
+#define LOWEST_SILU (-86.0f)
+INLINE float silu(float y) {
+    const float x = y < LOWEST_SILU ? LOWEST_SILU : y;
+    return x * fast_recip(1.0f + fast_exp2(-x * LOG2_E));
+}
 INLINE float4 silu4(float4 y) { return make4(silu(y.x), silu(y.y), silu(y.z), silu(y.w)); }

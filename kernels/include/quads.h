@@ -26,4 +26,6 @@ INLINE float4 first_of(float4 x, int count) {
 }
 
 INLINE float sum4(float4 a) { return (a.x + a.y) + (a.z + a.w); }
+INLINE float max4(float4 a) { return fmax(fmax(a.x, a.y), fmax(a.z, a.w)); }
 INLINE float part4(float4 a, int i) { return i == 0 ? a.x : i == 1 ? a.y : i == 2 ? a.z : a.w; }
+INLINE uint word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }

@@ -33,7 +33,7 @@ KERNEL {
         kept[j] = operand(PASS plain, start, quad_start(run, j));
         sizes = fmax(sizes, fabs(kept[j]));
     }
-    const float2 totals = team_sum_and_max(make2(squares, fmax(fmax(sizes.x, sizes.y), fmax(sizes.z, sizes.w))));
+    const float2 totals = team_sum_and_max(make2(squares, max4(sizes)));
     const float2 scaling = power_scaling(totals.y, 13);
     NO_UNROLL for (run -= GROUP; run >= 0; run -= GROUP) {
         uint2 words[4];

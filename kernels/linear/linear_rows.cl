@@ -50,14 +50,14 @@ INLINE uint2 split_bytes(float4 values, float factor) {
 
 INLINE void stage_eight(CONTEXT int m, int index, float4 first, float4 second) {
     const float4 sizes = fmax(fabs(first), fabs(second));
-    float size = fmax(fmax(fmax(sizes.x, sizes.y), fmax(sizes.z, sizes.w)), 1e-30f);
+    float size = fmax(max4(sizes), 1e-30f);
     EACH(i, 2) size = fmax(size, shuffle_xor(size, 1 << i));
     const float sum = shuffled_sum(PASS sum4(first + second), 2), other = shuffle_xor(sum, 2), factor = 32600.0f / size;
     const uint2 a = split_bytes(first, factor), b = split_bytes(second, factor);
     if (index >= STAGE / 8) return;
     STAGED(m, index & 3, index >> 2) = make_uint4(a.x, b.x, a.y, b.y);
     // Bytes cannot hold NaN or infinity, so the scale does.
-    const float scale = (as_uint(sum + other) & 0x7fffffffu) >= 0x7f800000u ? as_float(0x7fc00000u) : size * (1.0f / 32600.0f);
+    const float scale = is_finite(sum + other) ? size * (1.0f / 32600.0f) : NOT_A_NUMBER;
     if ((index & 3) == 0) STAGED(m, 4, index >> 2) = as_uint4(make4(scale, sum, other, sum + other));
 }
 

@@ -29,7 +29,6 @@ struct Item {
 typedef struct Item Item;
 #endif
 
-INLINE uint word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
 
 // The two scale words of an item. `start` is its row's first element.
 INLINE uint2 load_scales(CONTEXT int start, int index) {

@@ -31,7 +31,7 @@
             NO_UNROLL for (int quad = 0; quad < count; quad++) {                                              \
                 const float4 four = following;                                                                \
                 if (quad + 1 < count) following = LD4(scores, GROUP_ID * 64 * p.blocks + TOKEN_AT(block, quad + 1)); \
-                if (fmax(fmax(four.x, four.y), fmax(four.z, four.w)) >= (least)) NO_UNROLL for (int i = 0; i < 4; i++) { \
+                if (max4(four) >= (least)) NO_UNROLL for (int i = 0; i < 4; i++) {                            \
                     const float score = part4(four, i);                                                       \
                     const int token = count == 1 ? to_int(peak.z) : TOKEN_AT(block, quad) + i;                \
                     if (score >= (least))
@@ -76,7 +76,7 @@ KERNEL {
         EACH(j, 4) OFFER(own_peaks[j].x, own_peaks[j].z)
     }
     float top = team_max(make2(best, 0.0f)).x;
-    const bool is_sound = (as_uint(top) & 0x7fffffffu) < 0x7f800000u, is_random = is_sound && temperature > 1e-30f;
+    const bool is_sound = is_finite(top), is_random = is_sound && temperature > 1e-30f;
     float least = is_random ? fmax(top + NEGLIGIBLE * temperature, LOWEST) : top;
 
     // Stage 0 is top-k and stage 1 top-p. Each raises `least` as far as leaves what is `wanted`.

@@ -14,7 +14,7 @@ from linattn.api.file_parts import Source, Stored, counts
 from linattn.api.kv_cache import KVCache
 from linattn.errors import StateError
 from linattn.memory.layer import Holding, unused
-from linattn.memory.page_format import FORMATS, MAX_WIDTH, PAGE, PageFormat, page_count
+from linattn.memory.page_format import CENTRES, FORMATS, MAX_WIDTH, PAGE, PageFormat, Part, page_count
 from linattn.memory.page_store import PageStore
 from linattn.memory.pages import MAX_LENGTH, CacheSettings, PageLedger, listed, numbers
 from linattn.runtime.device import Device
@@ -34,6 +34,11 @@ def _block_sizes(kept: list[int], blocks: list[int]) -> list[int]:
     return sizes
 
 
+def _rows(part: Part, tokens: int) -> int:
+    """What a file has of a page's array, if the page has this many tokens."""
+    return part.rows if part.name == CENTRES else tokens
+
+
 def describe(cache: KVCache) -> tuple[dict[str, Any], dict[str, Source]]:
     """Hold the device's lock until the tensors have been read."""
     held, about = cache.layer.held, cache.layer.settings.kind()[1]
@@ -47,14 +52,14 @@ def describe(cache: KVCache) -> tuple[dict[str, Any], dict[str, Source]]:
     blocks = [pages.setdefault(page, len(pages)) for page in numbers(*ledger.pages).tolist()]
     sizes = _block_sizes(_kept(ledger), blocks)
 
-    def pieces(name: str) -> Iterator[np.ndarray]:
+    def pieces(part: Part) -> Iterator[np.ndarray]:
         for page, size in zip(pages, sizes, strict=True):
-            yield ledger.format.views(held.store.read(page))[name][:size]
+            yield ledger.format.views(held.store.read(page))[part.name][: _rows(part, size)]
 
-    tensors = {
-        name: Source(dtype, (sum(sizes), ledger.format.heads, width), functools.partial(pieces, name))
-        for name, dtype, width, _ in ledger.format.parts()
-    }
+    tensors = {}
+    for part in ledger.format.parts():
+        shape = (sum(_rows(part, size) for size in sizes), ledger.format.heads, part.width)
+        tensors[part.name] = Source(part.dtype, shape, functools.partial(pieces, part))
     if len(pages) < len(blocks):
         tensors["blocks"] = Source(dtypes.INT32, (len(blocks),), lambda: [np.array(blocks, np.int32)])
     return about, tensors
@@ -74,6 +79,7 @@ def _format(settings: CacheSettings, tensors: Stored) -> PageFormat:
 def _blocks(kept: list[int], format: PageFormat, tensors: Stored) -> tuple[list[int], list[int]]:
     """The block of each sequence's every page, and each block's tokens, held to the tensors' shapes."""
     pages, tokens = sum(map(page_count, kept)), sum(kept)
+    distinct = pages
     found = {name: (str(tensor.dtype), tensor.shape) for name, tensor in tensors.items()}
     blocks: Any = range(pages)
     if "blocks" in found:
@@ -81,8 +87,12 @@ def _blocks(kept: list[int], format: PageFormat, tensors: Stored) -> tuple[list[
         blocks = tensors["blocks"][:pages].tolist() if is_sound else []
         if not blocks or sorted(set(blocks)) != list(range(len(set(blocks)))):
             raise StateError(f"its blocks do not number the {pages} blocks that its lengths need")
-        tokens = sum(_block_sizes(kept, blocks))
-    expected = {name: (str(t), (tokens, format.heads, width)) for name, t, width, _ in format.parts()}
+        tokens, distinct = sum(_block_sizes(kept, blocks)), max(blocks) + 1
+    expected = {
+        name: (str(dtype), (rows * distinct if name == CENTRES else tokens, format.heads, width))
+        for name, dtype, width, _, rows in format.parts()
+        if name != CENTRES or name in found  # version 1 has none, which is the same as zeros
+    }
     if found != expected:
         raise StateError(f"its tensors are {found}; its lengths and formats need {expected}")
     return blocks, _block_sizes(kept, blocks)
@@ -118,7 +128,10 @@ def rebuild(device: Device, about: dict[str, Any], tensors: Stored) -> KVCache:
     def source(block: int) -> np.ndarray:
         page = np.zeros(format.nbytes, np.uint8)
         for name, view in format.views(page).items():
-            view[: sizes[block]] = tensors[name][starts[block] : starts[block + 1]]
+            if name != CENTRES:
+                view[: sizes[block]] = tensors[name][starts[block] : starts[block + 1]]
+            elif name in tensors:
+                view[:] = tensors[name][block * len(view) : (block + 1) * len(view)]
         return page
 
     with device.runtime.lock:

@@ -27,7 +27,7 @@ from linattn.runtime.buffers import as_bytes
 from linattn.runtime.selection import Backend, device
 
 FORMAT = "linattn-state"
-VERSION = 1
+VERSION = 2
 
 _TYPES = {dtype.name: dtype for dtype in dtypes.CODES}
 _KINDS: dict[str, Any] = {"RecurrentState": recurrent_file, "KVCache": cache_file}

@@ -9,7 +9,8 @@ import numpy as np
 from linattn import dtypes
 from linattn.api.state import LayerState, is_integer
 from linattn.errors import InputError
-from linattn.memory.page_format import FORMATS, PAGE, decode
+from linattn.memory.page_codes import decode
+from linattn.memory.page_format import FORMATS, PAGE
 from linattn.memory.pages import MAX_LENGTH, CacheSettings, numbers
 
 
@@ -71,7 +72,7 @@ class KVCache(LayerState):
         with held.store.device.runtime.lock:
             ledger = held.ledger
             format, lengths = ledger.format, ledger.lengths
-            for name, dtype, width, _ in format.parts()[:2]:
+            for name, dtype, width, *_ in format.parts()[:2]:
                 shape = (len(lengths), max(lengths, default=0), format.heads, width)
                 arrays[name] = np.zeros(shape, dtype if dtype.itemsize > 1 else dtypes.FLOAT32)
             for sequence, (length, pages) in enumerate(zip(lengths, ledger.pages, strict=True)):

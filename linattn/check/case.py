@@ -22,6 +22,7 @@ Maker = Callable[[np.random.Generator], Arrays]
 
 # The inputs that have a token axis, which is axis 1 of each.
 _PER_TOKEN = ("q", "k", "v", "g", "beta", "dt", "qkv", "bcx")
+_LATE = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,22 @@ class Case:
     def tolerances(self) -> dict[str, float]:
         """The outputs that are not held to the tolerance of the first input's type."""
         return {}
+
+
+@dataclass(frozen=True, eq=False)
+class LateNanCase(Case):
+    """The input `spoilt` gets a NaN a few tokens before the last. Earlier tokens must not show it."""
+
+    spoilt: str = "v"
+
+    def run(self, inputs: Arrays, device: Device) -> Arrays:
+        x = inputs[self.spoilt].copy()
+        x[0, -_LATE].flat[-1] = np.nan
+        out = super().run(inputs | {self.spoilt: x}, device)["out"]
+        return {"out": out[:, :-_LATE]}
+
+    def expected(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        return {"out": super().expected(inputs, outputs)["out"][:, :-_LATE]}
 
 
 @dataclass(frozen=True, eq=False)

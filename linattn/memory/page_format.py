@@ -11,10 +11,10 @@ from linattn import dtypes
 from linattn.integers import ceil_div, round_up
 
 PAGE = 64  # tokens
-MAX_WIDTH = 512
+MAX_WIDTH = 1024
 FORMATS = {"float16": dtypes.FLOAT16, "bfloat16": dtypes.BFLOAT16, "int8": dtypes.INT8, "fp8": dtypes.FP8}
-# What a quantiser divides by for a row of zeros.
-SMALLEST_RANGE = np.float32(1e-30)
+CENTRES = "k_centres"
+_PAGE_ALIGNMENT = 256
 
 
 def padded(width: int) -> int:
@@ -23,6 +23,16 @@ def padded(width: int) -> int:
 
 def page_count(tokens: int) -> int:
     return ceil_div(tokens, PAGE)
+
+
+class Part(NamedTuple):
+    """One of a page's arrays."""
+
+    name: str
+    dtype: np.dtype
+    width: int  # a row's elements in use
+    stride: int  # and in memory
+    rows: int = PAGE  # for each head
 
 
 class PageFormat(NamedTuple):
@@ -35,52 +45,31 @@ class PageFormat(NamedTuple):
     def __str__(self) -> str:
         return f"Hkv={self.heads}, D={self.d} as {self.k_type}, Dv={self.dv} as {self.v_type}"
 
-    def parts(self) -> list[tuple[str, np.dtype, int, int]]:
-        """A page's arrays in order: name, type, and a row's elements in use and in memory."""
-        rows = [("k", self.k_type, self.d, padded(self.d)), ("v", self.v_type, self.dv, padded(self.dv))]
-        return rows + [(f"{name}_scales", dtypes.FLOAT32, 2, 2) for name, t, _, _ in rows if t.itemsize == 1]
+    def parts(self) -> list[Part]:
+        """A page's arrays, in order."""
+        k, v = (
+            Part("k", self.k_type, self.d, padded(self.d)),
+            Part("v", self.v_type, self.dv, padded(self.dv)),
+        )
+        scales = [Part(f"{x.name}_scales", dtypes.FLOAT32, 2, 2) for x in (k, v) if x.dtype.itemsize == 1]
+        centres = [Part(CENTRES, dtypes.INT8, k.width, k.stride, 2)] if k.dtype.itemsize == 1 else []
+        return [k, v, *scales, *centres]
 
     @property
     def nbytes(self) -> int:
         return _page_bytes(self)
 
     def views(self, page: np.ndarray, padding: bool = False) -> dict[str, np.ndarray]:
-        """The arrays in the bytes from a page's first on, each as [PAGE, heads, width]."""
+        """The arrays in the bytes from a page's first on, each as [rows, heads, width]."""
         views, start = {}, 0
-        for name, dtype, width, stride in self.parts():
-            end = start + self.heads * PAGE * stride * dtype.itemsize
-            rows = page[start:end].view(dtype).reshape(self.heads, PAGE, stride).swapaxes(0, 1)
+        for name, dtype, width, stride, count in self.parts():
+            end = start + self.heads * count * stride * dtype.itemsize
+            rows = page[start:end].view(dtype).reshape(self.heads, count, stride).swapaxes(0, 1)
             views[name], start = rows if padding else rows[..., :width], end
         return views
 
 
 @functools.lru_cache(64)
 def _page_bytes(format: PageFormat) -> int:
-    return format.heads * PAGE * sum(dtype.itemsize * stride for _, dtype, _, stride in format.parts())
-
-
-def encode(name: str, rows: np.ndarray, dtype: np.dtype) -> dict[str, np.ndarray]:
-    """Keys or values as a page stores them; `kernels/attention/write_row.h` has the formulas."""
-    if dtype.itemsize > 1:
-        return {name: rows.astype(dtype)}
-    x = rows.astype(np.float32)
-    if dtype == dtypes.INT8:
-        low = x.min(axis=-1, keepdims=True)
-        scale = (x.max(axis=-1, keepdims=True) - low) / np.float32(255)
-        offset = low + 128 * scale
-        codes = np.clip(np.rint((x - low) * (1 / np.maximum(scale, SMALLEST_RANGE))) - 128, -128, 127)
-    else:
-        scale = np.abs(x).max(axis=-1, keepdims=True) / np.float32(448)
-        offset = np.zeros_like(scale)
-        codes = np.clip(x * (1 / np.maximum(scale, SMALLEST_RANGE)), -448, 448)
-    scale[~np.isfinite(scale)] = np.nan
-    return {name: np.nan_to_num(codes).astype(dtype), f"{name}_scales": np.concatenate([scale, offset], -1)}
-
-
-def decode(name: str, parts: dict[str, np.ndarray]) -> np.ndarray:
-    """The keys or values among a page's arrays. Quantised ones become float32."""
-    scales = parts.get(f"{name}_scales")
-    if scales is None:
-        return parts[name]
-    with np.errstate(all="ignore"):
-        return parts[name].astype(np.float32) * scales[..., :1] + scales[..., 1:]
+    head = sum(part.rows * part.stride * part.dtype.itemsize for part in format.parts())
+    return round_up(format.heads * head, _PAGE_ALIGNMENT)

@@ -1,4 +1,4 @@
-"""Batches and packed sequences, for the references."""
+"""What the references share."""
 
 from __future__ import annotations
 
@@ -13,6 +13,16 @@ Outputs = dict[str, np.ndarray]
 
 def exact(x: Any) -> np.ndarray:
     return np.asarray(x).astype(np.float64)
+
+
+def weighted_sum(weights: np.ndarray, values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """`weights @ values`, where a value that is not finite reaches only the rows that have `seen` it."""
+    is_finite = np.isfinite(values)
+    if is_finite.all():
+        return weights @ values
+    is_spoilt = seen.astype(np.float32) @ ~is_finite > 0
+    with np.errstate(invalid="ignore"):
+        return np.where(is_spoilt, weights @ values, weights @ np.where(is_finite, values, 0))
 
 
 def each_sequence(

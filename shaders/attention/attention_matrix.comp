@@ -37,8 +37,9 @@ layout(constant_id = 33) const int partial_type = 1;
 layout(constant_id = 34) const int stage_length = 1;
 layout(constant_id = 35) const int sources_length = 1;
 layout(constant_id = 36) const int row_list_length = 1;
-layout(constant_id = 37) const int query_sizes_length = 1;
-layout(constant_id = 38) const int operand_tiles_length = 1;
+layout(constant_id = 37) const int spoilt_rows_length = 1;
+layout(constant_id = 38) const int query_sizes_length = 1;
+layout(constant_id = 39) const int operand_tiles_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int q_at;
@@ -85,6 +86,7 @@ WRITES(13, partial)
 shared uint4 stage[stage_length];
 shared uint4 sources[sources_length];
 shared uint4 row_list[row_list_length];
+shared float spoilt_rows[spoilt_rows_length];
 shared float query_sizes[query_sizes_length];
 shared uint4 operand_tiles[operand_tiles_length];
 

@@ -35,7 +35,8 @@ layout(constant_id = 31) const int sums_length = 1;
 layout(constant_id = 32) const int stream_stats_length = 1;
 layout(constant_id = 33) const int stream_acc_length = 1;
 layout(constant_id = 34) const int row_list_length = 1;
-layout(constant_id = 35) const int query_sizes_length = 1;
+layout(constant_id = 35) const int spoilt_rows_length = 1;
+layout(constant_id = 36) const int query_sizes_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int q_at;
@@ -84,6 +85,7 @@ shared float sums[sums_length];
 shared float2 stream_stats[stream_stats_length];
 shared float4 stream_acc[stream_acc_length];
 shared uint4 row_list[row_list_length];
+shared float spoilt_rows[spoilt_rows_length];
 shared float query_sizes[query_sizes_length];
 
 #include "../../kernels/attention/attention_split.cl"

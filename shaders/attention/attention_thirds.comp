@@ -31,8 +31,9 @@ layout(constant_id = 27) const int result_type = 1;
 layout(constant_id = 28) const int partial_type = 1;
 layout(constant_id = 29) const int stage_length = 1;
 layout(constant_id = 30) const int row_list_length = 1;
-layout(constant_id = 31) const int query_sizes_length = 1;
-layout(constant_id = 32) const int operand_tiles_length = 1;
+layout(constant_id = 31) const int spoilt_rows_length = 1;
+layout(constant_id = 32) const int query_sizes_length = 1;
+layout(constant_id = 33) const int operand_tiles_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int q_at;
@@ -78,6 +79,7 @@ WRITES(12, result)
 WRITES(13, partial)
 shared uint4 stage[stage_length];
 shared uint4 row_list[row_list_length];
+shared float spoilt_rows[spoilt_rows_length];
 shared float query_sizes[query_sizes_length];
 shared uint4 operand_tiles[operand_tiles_length];
 

@@ -35,8 +35,9 @@ layout(constant_id = 31) const int stage_length = 1;
 layout(constant_id = 32) const int weights_length = 1;
 layout(constant_id = 33) const int by_lane_length = 1;
 layout(constant_id = 34) const int row_list_length = 1;
-layout(constant_id = 35) const int query_sizes_length = 1;
-layout(constant_id = 36) const int query_codes_length = 1;
+layout(constant_id = 35) const int spoilt_rows_length = 1;
+layout(constant_id = 36) const int query_sizes_length = 1;
+layout(constant_id = 37) const int query_codes_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int q_at;
@@ -84,6 +85,7 @@ shared uint4 stage[stage_length];
 shared float4 weights[weights_length];
 shared float4 by_lane[by_lane_length];
 shared uint4 row_list[row_list_length];
+shared float spoilt_rows[spoilt_rows_length];
 shared float query_sizes[query_sizes_length];
 shared uint4 query_codes[query_codes_length];
 

@@ -45,7 +45,7 @@ def test_16_bit_types(device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("d", "dv", "dtype"), [(1, 3, np.float16), (37, 20, np.float32), (512, 512, np.float32)], ids=str
+    ("d", "dv", "dtype"), [(1, 3, np.float16), (37, 20, np.float32), (576, 512, np.float32)], ids=str
 )
 def test_odd_and_extreme_widths(device, d, dv, dtype):
     check(device, draw(3, 19, 70, heads=3, kv_heads=1, d=d, dv=dv, dtype=dtype), causal=True)
@@ -136,6 +136,24 @@ def test_hidden_keys_may_hold_nan(device, kind, queries, mode):
     params = {"window": 81 - queries if kind == "window" else None, "mode": mode}
     dirty = clean | {name: np.where(keep[:, None, None], clean[name], np.nan) for name in "kv"}
     assert_close(attend(device, dirty, **params), exact(clean, **params))
+
+
+@MODES
+@pytest.mark.parametrize("name", ["k", "v"])
+@pytest.mark.parametrize("queries", [3, 20])
+@pytest.mark.parametrize("window", [None, 30])
+def test_nan_reaches_only_the_queries_that_see_it(device, name, queries, window, mode):
+    clean, params = draw(11, queries, 150), {"causal": True, "window": window, "mode": mode}
+    key, sees = (
+        (151 - queries - window, np.arange(queries) < 1)
+        if window
+        else (149, np.arange(queries) == queries - 1)
+    )
+    dirty = clean[name].copy()
+    dirty[0, key, :, 3] = np.nan
+    out = attend(device, clean | {name: dirty}, **params)
+    assert np.isnan(out[0, sees, :, 3]).all()
+    assert_close(out[:, ~sees], exact(clean, **params)[:, ~sees])
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v"])

@@ -111,7 +111,7 @@ def test_wide_heads(target, queries, d, dv):
 @pytest.mark.parametrize("queries", [1, 9])
 def test_widest_heads(target, queries):
     target.vary(features=target.device.caps.features - {"matrix", "bfloat"}, **SMALLEST)
-    target.check(target.draw(queries, 70, 512, 64), causal=True)
+    target.check(target.draw(queries, 70, 576, 64), causal=True)
 
 
 @each_kernel
@@ -185,6 +185,48 @@ def test_nan_in_sight_is_not_swallowed(target, queries):
     out = target.run(inputs).astype(np.float32)
     assert np.isnan(out[:, :, :2]).all()
     assert np.isnan(out[:, :, 2:, 3]).all()
+
+
+@each_device
+@pytest.mark.parametrize("groups", [0, 64])
+@pytest.mark.parametrize(("params", "key"), [({"causal": True}, 300), ({"window": 45}, 240)])
+def test_a_value_that_is_not_finite_reaches_only_queries_that_see_it(target, groups, params, key):
+    clean = target.draw(70, 333, batch=2)
+    v = clean["v"].copy()
+    v[0, key, 1, 5], v[1, key, 1, 5] = np.nan, np.inf
+    out = target.spread(groups).run(clean | {"v": v}, **params)
+    behind = np.arange(263, 333) - key
+    sees = np.outer((behind >= 0) & (behind < params.get("window", 333)), [0, 0, 1, 1]) > 0
+    assert 0 < sees.sum() < 140 and not np.isfinite(out[:, sees, 5].astype(np.float32)).any()
+    assert (
+        relative_error(out[:, ~sees], reference(**clean, **params)["out"][:, ~sees])
+        < TOLERANCES[target.dtype]
+    )
+
+
+@each_kernel
+@decode_and_prefill
+def test_a_value_that_is_nan_reaches_only_heads_that_see_it(target, queries):
+    clean = target.draw(queries, 200) | {"mask": np.ones((1, 4, queries, 200), bool)}
+    clean["mask"][0, 1, :, 100] = False
+    v = clean["v"].copy()
+    v[0, 100, 0, 5] = np.nan
+    out = target.run(clean | {"v": v})
+    assert np.isnan(out[0, :, 0, 5].astype(np.float32)).all()
+    assert relative_error(out[:, :, 1:], reference(**clean)["out"][:, :, 1:]) < TOLERANCES[target.dtype]
+
+
+@targets(SUBGROUPS)
+@pytest.mark.parametrize("q_format", [None, "int8"])
+@pytest.mark.parametrize("queries", [1, 70])
+def test_biased_keys_in_a_quantised_cache(target, queries, q_format):
+    inputs, cache = target.draw(queries, 200), linattn.KVCache("int8", "fp8")
+    inputs["k"][..., 3::4] += np.linspace(-20, 30, target.width // 4).astype(target.dtype)
+    inputs["q"][:] = np.rint(127 * inputs["q"] / np.abs(inputs["q"]).max(-1, keepdims=True)) / 256
+    out = target.run(inputs, cache, q_format=q_format)
+    held = cache.arrays()
+    assert relative_error(out, reference(inputs["q"], **held)["out"]) < TOLERANCES[target.dtype]
+    assert np.abs(held["k"] - inputs["k"].astype(np.float32)).max() < 0.03
 
 
 @each_kernel

@@ -41,7 +41,54 @@ def test_rows_round_to_the_nearest_code_and_kernels_decode_them(device, k_format
     check_cached(device, tokens(inputs, 0, 90), cache, causal=True)
     check_cached(device, tokens(inputs, 90, 91), cache)
     for name, given in zip("kv", (k_format, v_format), strict=True):
-        assert (np.abs(cache.arrays()[name] - inputs[name]) <= bound(inputs[name], given)).all()
+        x, most = inputs[name], bound(inputs[name], given)
+        if (name, given) == ("k", "fp8"):  # a key may be rounded as its difference from its block's first
+            most = np.maximum(most, bound(x - x[:, np.arange(91) // 64 * 64], given) + 1e-4)
+        assert (np.abs(cache.arrays()[name] - x) <= most).all()
+
+
+@pytest.mark.parametrize(("given", "most"), [("int8", 0.007), ("fp8", 0.029)])
+@pytest.mark.parametrize("params", [{}, {"softcap": 500.0}])
+def test_a_bias_of_the_keys_costs_no_precision(given, most, params):
+    inputs = draw(8, 16, 1024, batch=2, d=128)
+    inputs["k"][0, ..., [5, 60, 61, 127]] += np.float32([150, -400, 250, 300])[:, None, None]
+    inputs["k"][1, :, 1, [0, 1, 2, 90]] += np.float32([-400, 400, 200, -150])[:, None]
+    assert (
+        relative_error(attend("numpy", inputs, linattn.KVCache(given), **params), exact(inputs, **params))
+        < most
+    )
+
+
+def test_a_bias_in_every_channel_that_drifts_costs_little():
+    inputs = draw(9, 16, 1024, d=128)
+    bias = 20 * np.random.default_rng(0).standard_normal(128)
+    inputs["k"] += np.outer(np.linspace(1, 1.2, 1024), bias)[:, None].astype(np.float32)
+    assert relative_error(attend("numpy", inputs, linattn.KVCache("int8")), exact(inputs)) < 0.012
+
+
+@pytest.mark.parametrize(("k_format", "v_format"), PAIRS[:2])
+def test_biased_keys_are_stored_alike_however_they_come(device, k_format, v_format):
+    plain, (whole, pieces) = draw(10, 140, batch=2), (linattn.KVCache(k_format, v_format) for _ in range(2))
+    inputs = plain | {"q": plain["q"] / 64, "k": plain["k"] + np.float32([0, 150, 0, 0, 0, -400, 0, 0] * 2)}
+    check_cached(device, inputs, whole, causal=True)
+    assert np.abs(whole.arrays()["k"] - inputs["k"]).max() < {"int8": 0.02, "fp8": 0.3}[k_format]
+
+    check_cached(device, tokens(inputs, 0, 63), pieces, causal=True)
+    append(device, pieces, tokens(plain, 63, 70))
+    pieces.rewind(7)
+    for start, end in ((63, 64), (64, 65), (65, 66), (66, 140)):
+        pieces = pieces.fork()
+        check_cached(device, tokens(inputs, start, end), pieces, causal=True)
+    np.testing.assert_equal(pieces.arrays(), whole.arrays())
+
+
+@pytest.mark.parametrize("first", [np.nan, np.inf, 1e30])
+def test_the_first_key_of_a_block_harms_no_other(backend, first):
+    inputs, cache = draw(11, 0, 70), linattn.KVCache(*PAIRS[0])
+    inputs["k"][0, 0, :, 3] = first
+    append(backend, cache, tokens(inputs, 0, 30))
+    append(backend, cache, tokens(inputs, 30, 70))
+    assert (np.abs(cache.arrays()["k"] - inputs["k"])[:, 1:] <= bound(inputs["k"][:, 1:], "int8")).all()
 
 
 def test_padding_of_odd_widths_stays_out_of_the_scales(backend):
@@ -73,7 +120,7 @@ def test_nan_survives_quantisation_unless_it_is_hidden(device, name, queries):
     assert_close(attend(device, inputs | mask, cache), exact(inputs | cache.arrays() | mask))
 
 
-@pytest.mark.parametrize(("given", "nbytes"), [(None, 1024), ("float16", 512), ("int8", 272), ("fp8", 272)])
+@pytest.mark.parametrize(("given", "nbytes"), [(None, 1024), ("float16", 512), ("int8", 276), ("fp8", 276)])
 def test_bytes_for_each_token_and_head(given, nbytes):
     device, cache = linattn.device("numpy"), linattn.KVCache(given, given)
     append(device, cache, draw(4, 0, 256, d=128, dv=128))
@@ -88,7 +135,9 @@ def test_a_saved_cache_keeps_its_codes_and_continues_elsewhere(
     backend, tmp_path, k_format, v_format, memory_limit
 ):
     cache = linattn.KVCache(k_format, v_format, memory_limit, tmp_path / "spill")
-    append("numpy", cache, draw(5, 0, 200, batch=3))
+    inputs = draw(5, 0, 200, batch=3)
+    inputs["k"][..., 7] += 10
+    append("numpy", cache, inputs)
     cache.rewind([0, 200, 71])
     cache.save(tmp_path / "cache")
     loaded = linattn.load(tmp_path / "cache", backend)
@@ -114,6 +163,7 @@ def test_a_saved_cache_keeps_its_codes_and_continues_elsewhere(
         ({}, {"blocks": np.ones(1, np.int32)}),
         ({"lengths": [5, 5]}, {"blocks": np.int32([0, -1])}),
         ({"window": 3, "history": 1, "peak_lengths": [7]}, {}),
+        ({}, {"k_centres": np.zeros((5, 2, 16), np.int8)}),
         ({}, {"extra": np.zeros(1, dtypes.INT8)}),
     ],
 )

@@ -7,7 +7,16 @@ import delta_data
 import machine
 import numpy as np
 import pytest
-from delta_data import assert_close, by_row, check, reference, state_space, tokens, without_states
+from delta_data import (
+    assert_close,
+    assert_spoilt_from,
+    by_row,
+    check,
+    reference,
+    state_space,
+    tokens,
+    without_states,
+)
 
 import linattn
 from linattn.dtypes import BFLOAT16
@@ -55,6 +64,11 @@ def test_strong_gates_among_weak_ones(run, gate):
     inputs = rule_inputs(T=70, dtype=np.float16)
     inputs["g"][:, [0, 3, 4, 31, 64]] = gate
     run("gated_delta_rule", inputs)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_spoils_only_its_column_from_then_on(units, value):
+    assert_spoilt_from(units, rule_inputs(T=70, dtype=np.float16), value, mode="chunked")
 
 
 def test_state_beyond_float16(run):

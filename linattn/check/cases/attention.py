@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from linattn.check.case import Arrays, Case, EngineCase, Maker, StatefulCase
+from linattn.check.case import Arrays, Case, EngineCase, LateNanCase, Maker, StatefulCase
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from linattn.operators.attention import reference
 from linattn.runtime.device import Device
@@ -18,15 +18,24 @@ _FORMAT_TOLERANCES = {"float16": 1e-3, "int8": 1e-2, "fp8": 4e-2}
 
 @dataclass(frozen=True, eq=False)
 class _RoundingCase(StatefulCase):
-    """The cache is held to its format's tolerance, and the output to what the cache then holds."""
+    """The cache is held to its format's tolerance, and the output to what the cache then holds.
+
+    The keys' error is measured against what is left of them without their channels' means.
+    """
 
     def run(self, inputs: Arrays, device: Device) -> Arrays:
         out, cache = self._advance(inputs, device)
-        return {"out": out} | cache.arrays()
+        held = cache.arrays()
+        return {"out": out, "k": held["k"] - self._means(inputs), "v": held["v"]}
+
+    @staticmethod
+    def _means(inputs: Arrays) -> np.ndarray:
+        return inputs["k"].astype(np.float64).mean(axis=1, keepdims=True)
 
     def expected(self, inputs: Arrays, outputs: Arrays) -> Arrays:
-        held = {name: outputs[name] for name in "kv"}
-        return super().expected(inputs | held, outputs) | {name: inputs[name] for name in "kv"}
+        held = {"k": outputs["k"] + self._means(inputs), "v": outputs["v"]}
+        given = {"k": inputs["k"] - self._means(inputs), "v": inputs["v"]}
+        return super().expected(inputs | held, outputs) | given
 
     def tolerances(self) -> dict[str, float]:
         return {name: _FORMAT_TOLERANCES[self.settings[f"{name}_format"]] for name in "kv"}
@@ -66,10 +75,11 @@ def _padded(rng: np.random.Generator) -> Arrays:
 
 
 def _whole_queries(dtype: np.dtype) -> Maker:
-    """Queries that int8 holds exactly, so that integer scores lose nothing."""
+    """Queries that int8 holds exactly, so that integer scores lose nothing; and keys with a bias."""
 
     def make(rng: np.random.Generator) -> Arrays:
         inputs = _qkv(70, dtype=dtype)(rng)
+        inputs["k"][..., 3::8] += np.array([12, -30, 20, 9], dtype)
         q = inputs["q"].astype(np.float32)
         codes = np.rint(127 * q / np.abs(q).max(axis=-1, keepdims=True))
         return inputs | {"q": (codes / 64).astype(dtype)}
@@ -115,6 +125,10 @@ CASES = [
     *(_generation(f"generate-{name}", _qkv(72, dtype=_TYPES[name]), 70) for name in ("f32", "f16")),
     _generation("generate-bf16", _qkv(72, dtype=BFLOAT16, widths=(64, 64)), 70),  # wide enough for warpgroups
     Case("attention", "long-decode", _qkv(1, 600), _CAUSAL),
+    *(
+        LateNanCase("attention", f"late-nan-{name}", _qkv(70, dtype=_TYPES[name]), _CAUSAL)
+        for name in ("f32", "f16")
+    ),
     Case("attention", "padded-sinks", _padded, _CAUSAL),
     Case(
         "attention", "packed-window", _qkv(72, cu_seqlens=np.array([0, 1, 1, 72], np.int32)), {"window": 20}
@@ -136,7 +150,9 @@ CASES = [
     _generation(
         "odd-widths", _qkv(131, dtype=FLOAT16, batch=3, heads=(3, 1), widths=(21, 35)), 129, full=True
     ),
-    _generation("widest", _qkv(67, heads=(2, 2), widths=(512, 256)), 65, full=True),
+    _generation("latent", _qkv(67, heads=(4, 1), widths=(576, 512)), 65, full=True),
+    _generation("widest", _qkv(67, heads=(2, 2), widths=(1024, 256)), 65, full=True),
+    LateNanCase("attention", "wide-late-nan", _qkv(330, dtype=BFLOAT16, **_WIDE), _CAUSAL, full=True),
     Case("attention", "bias-softcap", _qkv(33, 200, FLOAT16, mask=_bias(4, 33, 200)), {"softcap": 5.0}, True),
     Case("attention", "70000-keys", _qkv(2, 70000, heads=(2, 1)), _CAUSAL, full=True),
     Case("attention", "2049-tokens", _qkv(2049, dtype=FLOAT16), _CAUSAL, full=True),

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from linattn.check.case import Arrays, Case, EngineCase, Maker, StatefulCase
+from linattn.check.case import Arrays, Case, EngineCase, LateNanCase, Maker, StatefulCase
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from linattn.operators.base import OPS
 from linattn.operators.delta.reference import l2_norm
@@ -69,6 +69,13 @@ def _closed_gates(rng: np.random.Generator) -> Arrays:
     return inputs
 
 
+def _faint_gates(rng: np.random.Generator) -> Arrays:
+    """Each token's decay is about one last place of the state."""
+    inputs = _rule(65536, heads=(1, 1), widths=(16, 16), without="initial_state")(rng)
+    inputs["g"][:], inputs["beta"][:] = -1e-7, 1e-5 * (0.5 + inputs["beta"])
+    return inputs
+
+
 def _layer(
     name: str,
     tokens: int,
@@ -80,7 +87,8 @@ def _layer(
     batch: int = 1,
     offsets: tuple[int, ...] = (),
     params: dict[str, Any] | None = None,
-    kind: type[Case] = StatefulCase,
+    kind: type[Case] | None = None,
+    size: float = 1,
     channel_gates: bool = False,
     **more: Any,
 ) -> Case:
@@ -91,6 +99,7 @@ def _layer(
     def make(rng: np.random.Generator) -> Arrays:
         qkv = (batch, channels, tokens) if params.get("channels_first") else (batch, tokens, channels)
         inputs = _normal(rng, dtype, qkv=qkv, conv_weight=(channels, taps), conv_bias=(channels,))
+        inputs["qkv"] *= dtype.type(size)
         if "steps" not in more:
             inputs |= _normal(
                 rng, conv_state=(rows, channels, taps - 1), initial_state=(rows, heads[1], *widths)
@@ -101,7 +110,9 @@ def _layer(
             inputs |= {"dt": inputs.pop("beta")} | _normal(rng, skip=(heads[1],))
         return _by_row(rng, inputs, widths[0]) if channel_gates else inputs
 
-    return (kind if "steps" in more else Case)("linear_attention", name, make, params, **more)
+    return (kind or (StatefulCase if "steps" in more else Case))(
+        "linear_attention", name, make, params, **more
+    )
 
 
 def _convolution(name: str, parts: int, tokens: int, dtype: np.dtype = FLOAT32, **inputs: bool) -> Maker:
@@ -158,6 +169,12 @@ CASES = [
     Case(_RULE, "closed-gates", _closed_gates, _CHUNKED),
     Case(_RULE, "channel-gates", _rule(70, channel_gates=True), _RECURRENT),
     *(_layer(f"chunked-{name}", 150, dtype, params=_CHUNKED) for name, dtype in _TYPES.items()),
+    *(
+        _layer(f"late-nan-{name}", 60, _TYPES[name], params=_CHUNKED, kind=LateNanCase, spoilt="qkv")
+        for name in ("f32", "f16")
+    ),
+    _layer("huge", 12, size=1e20, steps=(9, 1, 1, -4, 5), settings={"history": 8}),
+    _layer("huge-chunks", 70, BFLOAT16, size=1e20, params=_CHUNKED),
     _layer("packed", 68, offsets=(0, 1, 1, 3, 68), params=_CHUNKED),
     _layer("generate", 22, FLOAT16, batch=2, steps=(20, 1, 1)),
     _layer("rewind", 12, steps=(9, 1, 1, -4, 5), settings={"history": 8}),
@@ -188,6 +205,7 @@ CASES = [
     Case(_RULE, "widest", _rule(65, widths=(256, 256)), _CHUNKED, True),
     Case(_RULE, "no-gate", _rule(130, without="g"), _CHUNKED | {"use_qk_l2norm": True}, True),
     Case(_RULE, "no-delta", _rule(130, without="beta"), _CHUNKED | {"delta": False}, True),
+    Case(_RULE, "faint-gates", _faint_gates, _RECURRENT, True),
     Case(_RULE, "4096-recurrent", _rule(4096), _RECURRENT, True),
     Case(_RULE, "65537-tokens", _rule(65537, heads=(1, 1), widths=(16, 16)), full=True),
     Case("short_conv", "long", _convolution("bcx", 3, 4099, BFLOAT16), full=True),

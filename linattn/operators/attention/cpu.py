@@ -16,13 +16,16 @@ ROWS = Knob("attention_cpu_rows", 128, (32, 64, 128), ("attention-prefill-f32",)
 
 # A tile lives on a thread's stack, which may be as small as 512 KiB.
 _TILE_FLOATS = 2**15
+_MOST_WIDTH = 1152  # of a key and a value together
 _TILES_FOR_A_CORE = 2
 _CORES = os.cpu_count() or 1
 
 
-def choose(device: Device, problem: Problem) -> Tiling:
+def choose(device: Device, problem: Problem) -> Tiling | None:
     """One kernel serves prefill and decode, so that neither compiles anything for the other."""
     width = padded(problem.d) + padded(problem.dv)
+    if width > _MOST_WIDTH:
+        return None
     rows = min(device.knob(ROWS), max(32, _TILE_FLOATS // width // 32 * 32))
     splits = ceil_div(_TILES_FOR_A_CORE * _CORES, max(1, problem.tiles(rows)))
     together = min(4, power_of_two(problem.share))

@@ -130,7 +130,7 @@ _SPLIT_DOTS = attention_kernel(
 
 def _search_loops(problem: Problem, rows: int, group: int) -> int:
     """The iterations that `must_drop` may spend on a page of values that are not finite."""
-    return 0 if problem.mask_type is None else rows * ceil_div(PAGE * head_width(problem), 8 * group)
+    return rows * ceil_div(PAGE * head_width(problem), 8 * group)
 
 
 def _matrix_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:

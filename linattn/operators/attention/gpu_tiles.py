@@ -25,7 +25,11 @@ FEW_ROWS = 16
 _BATCH_SPLITS = 8
 
 # The shared arrays of key_blocks.h.
-ROW_LIST = {"row_list": ("uint4", "ROWS"), "query_sizes": ("float", "ROWS * Q_INT8")}
+ROW_LIST = {
+    "row_list": ("uint4", "ROWS"),
+    "spoilt_rows": ("float", "ROWS"),
+    "query_sizes": ("float", "ROWS * Q_INT8"),
+}
 
 
 def halvings(most: int, least: int) -> list[int]:

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from linattn import dtypes
-from linattn.memory.page_format import PAGE, SMALLEST_RANGE, PageFormat, decode, encode, padded, page_count
+from linattn.memory.page_codes import SMALLEST_RANGE, decode, encode
+from linattn.memory.page_format import CENTRES, PAGE, PageFormat, padded, page_count
 from linattn.operators.attention.reference import NO_SCORE, finish, mask_bias
+from linattn.operators.reference import weighted_sum
 
 _TYPES = {code: dtype for dtype, code in dtypes.CODES.items()}
 _BLOCK_PAGES = 16
@@ -30,13 +32,11 @@ def _runs(a: Any) -> list[list[int]]:
 
 def kv_cache_update(a: Any) -> None:
     for token, count, page, slot in _runs(a):
-        views = _page(a, page, padding=True)
+        for name, whole in _page(a, page, padding=True).items():
+            whole[slice(0, 2 * (slot == 0)) if name == CENTRES else slice(slot, slot + count)] = 0
+        views = _page(a, page)
         for name, flat, width in (("k", a.k, a.D), ("v", a.v, a.DV)):
-            for part, rows in encode(
-                name, _rows(flat, token, count, a.kv_heads, width), views[name].dtype
-            ).items():
-                views[part][slot : slot + count] = 0
-                views[part][slot : slot + count, :, : rows.shape[-1]] = rows
+            encode(name, views, slot, _rows(flat, token, count, a.kv_heads, width))
 
 
 def kv_cache_read(a: Any) -> None:
@@ -97,14 +97,14 @@ def _attend_tile(a: Any, tile: list[int]) -> None:
             behind = last[:, None] - keys
             bias[:, (behind < 0) | (behind >= a.window)] = -np.inf
         hidden = bias == -np.inf
-        v[hidden.all(axis=1)] = 0
         scores = q @ k.swapaxes(1, 2) * a.scale
         if a.softcap:
             scores = a.softcap * np.tanh(scores / a.softcap)
         scores = np.where(hidden, -np.inf, scores + bias)
         peak = np.maximum(top, scores.max(axis=-1))
         kept, weights = np.exp(top - peak), np.exp(scores - peak[..., None])
-        top, total, acc = peak, total * kept + weights.sum(axis=-1), acc * kept[..., None] + weights @ v
+        top, total = peak, total * kept + weights.sum(axis=-1)
+        acc = acc * kept[..., None] + weighted_sum(weights, v, ~hidden)
 
     if a.direct:
         _store_result(a, rows, top, total, acc)

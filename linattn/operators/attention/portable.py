@@ -35,6 +35,7 @@ _MAX_SPLITS = 64
 def choose(device: Device, problem: Problem, split: bool) -> Tiling:
     rows = _HOST_ROWS if device.caps.language == "host" else 4
     scoring = padded(problem.d) // (1 if problem.q_int8 else 4)
+    scoring += padded(problem.d) // 4 * (problem.k_type.itemsize == 1)  # for the centre
     splits = 1
     if split and device.kind == "gpu":
         splits = max(1, min(_MAX_SPLITS, _GPU_GROUPS // max(1, problem.tiles(rows))))

@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from linattn.operators.reference import exact, weighted_sum
+
 # The running maximum of a row that has seen no key.
 NO_SCORE = float(np.finfo(np.float32).min)
 
 
-def _wide(x: Any) -> np.ndarray:
-    return np.asarray(x).astype(np.float64)
-
-
 def mask_bias(mask: np.ndarray) -> np.ndarray:
     """What a mask adds to the scores."""
-    return np.where(mask != 0, 0.0, -np.inf) if mask.dtype.kind in "biu" else _wide(mask)
+    return np.where(mask != 0, 0.0, -np.inf) if mask.dtype.kind in "biu" else exact(mask)
 
 
 def kblock_softmax(
@@ -34,7 +32,7 @@ def kblock_softmax(
     window: int | None = None,
 ) -> dict[str, np.ndarray]:
     """Folds keys into each row's largest score, sum of weights and weighted sum of values."""
-    q, k, v = _wide(q), _wide(k), _wide(v)
+    q, k, v = exact(q), exact(k), exact(v)
     (batch, queries, heads, d), keys = q.shape, k.shape[1]
     k, v = (np.repeat(x, heads // x.shape[2], axis=2).transpose(0, 2, 1, 3) for x in (k, v))
 
@@ -45,8 +43,7 @@ def kblock_softmax(
     if causal or window:
         bias[..., (behind < 0) | (behind >= (window or keys))] = -np.inf
     hidden = bias == -np.inf
-    unseen = hidden.all(axis=2)[..., None]
-    k, v = np.where(unseen, 0.0, k), np.where(unseen, 0.0, v)
+    k = np.where(hidden.all(axis=2)[..., None], 0.0, k)
 
     scores = q.transpose(0, 2, 1, 3) @ k.swapaxes(2, 3) * (d**-0.5 if scale is None else scale)
     if softcap:
@@ -55,13 +52,13 @@ def kblock_softmax(
 
     if running_max is None:
         running_max, running_sum, running_out = NO_SCORE, 0.0, 0.0
-    top = np.maximum(_wide(running_max), scores.max(axis=-1, initial=NO_SCORE))
-    kept, weights = np.exp(_wide(running_max) - top), np.exp(scores - top[..., None])
-    added = (weights.transpose(0, 2, 1, 3) @ v).transpose(0, 2, 1, 3)
+    top = np.maximum(exact(running_max), scores.max(axis=-1, initial=NO_SCORE))
+    kept, weights = np.exp(exact(running_max) - top), np.exp(scores - top[..., None])
+    added = weighted_sum(weights.transpose(0, 2, 1, 3), v, ~hidden).transpose(0, 2, 1, 3)
     return {
         "running_max": top,
-        "running_sum": _wide(running_sum) * kept + weights.sum(axis=-1),
-        "running_out": _wide(running_out) * kept[..., None] + added,
+        "running_sum": exact(running_sum) * kept + weights.sum(axis=-1),
+        "running_out": exact(running_out) * kept[..., None] + added,
     }
 
 
@@ -69,7 +66,7 @@ def finish(top: np.ndarray, total: np.ndarray, out: np.ndarray, sinks: Any = Non
     """The output of rows whose keys are all folded. A sink is one more logit, with no value."""
     if sinks is not None:
         with np.errstate(over="ignore"):
-            total = total + np.exp(_wide(sinks) - top)
+            total = total + np.exp(exact(sinks) - top)
     return out / np.where(total == 0, 1.0, total)[..., None]
 
 
@@ -103,5 +100,5 @@ def kv_cache_update(
 ) -> dict[str, np.ndarray]:
     """A cache's contents once keys and values are appended."""
     if past_k is None:
-        return {"k": _wide(k), "v": _wide(v)}
-    return {"k": np.hstack([_wide(past_k), _wide(k)]), "v": np.hstack([_wide(past_v), _wide(v)])}
+        return {"k": exact(k), "v": exact(v)}
+    return {"k": np.hstack([exact(past_k), exact(k)]), "v": np.hstack([exact(past_v), exact(v)])}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from linattn.operators.delta.reference import per_value_head, with_rows
-from linattn.operators.reference import Outputs, exact
+from linattn.operators.reference import Outputs, exact, weighted_sum
 
 # exp of this is zero in float32, and a floor keeps differences of G finite.
 LOWEST_GATE = -128.0
@@ -38,8 +38,8 @@ def _within_chunks(matrix: Any, x: np.ndarray) -> np.ndarray:
     out = np.empty(x.shape)
     for chunk in _chunks(x.shape[1], matrix.shape[3]):
         count = chunk.stop - chunk.start
-        lower = np.tril(exact(matrix[:, chunk, :, :count]).transpose(0, 2, 1, 3))
-        out[:, chunk] = (lower @ x[:, chunk].transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+        rows, values = (y.swapaxes(1, 2) for y in (exact(matrix[:, chunk, :, :count]), x[:, chunk]))
+        out[:, chunk] = weighted_sum(np.tril(rows), values, np.tri(count, dtype=bool)).swapaxes(1, 2)
     return out
 
 
