@@ -1,4 +1,9 @@
-"""flash-linear-attention's gated delta rule and KDA functions, for inference, on linattn's devices."""
+"""flash-linear-attention's gated delta rule and KDA functions, for inference, on linattn's devices.
+
+In the shapes, B is the batch, T the tokens, H the heads of q and k, and HV those of v, a multiple of H.
+K, at most 256, and V are their widths. N is the number of sequences: B, unless they are packed.
+Importing this module raises `ImportError` without PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +14,17 @@ from typing import Any
 
 from linattn.api.arrays import to_host, to_tensor
 from linattn.api.run import run
-from linattn.errors import InputError
+from linattn.errors import InputError, MissingExtraError
+from linattn.integers import ceil_div
 from linattn.operators.delta.stage_ops import MAX_HEAD
 from linattn.runtime.selection import Backend
 
 try:
     import torch
 except ImportError as missing:
-    raise ImportError("linattn.fla needs PyTorch: `pip install torch`") from missing
+    raise MissingExtraError(
+        "linattn.fla needs PyTorch: `pip install torch`, or install linattn with its extra `transformers`"
+    ) from missing
 
 __all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
 
@@ -36,11 +44,14 @@ _SHAPES = {
 }
 _KDA_SHAPES = _SHAPES | {"g": "B,T,HV,K", "dt_bias": "HV*K"}
 
+_GATES = ("g", "gk", "gv", "A_log", "dt_bias")
+
 
 def _checked(given: dict[str, Any], shapes: dict[str, str], sequences: int | None) -> dict[str, Tensor]:
     """The tensors that are present, on the CPU."""
     tensors, sizes = {}, {} if sequences is None else {"N": sequences}
-    for name, x in given.items():
+    for name in shapes:
+        x = given.get(name)
         if x is None and name not in ("q", "k", "v"):
             continue
         if not isinstance(x, Tensor):
@@ -49,6 +60,8 @@ def _checked(given: dict[str, Any], shapes: dict[str, str], sequences: int | Non
             raise InputError(f"{name} is {x.dtype} on {x.device}; expected floating-point data")
         if x.requires_grad and torch.is_grad_enabled():
             raise InputError(f"{name} needs gradients, which linattn does not compute: use torch.no_grad()")
+        if x.dtype == torch.float64 and name not in _GATES and (x.float().isinf() & x.isfinite()).any():
+            raise InputError(f"{name} has values beyond the range of float32, in which linattn computes")
         axes = shapes[name].split(",")
         if x.ndim != len(axes) or any(sizes.get(a, n) != n for a, n in zip(axes, x.shape, strict=True)):
             expected = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)
@@ -71,13 +84,23 @@ def _integers(name: str, values: Any, axes: int = 1) -> list[Any]:
 
 
 def _activated(g: Tensor, x: dict[str, Tensor], lower_bound: float | None) -> Tensor:
-    """The log decays of raw gates [B,T,HV,1 or K]."""
+    """The log decays of raw gates [B,T,HV,1 or K].
+
+    With an extreme rate or bound, one factor may overflow or vanish where the product does not. Only then
+    are they taken in float64, which is several times slower.
+    """
+    log_rates = x["A_log"][:, None] if "A_log" in x else g.new_zeros(())
+    is_extreme = bool((log_rates.abs() > 30).any()) or (lower_bound or 0) < -1e13
+    dtype = torch.float64 if is_extreme else torch.float32
+    g, log_rates = g.to(dtype), log_rates.to(dtype)
     if "dt_bias" in x:
-        g = g + x["dt_bias"].float().reshape(g.shape[2:])
-    rates = x["A_log"].float().exp()[:, None] if "A_log" in x else 1
-    if lower_bound is None:
-        return -rates * torch.nn.functional.softplus(g)
-    return lower_bound * torch.sigmoid(rates * g)
+        g = g + x["dt_bias"].to(dtype).reshape(g.shape[2:])
+    if lower_bound is not None:  # a larger rate would saturate the same gates, and make NaN of a zero
+        return (lower_bound * torch.sigmoid(log_rates.clamp(max=700).exp() * g)).float()
+    softplus = torch.nn.functional.softplus(g)
+    if is_extreme:
+        return -(log_rates + g.where(g < -40, softplus.log())).exp().float()
+    return -log_rates.exp() * softplus
 
 
 def _log_decay(x: dict[str, Tensor], activate: bool, lower_bound: float | None) -> Tensor | None:
@@ -91,8 +114,8 @@ def _log_decay(x: dict[str, Tensor], activate: bool, lower_bound: float | None) 
             raise InputError(f"{name} is given without use_gate_in_kernel=True, so it would have no effect")
     parts = []
     if "g" in x:
-        g = x["g"].float() if is_kda else x["g"].float()[..., None]
-        parts.append((_activated(g, x, lower_bound) if activate else g)[..., None, :])
+        g = x["g"] if is_kda else x["g"][..., None]
+        parts.append((_activated(g, x, lower_bound) if activate else g.float())[..., None, :])
     if "gk" in x:
         parts.append(x["gk"].float()[..., None, :])
     if "gv" in x:
@@ -178,82 +201,79 @@ def _v_first(state_v_first: bool, others: dict[str, Any]) -> bool:
     return state_v_first
 
 
-def _check_chunking(
-    chunk_size: int, cp_context: Any, disable_recompute: bool, use_graph: bool, max_num_seqs: Any
-) -> None:
+def _check_chunking(given: dict[str, Any], offsets: list[int] | None) -> None:
+    """The arguments that only the chunked functions have."""
     for name, is_given, purpose in (
-        ("cp_context", cp_context is not None, "context parallelism"),
-        ("disable_recompute", disable_recompute, "training"),
-        ("use_graph", use_graph, "graph capture"),
-        ("max_num_seqs", max_num_seqs is not None, "graph capture"),
+        ("cp_context", given["cp_context"] is not None, "context parallelism"),
+        ("disable_recompute", given["disable_recompute"], "training"),
+        ("use_graph", given["use_graph"], "graph capture"),
+        ("max_num_seqs", given["max_num_seqs"] is not None, "graph capture"),
     ):
         if is_given:
             raise InputError(f"{name} is for {purpose}, which linattn.fla does not support")
-    if type(chunk_size) is not int or chunk_size not in (16, 32, 64):
-        raise InputError(f"chunk_size is {chunk_size!r}; expected 16, 32 or 64")
-
-
-def _offsets(cu_seqlens: Any, on_cpu: Any = None) -> list[int] | None:
-    offsets = None if cu_seqlens is None else _integers("cu_seqlens", cu_seqlens)
+    size, on_cpu, indices = given["chunk_size"], given["cu_seqlens_cpu"], given.get("chunk_indices")
+    if type(size) is not int or size not in (16, 32, 64):
+        raise InputError(f"chunk_size is {size!r}; expected 16, 32 or 64")
     if on_cpu is not None and _integers("cu_seqlens_cpu", on_cpu) != offsets:
         raise InputError("cu_seqlens_cpu differs from cu_seqlens; expected the same offsets")
-    return offsets
+    if indices is not None:
+        counts = (ceil_div(end - start, size) for start, end in itertools.pairwise(offsets or ()))
+        chunks = [[row, chunk] for row, count in enumerate(counts) for chunk in range(count)]
+        if _integers("chunk_indices", indices, axes=2) != chunks:
+            raise InputError("chunk_indices differs from the (sequence, chunk) pairs that cu_seqlens gives")
 
 
-def _with_beta(shapes: dict[str, str], beta: Any) -> dict[str, str]:
-    """The recurrent functions also take a `beta` for each column."""
-    return shapes | {"beta": "B,T,HV,V"} if getattr(beta, "ndim", 0) == 4 else shapes
-
-
-def _kda_gates(g: Any, beta: Any, A_log: Any, dt_bias: Any) -> dict[str, Any]:
+def _kda_gates(given: dict[str, Any]) -> dict[str, Any]:
     """Models keep `A_log` and `dt_bias` in several shapes, and the real kernels read them as flat."""
-    for name, x in (("g", g), ("beta", beta)):
-        if x is None:
+    for name in ("g", "beta"):
+        if given[name] is None:
             raise InputError(f"{name} is None; expected a tensor")
-    A_log, dt_bias = (x.flatten() if isinstance(x, Tensor) else x for x in (A_log, dt_bias))
-    return {"g": g, "beta": beta, "A_log": A_log, "dt_bias": dt_bias}
+    return {name: given[name].flatten() for name in ("A_log", "dt_bias") if isinstance(given[name], Tensor)}
 
 
-def _lower_bound(bound: Any, has_use: bool) -> float | None:
+def _lower_bound(given: dict[str, Any]) -> float | None:
+    bound, activates, is_safe = given.get("lower_bound"), given["use_gate_in_kernel"], given.get("safe_gate")
     if bound is None:
-        return None
-    if not isinstance(bound, int | float) or not -math.inf < bound < 0:
+        if is_safe and activates:
+            raise InputError("safe_gate=True with use_gate_in_kernel=True needs lower_bound")
+    elif not isinstance(bound, int | float) or not -math.inf < bound < 0:
         raise InputError(f"lower_bound is {bound!r}; expected a finite number below 0")
-    if not has_use:
+    elif not (activates or is_safe):
         raise InputError("lower_bound is given without use_gate_in_kernel=True, so it would have no effect")
     return bound
 
 
-def _apply(
-    given: dict[str, Any],
-    shapes: dict[str, str],
-    like: Tensor,
-    offsets: list[int] | None,
-    *,
-    final: bool,
-    v_first: bool,
-    gate: bool,
-    sigmoid: bool,
-    doubled: bool,
-    lower_bound: float | None = None,
-    every: int | None = None,
-    **params: Any,
-) -> tuple[Any, ...]:
-    """The output, in the type of `like`; the final state or None; and with `every`, the states between."""
+def _apply(given: dict[str, Any], *, is_chunked: bool, is_kda: bool) -> tuple[Any, ...]:
+    """The results of a public function, from its arguments by name."""
+    offsets = None if given["cu_seqlens"] is None else _integers("cu_seqlens", given["cu_seqlens"])
+    shapes, given = (_KDA_SHAPES, given | _kda_gates(given)) if is_kda else (_SHAPES, given)
+    if is_chunked:
+        _check_chunking(given, offsets)
+    elif getattr(given["beta"], "ndim", 0) == 4:
+        shapes = shapes | {"beta": "B,T,HV,V"}
+    if v_first := _v_first(given["state_v_first"], given["others"]):
+        shapes = shapes | {"initial_state": "N,HV,V,K"}
 
     def turned(state: Tensor) -> Tensor:
         return state.transpose(-1, -2).contiguous() if v_first else state
 
-    if v_first:
-        shapes = shapes | {"initial_state": "N,HV,V,K"}
     x = _checked(given, shapes, None if offsets is None else len(offsets) - 1)
-    rule = _Rule.of(x, _log_decay(x, gate, lower_bound), _strength(x, sigmoid, doubled), offsets, **params)
+    g = _log_decay(x, given["use_gate_in_kernel"], _lower_bound(given))
+    beta = _strength(x, given["use_beta_sigmoid_in_kernel"], given["allow_neg_eigval"])
+    normalises = bool(given["use_qk_l2norm_in_kernel"])
+    rule = _Rule.of(
+        x, g, beta, offsets, backend=given["backend"], scale=given["scale"], use_qk_l2norm=normalises
+    )
     initial = turned(x["initial_state"]) if "initial_state" in x else None
     out, state = rule(initial)
-    results = (out.to(like.device, like.dtype), turned(state).to(like.device) if final else None)
-    if every is None:
+    like = given["q" if is_chunked else "v"]
+    final = turned(state).to(like.device) if given["output_final_state"] else None
+    results = (out.to(like.device, like.dtype), final)
+    if not given.get("return_intermediate_states"):
         return results
-    states = rule.entering(torch.zeros_like(state) if initial is None else initial.float(), every)
+    states = rule.entering(
+        torch.zeros_like(state) if initial is None else initial.float(), given["chunk_size"]
+    )
     return *results, turned(states).to(like.device, x["k"].dtype)
 
 
@@ -286,34 +306,33 @@ def chunk_gated_delta_rule(
     backend: Backend = "auto",
     **others: Any,
 ) -> tuple[Any, ...]:
-    """Returns the output [B,T,HV,V] in the type of `q`, and the float32 final state or None.
+    """The gated delta rule. For each token, S = exp(g) S, then S += k ⊗ beta (v - k S), and out = scale q S.
 
-    With `return_intermediate_states` a third result holds the state before every `chunk_size` tokens
-    of each sequence. Arguments for training, context parallelism and graph capture are refused.
+    q, k: [B,T,H,K]. v: [B,T,HV,V]. Any floating-point type and device; float64 is computed as float32.
+    g: [B,T,HV], log decays from 0 to -inf.
+    beta: [B,T,HV], how strongly each token is written.
+    scale: K^-0.5 by default.
+    initial_state: [N,HV,K,V]; zeros by default.
+    output_final_state: whether to return the state after the last token.
+    use_qk_l2norm_in_kernel: divides q and k by sqrt(sum(x²) + 1e-6) first.
+    use_beta_sigmoid_in_kernel: takes sigmoid(beta), or with `allow_neg_eigval` twice that.
+    use_gate_in_kernel: takes -exp(A_log) softplus(g + dt_bias) as the log decay. `A_log` and the
+        optional `dt_bias` are [HV].
+    state_v_first: all states are [...,V,K]. `transpose_state_layout` is its older name.
+    cu_seqlens: [N+1] offsets, from 0 to T, of sequences packed end to end with B = 1.
+    cu_seqlens_cpu, chunk_indices: not needed; they must agree with `cu_seqlens`.
+    return_intermediate_states: whether to return the state before every `chunk_size` tokens, which is
+        16, 32 or 64.
+    cp_context, disable_recompute, use_graph, max_num_seqs: refused unless left at their defaults.
+    backend: the device, as for `linattn.run`.
+
+    Returns the output [B,T,HV,V] in the type of `q`, and the float32 final state [N,HV,K,V] or None.
+    The intermediate states come third, as [B,chunks,HV,K,V] in the type of `k`. All are on `q`'s device.
+
+    Raises `InputError` for shapes that disagree, a tensor that needs gradients, and an argument that is
+    unknown or would have no effect; `BackendError` if the device is absent or fails.
     """
-    _check_chunking(chunk_size, cp_context, disable_recompute, use_graph, max_num_seqs)
-    offsets = _offsets(cu_seqlens, cu_seqlens_cpu)
-    if chunk_indices is not None:
-        counts = (-((start - end) // chunk_size) for start, end in itertools.pairwise(offsets or ()))
-        chunks = [[row, chunk] for row, count in enumerate(counts) for chunk in range(count)]
-        if _integers("chunk_indices", chunk_indices, axes=2) != chunks:
-            raise InputError("chunk_indices differs from the (sequence, chunk) pairs that cu_seqlens gives")
-    given = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
-    return _apply(
-        given | {"A_log": A_log, "dt_bias": dt_bias, "initial_state": initial_state},
-        _SHAPES,
-        q,
-        offsets,
-        final=output_final_state,
-        v_first=_v_first(state_v_first, others),
-        gate=use_gate_in_kernel,
-        sigmoid=use_beta_sigmoid_in_kernel,
-        doubled=allow_neg_eigval,
-        every=chunk_size if return_intermediate_states else None,
-        backend=backend,
-        scale=scale,
-        use_qk_l2norm=bool(use_qk_l2norm_in_kernel),
-    )
+    return _apply(locals(), is_chunked=True, is_kda=False)
 
 
 def fused_recurrent_gated_delta_rule(
@@ -339,26 +358,17 @@ def fused_recurrent_gated_delta_rule(
     backend: Backend = "auto",
     **others: Any,
 ) -> tuple[Any, ...]:
-    """Returns the output [B,T,HV,V] in the type of `v`, and the float32 final state or None.
+    """The gated delta rule, with optional gates for the state's rows and columns.
 
-    `g`, `gk` and `gv` are log decays of a whole state, of its rows and of its columns, and add up.
-    `beta` is one number for each head or for each column; None stands for ones.
+    q, k: [B,T,H,K]. v: [B,T,HV,V].
+    g, gk, gv: [B,T,HV], [B,T,HV,K] and [B,T,HV,V], the log decays of the whole state, of its rows and of
+        its columns. Those that are given add up.
+    beta: [B,T,HV] or [B,T,HV,V]; ones by default. The latter and `gv` are slow.
+
+    The other arguments and the errors are those of `chunk_gated_delta_rule`. Returns the output
+    [B,T,HV,V] in the type of `v`, and the float32 final state [N,HV,K,V] or None, on `v`'s device.
     """
-    given = {"q": q, "k": k, "v": v, "g": g, "gk": gk, "gv": gv, "beta": beta}
-    return _apply(
-        given | {"A_log": A_log, "dt_bias": dt_bias, "initial_state": initial_state},
-        _with_beta(_SHAPES, beta),
-        v,
-        _offsets(cu_seqlens),
-        final=output_final_state,
-        v_first=_v_first(state_v_first, others),
-        gate=use_gate_in_kernel,
-        sigmoid=use_beta_sigmoid_in_kernel,
-        doubled=allow_neg_eigval,
-        backend=backend,
-        scale=scale,
-        use_qk_l2norm=bool(use_qk_l2norm_in_kernel),
-    )
+    return _apply(locals(), is_chunked=False, is_kda=False)
 
 
 def chunk_kda(
@@ -391,30 +401,20 @@ def chunk_kda(
     backend: Backend = "auto",
     **others: Any,
 ) -> tuple[Any, ...]:
-    """As `chunk_gated_delta_rule`, with a log decay `g` [B,T,HV,K] for each row of the state.
+    """Kimi Delta Attention: the gated delta rule with a decay for each row of the state.
 
-    With `use_gate_in_kernel` the log decay is -exp(A_log) softplus(g + dt_bias), or with a `lower_bound`,
-    lower_bound sigmoid(exp(A_log) (g + dt_bias)). `safe_gate` changes nothing, since all gates are safe here.
+    q, k: [B,T,H,K]. v: [B,T,HV,V]. g: [B,T,HV,K], log decays. beta: [B,T,HV].
+    use_gate_in_kernel: takes -exp(A_log) softplus(g + dt_bias) as the log decay. `A_log` has HV elements
+        and `dt_bias` HV·K, in any shape; both are zeros by default.
+    lower_bound: a number below 0, with which the log decay is lower_bound sigmoid(exp(A_log) (g + dt_bias)).
+    safe_gate: changes no result, since gates of any size are safe here. With `use_gate_in_kernel` it
+        needs `lower_bound`.
+
+    The other arguments and the errors are those of `chunk_gated_delta_rule`. Returns the output
+    [B,T,HV,V] in the type of `q`, the float32 final state [N,HV,K,V] or None, and if asked for, the
+    intermediate states [B,chunks,HV,K,V].
     """
-    _check_chunking(chunk_size, cp_context, disable_recompute, use_graph, max_num_seqs)
-    if safe_gate and use_gate_in_kernel and lower_bound is None:
-        raise InputError("safe_gate=True with use_gate_in_kernel=True needs lower_bound")
-    return _apply(
-        {"q": q, "k": k, "v": v, **_kda_gates(g, beta, A_log, dt_bias), "initial_state": initial_state},
-        _KDA_SHAPES,
-        q,
-        _offsets(cu_seqlens, cu_seqlens_cpu),
-        final=output_final_state,
-        v_first=_v_first(state_v_first, others),
-        gate=use_gate_in_kernel,
-        sigmoid=use_beta_sigmoid_in_kernel,
-        doubled=allow_neg_eigval,
-        lower_bound=_lower_bound(lower_bound, use_gate_in_kernel or safe_gate),
-        every=chunk_size if return_intermediate_states else None,
-        backend=backend,
-        scale=scale,
-        use_qk_l2norm=bool(use_qk_l2norm_in_kernel),
-    )
+    return _apply(locals(), is_chunked=True, is_kda=True)
 
 
 def fused_recurrent_kda(
@@ -439,19 +439,11 @@ def fused_recurrent_kda(
     backend: Backend = "auto",
     **others: Any,
 ) -> tuple[Any, ...]:
-    """As `chunk_kda`, but the output has the type of `v`, and `beta` may be [B,T,HV,V]."""
-    return _apply(
-        {"q": q, "k": k, "v": v, **_kda_gates(g, beta, A_log, dt_bias), "initial_state": initial_state},
-        _with_beta(_KDA_SHAPES, beta),
-        v,
-        _offsets(cu_seqlens),
-        final=output_final_state,
-        v_first=_v_first(state_v_first, others),
-        gate=use_gate_in_kernel,
-        sigmoid=use_beta_sigmoid_in_kernel,
-        doubled=allow_neg_eigval,
-        lower_bound=_lower_bound(lower_bound, use_gate_in_kernel),
-        backend=backend,
-        scale=scale,
-        use_qk_l2norm=bool(use_qk_l2norm_in_kernel),
-    )
+    """Kimi Delta Attention, as `chunk_kda` computes it.
+
+    q, k: [B,T,H,K]. v: [B,T,HV,V]. g: [B,T,HV,K], log decays. beta: [B,T,HV], or, slowly, [B,T,HV,V].
+
+    The other arguments and the errors are those of `chunk_kda`. Returns the output [B,T,HV,V] in the type
+    of `v`, and the float32 final state [N,HV,K,V] or None, on `v`'s device.
+    """
+    return _apply(locals(), is_chunked=False, is_kda=True)

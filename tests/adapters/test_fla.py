@@ -1,6 +1,7 @@
 """`linattn.fla` against a float64 recurrence, and against the functions that transformers ships."""
 
 import itertools
+import math
 
 import machine
 import pytest
@@ -199,6 +200,29 @@ def test_raw_kda_gates_are_activated(function, bound, shapes):
     assert_matches(results, by_rows(inputs | {"g": decay, "beta": 2 / (1 + torch.exp(-inputs["beta"]))}))
 
 
+@pytest.mark.parametrize(
+    ("a_log", "raw", "bias", "bound", "decay"),
+    [
+        (110, -111, 0, None, -math.exp(-1)),  # the rate overflows, and softplus vanishes
+        (1000, -500, -502, None, -math.exp(-2)),  # in float64 too
+        (-90, 2.0**127, 2.0**127, None, -math.exp(-90) * 2.0**128),  # the sum overflows
+        (200, 1, 0, None, -math.inf),
+        (1000, 1, -1, -2, -1),  # an infinite rate times zero
+        (-90, 2.0**127, 2.0**127, -2, -2 / (1 + math.exp(-math.exp(-90) * 2.0**128))),
+    ],
+)
+def test_gates_whose_factors_overflow(a_log, raw, bias, bound, decay):
+    inputs = kda_layer(tokens=5)
+    raw, a_log, bias = (
+        torch.full(shape, float(x)) for x, shape in ((raw, (2, 5, HV, K)), (a_log, (HV,)), (bias, (HV, K)))
+    )
+    options = {"use_gate_in_kernel": True, "A_log": a_log, "output_final_state": True, "backend": "numpy"}
+    expected = by_rows(inputs | {"g": torch.full_like(raw, decay)})
+    assert_matches(chunk_kda(**inputs | {"g": raw}, dt_bias=bias, lower_bound=bound, **options), expected)
+    if bound is None:
+        assert_matches(recurrent(**inputs | {"g": raw[..., 0]}, dt_bias=bias[:, 0], **options), expected)
+
+
 def test_the_options_that_only_one_kda_function_has():
     inputs = kda_layer(batch=1)
     options = {"safe_gate": True, "lower_bound": -5, "state_v_first": True, "backend": "numpy"}
@@ -221,6 +245,7 @@ SHARED_MISTAKES = [
     ({"q": None}, "q is a NoneType; expected a tensor"),
     ({"k": normal(1, 3, H, K).long()}, "k is torch.int64"),
     ({"k": normal(1, 3, H, K).to("meta")}, "k is torch.float32 on meta"),
+    ({"k": normal(1, 3, H, K).double() * 1e60}, "k has values beyond the range of float32"),
     ({"v": normal(1, 3, HV, V).requires_grad_()}, "v needs gradients"),
     ({"g": normal(1, 3, HV, K)}, r"g has shape \[1, 3, 4, 8\]; expected \[B=1, T=3, HV=4\]"),
     ({"q": normal(1, 3, 3, K), "k": normal(1, 3, 3, K)}, "HV=4 heads; expected a multiple of H=3"),
@@ -285,4 +310,4 @@ def test_parameters_are_taken_when_gradients_are_off():
 def test_the_module_is_an_attribute_and_says_what_it_needs():
     assert linattn.fla.chunk_gated_delta_rule is chunk
     ran = machine.python("-c", "import sys, linattn; sys.modules['torch'] = None; linattn.fla")
-    assert "linattn.fla needs PyTorch" in ran.stderr
+    assert "linattn.fla needs PyTorch" in ran.stderr and "extra `transformers`" in ran.stderr
