@@ -10,12 +10,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, QuantizedCache, StaticCache
 
 from linattn.api.kv_cache import KVCache
 from linattn.api.model_state import ModelState
 from linattn.api.recurrent_state import RecurrentState
 from linattn.errors import Error, InputError, StateError
+from linattn.runtime.device import Device
+from linattn.runtime.selection import Backend
+from linattn.transformers import cache_file
 from linattn.transformers.history import with_history
 
 # The least history for assisted decoding, whose drafts can grow past the length first announced.
@@ -23,10 +26,19 @@ _DRAFT_HISTORY = 64
 
 
 class DeviceCache(DynamicCache):
-    """A patched model's recurrent state, keys and values, on its device.
+    """A patched model's recurrent state, keys and values, on its device. Pass it as `cache=`.
 
-    `crop` takes the recurrent layers back by up to `history` tokens. The other arguments are those
-    of `linattn.KVCache`. Like transformers' caches it counts padding in its length, but stores none.
+    history: how many tokens `crop` can drop from a model with recurrent layers, up to 32,768. Keys and
+        values need none.
+    k_format, v_format: how keys and values are stored: "float16", "bfloat16", "int8" or "fp8". None keeps
+        their own type.
+    memory_limit: the bytes of keys and values that each layer keeps on the device. Older ones go to a file.
+    spill_dir: that file's folder; by default the system's temporary one.
+
+    A bad argument raises `InputError`. The cache takes its device and its number of sequences from its
+    first forward pass. `copy.copy` and `copy.deepcopy` give an independent cache, which shares the keys
+    and values so far. It holds no tensors, so the inherited methods that read or write them raise
+    `StateError`, as does pickling.
     """
 
     is_compileable = False
@@ -62,59 +74,96 @@ class DeviceCache(DynamicCache):
         return self.__copy__()
 
     def __reduce__(self) -> NoReturn:
-        raise StateError("a DeviceCache is in device memory and cannot be pickled; copy.deepcopy forks it")
+        raise StateError(
+            "a DeviceCache is in device memory and cannot be pickled: "
+            "use save() and DeviceCache.load(), or copy.deepcopy to fork it"
+        )
 
     @property
     def layers(self) -> NoReturn:  # type: ignore[override]
-        """Every inherited method that needs tensors comes here."""
+        """Raises `StateError`. Every inherited method that needs tensors comes here."""
         raise StateError("a DeviceCache holds no tensors, and serves only a model that linattn has patched")
 
     @property
     def batch_size(self) -> int:
+        """The number of sequences, or -1 while the cache is empty."""
         return len(self._real) or -1
 
     @property
     def is_initialized(self) -> bool:
+        """Whether a forward pass has filled the cache since it was last empty."""
         return bool(self._state)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
+        """The tokens consumed, the same in every layer. Padding counts, though it is not stored."""
         return self._real.shape[1]
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
+        """-1: the cache grows as needed."""
         return -1
 
     def reset(self) -> None:
+        """Empties the cache and keeps its settings. Its next use may be with another model or device."""
         self._state = ModelState({})
         self._real = np.ones((0, 0), bool)  # [B,N], False at padding; replaced, never changed
         self._is_torn = False
+        # Internal: a multimodal model's offsets of the rotary positions, and whether it has yet to get them.
+        self.rope_deltas: torch.Tensor | None = None
+        self.is_from_file = False
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Drops the last `-tokens_to_remove` tokens from every layer, or raises and changes none."""
+        """Drops the last `-tokens_to_remove` tokens, padding included, of every sequence.
+
+        Raises `StateError`, and changes nothing, if the number is positive or more than the cache holds, or
+        if a recurrent layer would go further than `history` behind its greatest length. Dropping all tokens
+        needs no history.
+        """
         count, length = -operator.index(tokens_to_remove), self.get_seq_length()
         if not 0 <= count <= length:
             raise StateError(f"tokens_to_remove is {-count}; expected {-length} to 0")
         if count == length:
             return self.reset()
+        self._refuse_torn()
         self._rewind(self._real[:, length - count :], f"crop({-count})")
         self._real = self._real[:, : length - count]
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self._state:
-            rows = torch.arange(len(self._real))[indices].tolist()
-            if rows != list(range(len(self._real))):
-                self._state.select(rows)
-                self._real = self._real[rows]
+        """Keeps, reorders or repeats sequences: sequence i becomes the old `indices[i]`.
+
+        `indices` is [n] integers, or [B] booleans. Any that name no sequence raise `InputError`.
+        An empty cache stays as it is.
+        """
+        if not self._state:
+            return
+        count = len(self._real)
+        try:
+            rows = torch.arange(count)[indices].tolist()
+        except IndexError as error:
+            raise InputError(f"indices do not fit the cache's {count} sequences: {error}") from None
+        if not rows:
+            raise InputError("indices keep no sequence; expected one or more, or reset() to empty the cache")
+        if rows != list(range(count)):
+            self._state.select(rows)
+            self._real = self._real[rows]
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        """`batch_select_indices`, under the name that beam search calls."""
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
+        """Replaces each sequence with `repeats` copies of it. Fewer than one raises `InputError`."""
+        if repeats < 1:
+            raise InputError(f"repeats is {repeats}; expected 1 or more")
         self.batch_select_indices(torch.arange(len(self._real)).repeat_interleave(repeats))
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
-        """Lets `crop` drop at least this many of the tokens that are still to come."""
+        """Lets `crop` drop at least this many of the tokens that are still to come.
+
+        Assisted decoding calls it. A history that is too short becomes twice the number, and at least 64,
+        and then no longer reaches the tokens already there. Over 32,768 raises `InputError`.
+        """
         if self._history < max(1, recurrent_states_to_keep):
-            history = max(_DRAFT_HISTORY, 2 * recurrent_states_to_keep)
+            history = RecurrentState(max(_DRAFT_HISTORY, 2 * recurrent_states_to_keep)).history
             self._state = ModelState(
                 {
                     index: layer if isinstance(layer, KVCache) else with_history(layer, history)
@@ -123,13 +172,47 @@ class DeviceCache(DynamicCache):
             )
             self._history = history
 
-    def _check(self, attends: tuple[bool, ...], rows: int) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the cache to one state file, with its padding, its history and all settings but `spill_dir`.
+
+        Whatever happens, `path` is afterwards the old file or the new one. Raises `StateError` if it cannot
+        be written, or if a forward pass that failed has left the cache unusable.
+        """
+        self._refuse_torn()
+        saved = cache_file.SavedCache(
+            self._state, self._real, self._history, self._empty_kv, self.rope_deltas
+        )
+        cache_file.write(path, saved)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], backend: Backend = "auto") -> DeviceCache:
+        """The cache that `save` wrote, on `backend`, which must be the one that the model is patched for.
+
+        It may differ from the one that filled the cache. Nothing checks that the model has the same weights.
+        A cache with a `memory_limit` spills to the system's temporary folder. Raises `StateError` if the file
+        is missing, damaged or not of a `DeviceCache`, and `BackendError` if the device is absent or full.
+        """
+        cache = cls()
+        saved = cache_file.read(path, backend)
+        cache._state, cache._real, cache._history, cache._empty_kv, cache.rope_deltas = saved
+        cache.is_from_file = bool(saved.state)
+        return cache
+
+    def _refuse_torn(self) -> None:
         if self._is_torn:
             raise StateError("cache was left part-way through a forward pass that failed; reset() it")
+
+    def _check(self, device: Device, attends: tuple[bool, ...], rows: int) -> None:
+        self._refuse_torn()
         if attends != tuple(isinstance(layer, KVCache) for layer in self._state.values()):
             raise StateError("cache was filled by a model with other layers")
         if rows != len(self._real):
             raise StateError(f"cache holds {len(self._real)} sequences; the call has {rows}")
+        if (home := self._state[0].home) and home.runtime is not device.runtime:
+            raise StateError(
+                f"cache's state is on {home.spec} and the model is on {device.spec}: "
+                f"save() it, and use DeviceCache.load(path, {device.spec!r})"
+            )
 
     def _hide(self, real: np.ndarray) -> None:
         """Drops the cached tokens that a mask now calls padding, as after a sequence that ended early."""
@@ -146,14 +229,26 @@ class DeviceCache(DynamicCache):
         try:
             self._state.rewind(dropped.sum(axis=1))
         except StateError as error:
-            raise StateError(f"{cause} needs a DeviceCache with a longer history: {error}") from None
+            if "history=" not in str(error):
+                raise
+            # The layer's own advice is about a RecurrentState, which the user has never seen.
+            raise StateError(
+                f"{cause} needs a longer history; this cache has history={self._history}. Start with "
+                "cache=DeviceCache(history=n), which can go n tokens behind its greatest length. "
+                "For an assistant's cache, pass num_assistant_tokens to generate"
+            ) from None
 
     @contextmanager
-    def extending(self, attends: tuple[bool, ...], real: np.ndarray) -> Iterator[ModelState]:
-        """The state for one forward pass. `attends` is for each layer, and `real` covers every token."""
+    def extending(
+        self, device: Device, attends: tuple[bool, ...], real: np.ndarray, restarts: bool
+    ) -> Iterator[ModelState]:
+        """Internal: the state for one forward pass. `attends` is for each layer; `real` covers every token.
+
+        A pass that `restarts` fills new layers, which replace the present ones only if it succeeds.
+        """
         state = self._state
-        if state:
-            self._check(attends, len(real))
+        if state and not restarts:
+            self._check(device, attends, len(real))
             if not np.array_equal(cached := real[:, : self.get_seq_length()], self._real):
                 self._hide(cached)
         else:
@@ -165,7 +260,7 @@ class DeviceCache(DynamicCache):
         except BaseException:
             self._is_torn = not self._rolled_back()
             raise
-        self._state, self._real, self._is_torn = state, real, False
+        self._state, self._real, self._is_torn, self.is_from_file = state, real, False, False
 
     def _rolled_back(self) -> bool:
         """Takes back the layers that a failed pass has advanced, if all of them can rewind."""
@@ -178,14 +273,29 @@ class DeviceCache(DynamicCache):
         return True
 
 
-def _check_adoptable(cache: Any) -> None:
-    name = type(cache).__name__
-    if type(cache) is not DynamicCache or cache.offloading:
-        kind = f"{name} that offloads" if getattr(cache, "offloading", False) else name
+def refuse_storage(subject: str, *, quantises: bool, offloads: bool) -> None:
+    """transformers' ways to save memory are refused, since ignoring one would quietly use more."""
+    if quantises:
         raise InputError(
-            f"cache is a {kind}; expected a DeviceCache or an empty DynamicCache, "
-            "and no cache_implementation in generate"
+            f"{subject}; to quantise a patched model's cache, "
+            "pass cache=DeviceCache(k_format='int8', v_format='int8') instead"
         )
+    if offloads:
+        raise InputError(
+            f"{subject}; to move a patched model's older keys and values off the device, "
+            "pass cache=DeviceCache(memory_limit=...) instead"
+        )
+
+
+def _check_adoptable(cache: Any) -> None:
+    subject, offloads = f"cache is a {type(cache).__name__}", getattr(cache, "offloading", False)
+    refuse_storage(
+        f"{subject} that offloads" if offloads else subject,
+        quantises=isinstance(cache, QuantizedCache),
+        offloads=offloads,
+    )
+    if type(cache) not in (DynamicCache, StaticCache):
+        raise InputError(f"{subject}; expected a DeviceCache, or an empty DynamicCache or StaticCache")
     if length := int(cache.get_seq_length()):
         raise StateError(
             f"cache holds {length} tokens from an unpatched model; expected a DeviceCache or an empty cache"
@@ -193,7 +303,7 @@ def _check_adoptable(cache: Any) -> None:
 
 
 def adopt(cache: Any) -> DeviceCache:
-    """An empty `DynamicCache` becomes a `DeviceCache` in place, since its owner goes on using it."""
+    """An empty dynamic or static cache becomes a `DeviceCache` in place, as its owner goes on using it."""
     if not isinstance(cache, DeviceCache):
         _check_adoptable(cache)
         layers = vars(cache).pop("layers")

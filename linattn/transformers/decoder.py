@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +16,21 @@ from linattn.transformers.cache import DeviceCache, adopt
 from linattn.transformers.mixers import BATCH
 
 # transformers passes a mask of four axes on as it is, so with this one it builds none.
-_NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")
+NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")
+
+# Keywords with which the model around a decoder passes a `Handover`, or asks that the cache start again.
+HANDOVER = "linattn_handover"
+RESTART = "linattn_restart"
 
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
+
+
+class Handover(NamedTuple):
+    """What the user gave a model that calls its decoder with masks of its own."""
+
+    attention_mask: Any
+    cache: DeviceCache | None
+    has_masks: bool  # whether those masks apply; otherwise the pass is causal
 
 
 def _refuse_features(decoder: Any, inputs_embeds: torch.Tensor | None, kwargs: dict[str, Any]) -> None:
@@ -40,6 +52,26 @@ def _refuse_features(decoder: Any, inputs_embeds: torch.Tensor | None, kwargs: d
             refuse_gradient("inputs_embeds", inputs_embeds)
 
 
+def _refuse_bidirectional(decoder: Any) -> None:
+    for layer in decoder.layers:
+        if hasattr(layer, "self_attn") and not layer.self_attn.is_causal:
+            raise InputError(f"{type(layer.self_attn).__name__} is bidirectional; a patched model is causal")
+
+
+def _model_masks(decoder: Any, built: Any, rows: int, count: int) -> Any:
+    """The masks of a first pass: one, or one for each kind of layer. With None the layers decide."""
+    if isinstance(built, dict):
+        return {kind: _model_masks(decoder, mask, rows, count) for kind, mask in built.items()}
+    if built is None:
+        is_causal = decoder.layers[0].self_attn.is_causal
+        return NO_MASK if is_causal else torch.ones(rows, 1, count, count, dtype=torch.bool)
+    if not isinstance(built, torch.Tensor):
+        raise InputError(
+            f"the model built a {type(built).__name__}; load it with attn_implementation='sdpa' or 'eager'"
+        )
+    return built
+
+
 def _refuse_repeated_prompt(position_ids: torch.Tensor, past: int) -> None:
     """Assisted `generate` does not skip the tokens that a cache has, and would consume them twice."""
     if (position_ids == torch.arange(position_ids.shape[-1])).all():
@@ -57,8 +89,11 @@ def _real_tokens(mask: Any, rows: int, past: int, count: int) -> np.ndarray:
     if not is_tensor or mask.shape != (rows, past + count):
         given = f"has shape {list(mask.shape)}" if is_tensor else f"is a {type(mask).__name__}"
         raise InputError(
-            f"attention_mask {given}; expected a padding mask [B={rows}, {past} cached + {count} new tokens]"
+            f"attention_mask {given}; expected a padding mask [B={rows}, {past} cached + {count} new "
+            "tokens]. If the model around the decoder built it, patch that whole model"
         )
+    if (mask < 0).any():
+        raise InputError("attention_mask has negative values; expected 1 at tokens and 0 at padding")
     return (mask != 0).numpy(force=True)
 
 
@@ -74,7 +109,7 @@ def _sequence_starts(position_ids: torch.Tensor, rows: int) -> np.ndarray | None
 
 
 class DecoderForward:
-    """Takes the place of one decoder's `forward`, whose own layers then see no cache and no mask."""
+    """Takes the place of one decoder's `forward`, whose own layers then see no cache and no padding mask."""
 
     def __init__(self, decoder: Any, target: Device) -> None:
         self._decoder = decoder
@@ -107,12 +142,20 @@ class DecoderForward:
         return_dict = kwargs.pop("return_dict", decoder.config.return_dict)
         former = kwargs.pop("past_key_values", None)  # transformers' former name for `cache`
         cache = former if cache is None else cache
+        masks = NO_MASK
+        if handover := kwargs.pop(HANDOVER, None):
+            if handover.has_masks:
+                masks = _model_masks(decoder, attention_mask, rows, count)
+            attention_mask, cache = handover.attention_mask, handover.cache
+        else:
+            _refuse_bidirectional(decoder)
         if cache is not None:
             cache = adopt(cache)
         elif decoder.config.use_cache if use_cache is None else use_cache:
             cache = DeviceCache()
 
-        past = 0 if cache is None else cache.get_seq_length()
+        restarts = kwargs.pop(RESTART, False)
+        past = 0 if cache is None or restarts else cache.get_seq_length()
         if count > past > 0 and position_ids is not None and attention_mask is None:
             _refuse_repeated_prompt(position_ids, past)
         real, starts = _real_tokens(attention_mask, rows, past, count), None
@@ -123,12 +166,13 @@ class DecoderForward:
         layers = decoder.layers[: decoder.config.num_hidden_layers]
         attends = tuple(hasattr(layer, "self_attn") for layer in layers)
 
-        with contextlib.nullcontext() if cache is None else cache.extending(attends, real) as state:
+        extending = None if cache is None else cache.extending(self._device, attends, real, restarts)
+        with extending or contextlib.nullcontext() as state:
             kwargs[BATCH] = Batch(self._device, state, real[:, past:], starts)
             output = type(decoder).forward(
                 decoder,
                 input_ids=input_ids,
-                attention_mask=_NO_MASK,
+                attention_mask=masks,
                 position_ids=position_ids,
                 inputs_embeds=inputs_embeds,
                 use_cache=False,

@@ -27,7 +27,7 @@ def attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: Any,
+    attention_mask: torch.Tensor,
     *,
     scaling: float,
     dropout: float = 0.0,
@@ -40,11 +40,14 @@ def attention(
     batch = _batch(module, kwargs)
     if dropout:
         raise InputError(f"attention_dropout is {dropout} and the model is training; call model.eval()")
-    if not module.is_causal:
-        raise InputError(f"{type(module).__name__} is bidirectional; a patched model is causal")
     tokens = {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}
-    params = {"causal": True, "scale": scaling, "window": sliding_window, "softcap": softcap}
-    return batch.run("attention", module.layer_idx, tokens, {"sinks": s_aux}, **params), None
+    others = {"sinks": s_aux}
+    params: dict[str, Any] = {"scale": scaling, "softcap": softcap}
+    if attention_mask.numel():  # the model around the decoder built it, with the window in it
+        others["mask"] = batch.visible(attention_mask)
+    else:
+        params |= {"causal": True, "window": sliding_window}
+    return batch.run("attention", module.layer_idx, tokens, others, **params), None
 
 
 def _delta_inputs(module: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -59,20 +62,27 @@ def _delta_inputs(module: Any, hidden_states: torch.Tensor) -> tuple[torch.Tenso
     return torch.cat([part.flatten(2) for part in qkv], dim=-1), z, b, a
 
 
+def _log_decay(module: Any, a: torch.Tensor) -> torch.Tensor:
+    """-exp(A_log) softplus(a + dt_bias), by logarithms: one factor may overflow as the other vanishes."""
+    x = a.double() + module.dt_bias
+    return -(module.A_log + x.where(x < -40, functional.softplus(x).log())).exp().float()
+
+
 def gated_delta_net(module: Any, hidden_states: torch.Tensor, *_: Any, **kwargs: Any) -> torch.Tensor:
     """The forward of the Qwen models' `GatedDeltaNet`."""
     batch = _batch(module, kwargs)
     qkv, z, b, a = _delta_inputs(module, hidden_states)
-    g = -module.A_log.float().exp() * functional.softplus(a.float() + module.dt_bias)
+    if qkv.dtype == torch.float16:  # the output takes this type, and may not fit it until after the norm
+        qkv = qkv.float()
     out = batch.run(
         "linear_attention",
         module.layer_idx,
-        {"qkv": qkv, "g": g, "beta": b.sigmoid()},
+        {"qkv": qkv, "g": _log_decay(module, a), "beta": b.float().sigmoid()},
         {"conv_weight": module.conv1d.weight, "conv_bias": module.conv1d.bias},
         num_k_heads=module.num_k_heads,
         head_k_dim=module.head_k_dim,
     )
-    gated = module.norm(out.reshape(-1, module.head_v_dim), z.reshape(-1, module.head_v_dim))
+    gated = module.norm(out.reshape(-1, module.head_v_dim), z.reshape(-1, module.head_v_dim)).to(z.dtype)
     return module.out_proj(gated.reshape(*hidden_states.shape[:2], module.value_dim))
 
 

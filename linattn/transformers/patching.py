@@ -11,8 +11,9 @@ from transformers import AttentionInterface
 
 from linattn.errors import InputError
 from linattn.runtime.selection import Backend, device
-from linattn.transformers import families, mixers
+from linattn.transformers import families, generation, mixers, multimodal
 from linattn.transformers.decoder import DecoderForward
+from linattn.transformers.overrides import remove_overrides
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -82,7 +83,18 @@ def _check(decoder: Any) -> None:
 def patch(model: Model, backend: Backend = "auto") -> Model:
     """Moves a model's gated-delta, short-convolution and attention layers to a device, and returns it.
 
-    The rest of the model stays in PyTorch, on the CPU. Patching it again changes the device.
+    model: a transformers model on the CPU, in float32, float16 or bfloat16, that is built on a supported
+        decoder. Pass the object that you call, not a part of it. It is changed in place; its weights, its
+        config and other models are not.
+    backend: "auto", "opencl", "vulkan", "numpy", one device such as "vulkan:1", or a `Device`. Patching
+        again changes the device.
+
+    Projections, norms and MLPs stay in PyTorch. The model is called as before, under `torch.no_grad()` or
+    through `generate`, and its cache is a `DeviceCache`. A call that asks for what linattn does not
+    compute, such as gradients or attention weights, raises `InputError`.
+
+    Raises `InputError` for a model that is not supported, with a list of those that are, and
+    `BackendError` if the device is absent. The model is then unchanged.
     """
     decoders = _decoders(model)
     if not decoders:
@@ -92,6 +104,8 @@ def patch(model: Model, backend: Backend = "auto") -> Model:
         )
     target = device(backend)
     fresh = [decoder for decoder in decoders if not isinstance(decoder.forward, DecoderForward)]
+    for module in model.modules():
+        multimodal.check(module)
     for decoder in fresh:
         _check(decoder)
     for decoder in fresh:
@@ -102,11 +116,21 @@ def patch(model: Model, backend: Backend = "auto") -> Model:
                 mixer.config = _AttentionConfig(mixer.config)
     for decoder in decoders:
         decoder.forward = DecoderForward(decoder, target)
+    for name, decoder in model.named_modules():
+        if families.is_decoder(decoder):
+            path = name.split(".") if name else []
+            for depth in range(len(path)):
+                around = model.get_submodule(".".join(path[:depth]))
+                generation.take_over(around, decoder)
+                multimodal.take_over(around, decoder)
     return model
 
 
 def unpatch(model: Model) -> Model:
-    """Undoes `patch`, and returns the model. One that is not patched is left as it is."""
+    """Undoes `patch`, and returns the model. One that is not patched is left as it is.
+
+    The model can no longer use the `DeviceCache`s that it filled. Raises `InputError` if it is no module.
+    """
     for decoder in _decoders(model):
         if isinstance(decoder.forward, DecoderForward):
             del decoder.forward
@@ -115,4 +139,6 @@ def unpatch(model: Model) -> Model:
                     module.config = module.config.original
                 elif getattr(module.forward, "func", None) in (mixers.gated_delta_net, mixers.short_conv):
                     del module.forward
+    for module in model.modules():
+        remove_overrides(module)
     return model

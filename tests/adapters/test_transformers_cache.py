@@ -143,7 +143,8 @@ def test_crop_counts_padding(family, history):
 
 
 @pytest.mark.parametrize(
-    ("count", "message"), [(-5, "longer history.*history=4"), (-10, "-9 to 0"), (3, "-9 to 0")]
+    ("count", "message"),
+    [(-5, r"longer history.*history=4.*DeviceCache\(history=n\)"), (-10, "-9 to 0"), (3, "-9 to 0")],
 )
 def test_a_crop_that_is_refused_changes_nothing(count, message):
     model, whole = pair("qwen3_5")
@@ -189,7 +190,7 @@ def test_a_call_that_does_not_fit_the_cache_is_refused():
         (model, new, mask[:, 8:], r"8 cached \+ 1 new"),
         (model, new[:1], mask[:1], "holds 2 sequences; the call has 1"),
         (pair("llama")[0], new, mask, "a model with other layers"),
-        (pair("qwen3_5", "numpy")[0], new, mask, "state is on opencl"),
+        (pair("qwen3_5", "numpy")[0], new, mask, r"state is on opencl.*DeviceCache.load\(path, 'numpy"),
         (small.build("qwen3_5"), new, mask, "only a model that linattn has patched"),
         (small.build("llama"), new, mask, "only a model that linattn has patched"),
     ]
@@ -202,7 +203,7 @@ def test_a_call_that_does_not_fit_the_cache_is_refused():
 
 
 @pytest.mark.parametrize(("family", "history"), [("qwen3_5", 0), ("qwen3_5", 8), ("llama", 0)])
-def test_an_interrupted_pass_is_undone_or_else_the_cache_refuses(family, history):
+def test_an_interrupted_pass_is_undone_or_else_the_cache_refuses(family, history, tmp_path):
     model, whole = pair(family)
     cache = model(IDS[:, :9], cache=DeviceCache(history=history)).cache
 
@@ -212,8 +213,13 @@ def test_an_interrupted_pass_is_undone_or_else_the_cache_refuses(family, history
     with model.model.layers[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         model(IDS[:, 9:], cache=cache)
     if (family, history) == ("qwen3_5", 0):
-        with pytest.raises(linattn.StateError, match="part-way"):
-            model(IDS[:, 9:], cache=cache)
+        for use in (
+            lambda: model(IDS, cache=cache),
+            lambda: cache.crop(-1),
+            lambda: cache.save(tmp_path / "a"),
+        ):
+            with pytest.raises(linattn.StateError, match="part-way"):
+                use()
         cache.reset()
         model(IDS[:, :9], cache=cache)
     assert_close(model(IDS[:, 9:], cache=cache).logits, whole(IDS)[:, 9:])
@@ -231,6 +237,69 @@ def test_formats_and_spilling_reach_the_attention_layers(tmp_path):
     assert_close(model(ids, cache=cache).logits, whole(ids))
     with pytest.raises(linattn.InputError, match="k_format"):
         DeviceCache(k_format="int4")
+
+
+def test_a_cache_advises_only_what_it_has():
+    model, whole = pair("qwen3_5", "numpy")
+    cache = model(IDS[:, :9]).cache
+    refusals = {
+        r"DeviceCache\(history=n\)": lambda: cache.crop(-3),
+        r"save\(\) and DeviceCache.load": lambda: pickle.dumps(cache),
+        "the cache's 2 sequences": lambda: cache.reorder_cache(torch.tensor([0, 2])),
+        "keep no sequence": lambda: cache.batch_select_indices(torch.tensor([False, False])),
+        "repeats is 0": lambda: cache.batch_repeat_interleave(0),
+    }
+    for advice, mistake in refusals.items():
+        with pytest.raises(linattn.Error, match=advice) as raised:
+            mistake()
+        assert "RecurrentState" not in str(raised.value) and "snapshot" not in str(raised.value)
+    assert_close(model(IDS[:, 9:], cache=cache).logits, whole(IDS)[:, 9:])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "mistral"])
+def test_a_loaded_cache_continues_as_the_saved_one(family, tmp_path):
+    model, _ = pair(family, "numpy")
+    mask = torch.ones_like(IDS)
+    mask[0, :2] = mask[0, 5:7] = mask[1, 10:12] = 0
+    cache = DeviceCache(history=4, v_format="int8", memory_limit=0)
+    step(model, IDS[:, :12], mask[:, :12], cache)
+    cache.save(tmp_path / "cache")
+    assert linattn.load(tmp_path / "cache", "numpy").lengths == (8, 10)
+    logits = []
+    for each in (cache, DeviceCache.load(tmp_path / "cache", "numpy")):
+        each.crop(-3)
+        logits.append(step(model, IDS, mask, each))
+        each.reset()  # new layers take the settings too
+        logits.append(step(model, IDS, mask, each))
+        each.crop(-4)
+    assert torch.equal(logits[0], logits[2]) and torch.equal(logits[1], logits[3])
+    assert repr(each._state) == repr(cache._state)
+
+
+def test_a_file_moves_a_cache_to_another_device(tmp_path):
+    model, whole = pair("qwen3_5", "numpy")
+    model(IDS[:, :9]).cache.save(tmp_path / "cache")
+    cache = DeviceCache.load(tmp_path / "cache", "opencl")
+    cache.save(tmp_path / "cache")
+    cache = DeviceCache.load(tmp_path / "cache", "opencl")
+    assert_close(patch(model, "opencl")(IDS[:, 9:], cache=cache).logits, whole(IDS)[:, 9:])
+
+
+def test_an_empty_cache_is_saved_and_other_files_are_refused(tmp_path):
+    model, path = pair("qwen3_5", "numpy")[0], tmp_path / "cache"
+    DeviceCache(history=5, k_format="fp8").save(path)
+    state = model(IDS, cache=DeviceCache.load(path, "numpy")).cache._state
+    assert (state[0].history, state[1].layer.settings.k_format) == (5, "fp8")
+    notes = 'DeviceCache {"history": 5, "length": 16, "padding": [[], [0, 1]], "rope_deltas": null}'
+    others = {
+        "a ModelState, not a DeviceCache": state,
+        "a KVCache, not a DeviceCache": state[1],
+        r"padding leaves \(16, 15\)": linattn.ModelState({**state, notes: linattn.KVCache()}),
+    }
+    for message, other in others.items():
+        other.save(path)
+        with pytest.raises(linattn.StateError, match=message):
+            DeviceCache.load(path, "numpy")
 
 
 def test_a_dropped_cache_frees_its_memory():

@@ -7,7 +7,8 @@ import pytest
 import small_models as small
 import torch
 import transformers
-from small_models import assert_close, assert_same_generation, generate, patched
+from small_models import assert_same_generation, generate, patched
+from transformers.generation.configuration_utils import ALL_CACHE_IMPLEMENTATIONS
 
 import linattn
 from linattn.transformers import DeviceCache
@@ -159,32 +160,47 @@ def test_half_precision_is_as_near_to_float32_as_pytorch(family, dtype, api):
     assert small.error(ours, exact) < 1.5 * small.error(theirs, exact)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
-def test_a_prompt_with_an_image(family):
-    vision = {
-        "depth": 1,
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_heads": 2,
-        "patch_size": 2,
-        "out_hidden_size": 32,
-        "num_position_embeddings": 16,
+@pytest.mark.parametrize("family", ["qwen3_5", "mistral"])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prefill_chunk_size": 4}], ids=str)
+def test_a_static_cache(family, options):
+    model, inputs = small.build(family), small.left_padded(9, 7) | options
+    theirs, given = generate(model, **inputs), transformers.StaticCache(model.config, 16)
+    with patched("numpy", model):
+        assert_same_generation(generate(model, **inputs, cache_implementation="static"), theirs)
+        assert_same_generation(generate(model, **inputs, cache=given), theirs)
+    assert given.get_seq_length() == 14
+
+
+@pytest.mark.parametrize("name", [*ALL_CACHE_IMPLEMENTATIONS, "paged"])
+def test_every_cache_implementation_works_or_names_its_replacement(name):
+    model, inputs = small.build("llama"), small.left_padded(5, 2)
+    replacements = {"quantized": "k_format='int8'", "offloaded": "memory_limit=", "paged": "linattn.Engine"}
+    theirs = generate(model, 2, **inputs)
+    with patched("numpy", model):
+        if advice := replacements.get(name.split("_")[0]):
+            with pytest.raises(linattn.InputError, match=advice):
+                model.generate(**inputs, max_new_tokens=2, cache_implementation=name)
+        else:
+            assert_same_generation(generate(model, 2, **inputs, cache_implementation=name), theirs)
+
+
+def test_a_cache_keeps_its_settings_where_longrope_reads_the_tokens_again():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "factor": 4.0}
+    model = small.build("phi3", head_dim=8, original_max_position_embeddings=11, rope_parameters=rope)
+    inputs, cache = small.left_padded(9, 4), DeviceCache(k_format="int8")
+    theirs = generate(model, **inputs)
+    with patched("numpy", model):
+        assert_same_generation(generate(model, **inputs), theirs)
+        assert generate(model, **inputs, cache=cache).cache is cache
+    assert {(layer.layer.settings.k_format, layer.lengths) for layer in cache._state.values()} == {
+        ("int8", (14, 9))
     }
-    config = transformers.AutoConfig.for_model(
-        family, text_config=small.config(family).to_dict(), vision_config=vision, image_token_id=1
-    )
-    model = small.remember_long(transformers.AutoModelForImageTextToText.from_config(config))
-    ids = torch.tensor([[5, 6, 1, 1, 1, 1, 7, 8]])
-    inputs = {
-        "input_ids": ids,
-        "mm_token_type_ids": (ids == 1).int(),
-        "pixel_values": torch.randn(16, 3 * 2 * 2 * 2),
-        "image_grid_thw": torch.tensor([[1, 4, 4]]),
-    }
+
+
+def test_generate_still_sees_which_arguments_a_model_takes():
+    model = small.build("llama")
     with torch.no_grad():
-        theirs, uncached = generate(model, **inputs), model(**inputs, use_cache=False).logits
-        with patched("opencl", model):
-            ours = generate(model, **inputs)
-            assert_close(model(**inputs, use_cache=False).logits, uncached)
-    assert isinstance(ours.cache, DeviceCache)
-    assert_same_generation(ours, theirs)
+        embeddings = model.model.embed_tokens(small.tokens(1, 5))
+    theirs = generate(model, inputs_embeds=embeddings)
+    with patched("numpy", model):
+        assert_same_generation(generate(model, inputs_embeds=embeddings), theirs)

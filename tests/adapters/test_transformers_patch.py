@@ -123,9 +123,15 @@ CALLS = {
         IDS, attention_mask=torch.ones(2, 1, 9, 9)
     ),
     "attention_mask is a dict": lambda model: model(IDS, attention_mask={"full_attention": None}),
-    "cache is a StaticCache": lambda model: model.generate(
-        IDS, max_new_tokens=1, cache_implementation="static"
+    "negative values": lambda model: model(IDS, attention_mask=(IDS % 2) * torch.finfo().min),
+    "cache is a Cache": lambda model: model(IDS, cache=transformers.Cache(layers=[])),
+    r"QuantizedCache.*DeviceCache\(k_format": lambda model: model(
+        IDS, cache=transformers.QuantizedCache("fp8", small.config("llama"))
     ),
+    r"offloads.*DeviceCache\(memory_limit": lambda model: model(
+        IDS, cache=transformers.DynamicCache(offloading=True)
+    ),
+    "generate_batch.*linattn.Engine": lambda model: model.generate_batch(IDS.tolist(), max_new_tokens=1),
     "9 tokens from an unpatched model": lambda model: model(IDS, cache=small.build("llama")(IDS).cache),
     "float64": lambda model: model.double()(IDS),
     "attention_dropout": lambda model: model.train()(IDS),
@@ -136,7 +142,7 @@ CALLS = {
 
 @pytest.mark.parametrize("message", CALLS)
 def test_an_unsupported_call_is_refused(message):
-    model = patch(small.build("qwen3_5", attention_dropout=0.1), "opencl")
+    model = patch(small.build("qwen3_5", attention_dropout=0.1), "numpy")
     with pytest.raises(linattn.Error, match=message):
         CALLS[message](model)
 
@@ -186,3 +192,23 @@ def test_without_pytorch_only_this_module_is_missing():
     result = machine.python("-c", script)
     assert result.stdout == "in\n"
     assert "BackendError" in result.stderr and "extra `transformers`" in result.stderr
+
+
+def test_a_method_that_another_library_set_is_called_and_put_back():
+    model, calls = small.build("llama"), []
+
+    def theirs(*args, **kwargs):
+        calls.append(args)
+        return type(model).prepare_inputs_for_generation(model, *args, **kwargs)
+
+    model.prepare_inputs_for_generation = theirs
+    patch(model, "numpy").generate(IDS, max_new_tokens=2)
+    assert len(calls) == 2
+    assert unpatch(model).prepare_inputs_for_generation is theirs
+
+
+def test_a_model_whose_decoder_alone_is_unpatched_keeps_its_own_caches():
+    model = patch(small.build("llama"), "numpy")
+    unpatch(model.model)
+    cache = small.generate(model, 2, input_ids=IDS, cache_implementation="static").cache
+    assert type(cache) is transformers.StaticCache
