@@ -1,15 +1,16 @@
 """A chat with SmolLM2 that edits an earlier turn. The cache rewinds, so nothing before it runs again.
 
-Usage: python examples/chat.py [BACKEND]
+Usage: python examples/chat.py [BACKEND]. It needs linattn's extra `transformers`.
 """
 
 import sys
 from typing import Any
 
+from linattn.transformers import DeviceCache, patch  # first, since it says what to install
+
+# isort: split
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from linattn.transformers import DeviceCache, patch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -1,6 +1,6 @@
 """Serves several conversations at once with an Engine. Each takes its next turn when its answer ends.
 
-Usage: python examples/serve.py [BACKEND [MODEL]]
+Usage: python examples/serve.py [BACKEND [MODEL]]. It needs linattn's extra `models`.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Every example runs, also from an installed wheel, and so does every Python block of the manual."""
+"""Every example runs from an installed wheel, and so does every Python block of the manual."""
 
 import re
 import shutil
@@ -46,10 +46,14 @@ def succeed(*arguments, env=None, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_runs(name):
-    machine.open_device("opencl")
-    CHECKS[name](succeed(f"examples/{name}"))
+@pytest.mark.parametrize(
+    ("name", "absent", "extra"),
+    [("chat.py", "torch", "extra `transformers`"), ("serve.py", "gguf", "linattn[models]")],
+)
+def test_an_example_names_the_extra_that_it_lacks(name, absent, extra):
+    hide = f"import runpy, sys; sys.modules[{absent!r}] = None"
+    script = f"{hide}; runpy.run_path('examples/{name}', run_name='__main__')"
+    assert extra in machine.python("-c", script).stderr.splitlines()[-1]
 
 
 def test_the_examples_run_from_a_wheel_outside_the_checkout(tmp_path):
@@ -61,6 +65,7 @@ def test_the_examples_run_from_a_wheel_outside_the_checkout(tmp_path):
     assert succeed("-c", "import linattn; print(linattn.__file__)", **outside).startswith(str(site))
     for name in EXAMPLES:
         CHECKS[name](succeed(shutil.copy(machine.ROOT / "examples" / name, tmp_path), "opencl", **outside))
+    check_decode_loop(succeed("decode_loop.py", **outside))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
