@@ -21,8 +21,9 @@ from linattn.api.file_parts import Source, Stored
 from linattn.api.model_state import ModelState
 from linattn.api.state import State
 from linattn.atomic import replacing
-from linattn.errors import InputError, StateError
+from linattn.errors import StateError
 from linattn.integers import round_up
+from linattn.paths import user_path
 from linattn.runtime.buffers import as_bytes
 from linattn.runtime.selection import Backend, device
 
@@ -41,12 +42,6 @@ _STORED_AS = {
     dtypes.FP8: "U8",
 }
 _PIECE_BYTES = 2**22
-
-
-def _path(path: Any) -> Path:
-    if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
-        raise InputError(f"path is {path!r}; expected a file's path")
-    return Path(os.fsdecode(path))
 
 
 class _Tensor:
@@ -106,7 +101,7 @@ def _write(file: BinaryIO, manifest: str, tensors: Mapping[str, Source]) -> None
 
 def save(state: State, path: str | os.PathLike[str]) -> None:
     """Writes a state. Whatever happens, `path` is afterwards the old file or the new one."""
-    target = _path(path)
+    target = user_path("path", path, "a file's path")
     named: Any = state.items() if isinstance(state, ModelState) else [(None, state)]
 
     def write(file: BinaryIO) -> None:
@@ -219,8 +214,18 @@ def _loading(path: Path) -> Iterator[None]:
 
 
 def load(path: str | os.PathLike[str], backend: Backend = "auto") -> Any:
-    """The `RecurrentState`, `KVCache` or `ModelState` that `save` wrote, on any backend."""
-    source = _path(path)
+    """Reads a file that a state's `save` wrote, and returns its `RecurrentState`, `KVCache` or `ModelState`.
+
+    path: the file. `~` is the home folder.
+    backend: the device to put the state on, as for `linattn.device`. It need not be the one that saved it.
+
+    A loaded cache keeps its `memory_limit`, and spills to the system's temporary folder.
+
+    Raises `StateError`, with the file and the cause, if the file is missing, truncated, corrupted, of another
+    kind or from a newer release; `InputError` if `path` is no path; and `BackendError` if the device is
+    absent or has no room.
+    """
+    source = user_path("path", path, "a file's path")
     with contextlib.ExitStack() as opened:
         with _loading(source):
             manifest, tensors = _contents(opened.enter_context(_open(source)))

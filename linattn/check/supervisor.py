@@ -13,7 +13,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import IO, Any
 
 from linattn import backends
@@ -22,6 +21,7 @@ from linattn.check.cases import CASES
 from linattn.check.inputs import cases_from
 from linattn.check.trial import Result
 from linattn.errors import BackendError, InputError, MissingExtraError
+from linattn.paths import user_path
 
 _CRASHES_PER_DEVICE = 3
 _START_SECONDS = 60  # at least this long is allowed outside a case
@@ -42,7 +42,7 @@ class Selection:
     def candidates(self) -> list[Case]:
         """The cases of the chosen ops, or those of the user's file."""
         if self.inputs is not None:
-            return cases_from(Path(self.inputs), self.ops, self.params)
+            return cases_from(user_path("--inputs", self.inputs, "a file"), self.ops, self.params)
         return [case for case in CASES if case.op in self.ops or not self.ops]
 
     def command(self, result: Result) -> str:

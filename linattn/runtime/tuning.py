@@ -6,6 +6,7 @@ the shipped table for this device, for its vendor, for its kind, and the paramet
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -17,6 +18,8 @@ from typing import Any
 
 from linattn.atomic import replacing
 from linattn.backends.base import Capabilities, DeviceInfo
+from linattn.errors import InputError
+from linattn.paths import user_path
 
 # Every declared parameter, by name.
 KNOBS: dict[str, Knob] = {}
@@ -45,9 +48,10 @@ class Knob:
 
 def user_table(info: DeviceInfo) -> Path:
     """The file that `linattn-bench --tune` writes for this device and driver."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "linattn"
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get("LINATTN_CACHE_DIR") or f"{caches}/linattn"
     name = re.sub(r"[^a-z0-9.]+", "-", f"{info.backend} {info.name} {info.driver}".lower()).strip("-")
-    return Path(os.environ.get("LINATTN_CACHE_DIR") or cache) / f"{name[:200]}.json"
+    return user_path("the folder for tuning tables", folder, "a folder") / f"{name[:200]}.json"
 
 
 def _user_values(path: Path) -> dict[str, int]:
@@ -78,7 +82,9 @@ def load(info: DeviceInfo, caps: Capabilities) -> dict[str, int]:
         matching, key=lambda t: [fact in t["match"] for fact in ("name", "vendor", "subgroup", "backend")]
     ):
         values |= table["values"]
-    return values | _user_values(user_table(info))
+    with contextlib.suppress(InputError):  # a user with no home folder has no table
+        values |= _user_values(user_table(info))
+    return values
 
 
 def store(info: DeviceInfo, values: Mapping[str, int]) -> Path:

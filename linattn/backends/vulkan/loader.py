@@ -20,7 +20,8 @@ _INTERFACE = "vulkan._vulkancache"
 def _elsewhere() -> list[Path]:
     """The loaders of the Vulkan SDK and of Homebrew."""
     folders = [Path(sdk, "lib")] if (sdk := os.environ.get("VULKAN_SDK")) else []
-    folders += [Path("/opt/homebrew/lib"), Path("/usr/local/lib"), *Path.home().glob("VulkanSDK/*/macOS/lib")]
+    home = Path(os.path.expanduser("~"))  # `Path.home` raises for a user who has none
+    folders += [Path("/opt/homebrew/lib"), Path("/usr/local/lib"), *home.glob("VulkanSDK/*/macOS/lib")]
     names = ("libvulkan.1.dylib", "libvulkan.so.1")
     return [folder / name for folder in folders for name in names if (folder / name).is_file()]
 

@@ -14,6 +14,7 @@ from linattn.errors import InputError
 from linattn.models.files.checkpoint import Checkpoint, Settings
 from linattn.models.files.folder import INDEX, read_config, read_folder, shards
 from linattn.models.files.gguf_model import read_model
+from linattn.paths import user_path
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
 _SMALL_FILES = (
@@ -86,9 +87,10 @@ class _Repository:
 
 def open_source(source: Any, screen: Callable[[Settings], object]) -> Checkpoint:
     """`screen` is given the config, and may refuse it before any weights are downloaded."""
-    if not isinstance(source, str | os.PathLike) or not os.fsdecode(source) or "\0" in os.fsdecode(source):
-        raise InputError(f"source is {source!r}; expected a folder, a .gguf file or a name on the hub")
-    path = Path(os.path.expanduser(os.fsdecode(source)))
+    expected = "a folder, a .gguf file or a name on the hub"
+    path = user_path("source", source, expected)
+    if not os.fspath(source):
+        raise InputError(f"source is {source!r}; expected {expected}")
     named = _HUB_NAME.fullmatch(source) if isinstance(source, str) and not source.endswith(".gguf") else None
     if named and not os.path.exists(path):
         repository = _Repository(named[1])
