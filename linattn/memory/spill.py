@@ -40,9 +40,10 @@ class _File:
     """It is removed with this object, or when the process exits."""
 
     def __init__(self, directory: str | None) -> None:
-        with _reported(f"create a file under spill_dir {directory or tempfile.gettempdir()!r}"):
-            if directory is not None:
-                os.makedirs(directory, exist_ok=True)
+        with _reported("find a temporary folder to spill to, and no spill_dir is given"):
+            directory = directory or tempfile.gettempdir()
+        with _reported(f"create a file under spill_dir {directory!r}"):
+            os.makedirs(directory, exist_ok=True)
             descriptor, self.path = tempfile.mkstemp(".kv", "linattn-", directory)
         self.stream = io.FileIO(descriptor, "r+")
         self.forks = len(_forks)

@@ -1,6 +1,7 @@
 """Caches that are larger than their memory limit."""
 
 import resource
+import tempfile
 
 import numpy as np
 import pytest
@@ -63,6 +64,18 @@ def test_a_full_disk_is_an_error_that_leaves_the_cache_usable(backend, tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     check_cached(backend, more, cache)
+
+
+def test_no_usable_temporary_folder_is_an_error_that_leaves_the_cache_usable(tmp_path, monkeypatch):
+    inputs, cache = draw(9, 64), linattn.KVCache(memory_limit=0)
+    append("numpy", cache, inputs)
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", None)
+        patch.setattr(tempfile, "_candidate_tempdir_list", lambda: [str(tmp_path / "absent")])
+        with pytest.raises(linattn.StateError, match=r"spill_dir.*No usable temporary directory.*absent"):
+            append("numpy", cache, draw(9, 1))
+    assert np.array_equal(cache.arrays()["k"], inputs["k"])
+    check_cached("numpy", draw(10, 1), cache)
 
 
 def test_a_spill_dir_that_cannot_be_made_is_named(tmp_path):
