@@ -19,7 +19,11 @@ def _sync(path: Path, flags: int) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary file that, once the block has written it, takes the place of `path` in one step."""
+    """A temporary file that, once the block has written it, takes the place of `path` in one step.
+
+    A killed process leaves it as `.<the name's first 50 characters>.<12 hex digits>.tmp`. The digits keep
+    two writers of one path apart.
+    """
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise OSError("it is not a regular file")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -257,6 +258,7 @@ def test_a_kill_during_save_leaves_a_whole_file(tmp_path, delay):
         finally:
             child.kill()
     assert child.returncode == -signal.SIGKILL
+    assert all(re.fullmatch(r"state|\.state\.[0-9a-f]{12}\.tmp", name) for name in os.listdir(tmp_path))
     cache = linattn.load(path, "numpy")
     number = cache.lengths[0] - 2000
     assert number in (1, 2) and all((x == number).all() for x in cache.arrays().values())
