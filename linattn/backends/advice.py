@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import sys
 
@@ -10,6 +11,12 @@ _FROM_THE_MAKER = "install the driver from your GPU's maker"
 
 def _is_arm() -> bool:
     return platform.machine().lower() in ("arm64", "aarch64")
+
+
+def settings(*names: str) -> str:
+    """A clause that gives those of the variables that are set, since they can hide an installed driver."""
+    given = " and ".join(f"{name}={os.environ[name]}" for name in names if name in os.environ)
+    return given and f" with {given}"
 
 
 def for_vulkan() -> str:

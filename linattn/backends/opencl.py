@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from linattn.backends import advice
+from linattn.backends import advice, headroom, pocl_cache
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, Code, DeviceInfo, Dispatch, Driver
 from linattn.backends.opencl_launch import Batch, Clock, Pipeline, cl, failure, launcher
 from linattn.backends.pinning import native_threads, pin_workers
@@ -37,37 +35,47 @@ def _is_usable(device: Any) -> bool:
     return all((device.available, device.compiler_available, device.endian_little, is_processor, not is_old))
 
 
-def discover() -> list[DeviceInfo]:
-    threads = native_threads()
+def _devices(platform: Any) -> list[Any]:
+    """A driver's usable devices. If it has none, the error says why."""
+    if obstacle := pocl_cache.obstacle(platform):
+        raise BackendError(obstacle)
     try:
+        listed = platform.get_devices()
+        if usable := list(filter(_is_usable, listed)):
+            return usable
+        names = " and ".join(device.name.strip() for device in listed)
+        cause = (
+            f"has only {names}, and no CPU or GPU that compiles OpenCL C 1.2" if names else "lists no device"
+        )
+    except cl.Error as error:
+        cause = f"cannot list its devices ({error})"
+    raise BackendError(f"the OpenCL driver {platform.name} {cause}: {advice.for_opencl()}")
+
+
+def discover() -> list[DeviceInfo]:
+    threads, platforms = native_threads(), []
+    with contextlib.suppress(cl.Error):  # the loader's way to say that there are none
         platforms = cl.get_platforms()
-    except cl.Error:
-        platforms = []
-    found: list[Any] = []
+    found, causes = [], []
     for platform in platforms:
         try:
-            found += filter(_is_usable, platform.get_devices())
-        except cl.Error:
-            continue
+            found += _devices(platform)
+        except BackendError as error:
+            causes.append(str(error))
     if not found:
-        raise BackendError(f"no device with OpenCL 1.2 or later was found: {advice.for_opencl()}")
+        where = advice.settings("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES")
+        raise BackendError(
+            "; ".join(dict.fromkeys(causes))
+            or f"no OpenCL driver could be loaded{where}: {advice.for_opencl()}"
+        )
     pin_workers(found, native_threads() - threads)
     return [describe(device, f"opencl:{index}") for index, device in enumerate(found)]
 
 
-def _finish(queue: Any, context: Any, owner: int) -> None:
-    """PoCL's threads crash if the process exits under them. Intel's CPU queue does not keep its context."""
-    if os.getpid() == owner:  # a forked child does not have those threads
-        with contextlib.suppress(cl.Error):
-            queue.finish()
-
-
 def connect(info: DeviceInfo) -> Driver:
     try:
-        context = cl.Context([info.handle])
-        queue = cl.CommandQueue(context)
-        atexit.register(_finish, queue, context, os.getpid())
-        return OpenCLDriver(queue, info.kind)
+        context = cl.Context([info.handle])  # Intel's CPU queue does not keep it alive; the driver does
+        return OpenCLDriver(cl.CommandQueue(context), info.kind)
     except cl.Error as error:
         raise failure(f"opening {info.name}", error) from error
 
@@ -81,6 +89,8 @@ def connect_queue(queue: Any, spec: str) -> tuple[DeviceInfo, OpenCLDriver]:
             f"the queue is on {queue.device.name}; expected a little-endian CPU or GPU "
             "with a compiler for OpenCL C 1.2 or later"
         )
+    if obstacle := pocl_cache.obstacle(queue.device.platform):
+        raise BackendError(obstacle)
     info = describe(queue.device, spec)
     return info, OpenCLDriver(queue, info.kind)
 
@@ -135,12 +145,14 @@ class OpenCLDriver(Driver):
         self._poller = Poller() if kind == "cpu" else None
 
     def allocate(self, nbytes: int) -> Any:
+        """Drivers allocate on first use, but a shortage must surface before a launch changes a state."""
         try:
+            if self.shares_host_memory:
+                headroom.for_buffer(nbytes)
+                # PoCL allocates at once with this flag. On first use it would abort instead of failing.
+                return cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
             handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
-            if not self.shares_host_memory:
-                # Drivers allocate on first use. Using it now makes a shortage surface here,
-                # before any launch has changed a state.
-                cl.enqueue_fill_buffer(self.queue, handle, np.zeros(1, np.uint32), 0, 4)
+            cl.enqueue_fill_buffer(self.queue, handle, np.zeros(1, np.uint32), 0, 4)
         except cl.Error as error:
             raise failure(f"allocating {nbytes} bytes", error) from error
         return handle

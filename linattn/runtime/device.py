@@ -21,10 +21,14 @@ _KEPT = 256
 
 
 class Device:
-    """An opened device, from `linattn.device`.
+    """An opened device, from `linattn.device`. Pass it as `backend=`. Threads may share it, and take turns.
 
-    Public: `spec`, `backend`, `name`, `kind`, `synchronize()`, `memory_bytes()` and `trim()`.
-    The other members are internal.
+    spec: a string that names it as `backend=`, such as "vulkan:0".
+    backend: "opencl", "vulkan", "kompute" or "numpy".
+    name: as its driver gives it.
+    kind: "gpu" or "cpu".
+
+    Those and `synchronize()`, `memory_bytes()` and `trim()` are public. The other members are internal.
     """
 
     def __init__(
@@ -44,11 +48,11 @@ class Device:
         return f"Device({self.spec!r}, {self.name!r})"
 
     def synchronize(self) -> None:
-        """Waits for the device's queued work."""
+        """Waits for the device's queued work. Raises `BackendError` if the driver reports a failure."""
         self.runtime.synchronize()
 
     def memory_bytes(self) -> int:
-        """The device memory in use by arrays, states, programs and scratch."""
+        """The bytes in use by arrays, states, programs and scratch, without those pooled for reuse."""
         return self.runtime.used_bytes()
 
     def total_bytes(self) -> int:

@@ -53,6 +53,7 @@ class QueueRuntime(Runtime):
     """Orders launches after the events of the caller's arrays, and gives the outputs an event."""
 
     driver: OpenCLDriver
+    owns_queue = False
 
     def __init__(self, driver: OpenCLDriver) -> None:
         super().__init__(driver)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from linattn.backends import headroom
 from linattn.backends.base import Capabilities, Driver
 from linattn.interrupts import Action, perform
 from linattn.recent import Recent
@@ -62,6 +63,8 @@ def _starts_with(first: Hashable, key: tuple[Hashable, ...]) -> bool:
 class Runtime:
     """Hold `lock` from `bind` or `recall` to `submit`."""
 
+    owns_queue = True  # a caller's own queue may wait for events that never come
+
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.lock: Any = threading.RLock()
@@ -87,6 +90,8 @@ class Runtime:
         keys = [(launch.kernel, launch.constants, launch.features) for launch in launches]
         with self.lock:
             if new := [key for key in dict.fromkeys(keys) if key not in self.pipelines]:
+                if caps.language != "host":
+                    headroom.for_compiling(new[0][0].name)
                 codes = [sources.code(kernel, caps, values, features) for kernel, values, features in new]
                 self.pipelines.update(zip(new, self.driver.compile_all(codes), strict=True))
             return [self.pipelines[key] for key in keys]

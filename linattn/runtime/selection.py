@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import threading
+import traceback
+import warnings
 import weakref
 from typing import TYPE_CHECKING, Any, Union
 
 from linattn import backends
 from linattn.backends.base import DeviceInfo
 from linattn.errors import BackendError, InputError
-from linattn.runtime import tuning
+from linattn.runtime import shutdown, tuning
 from linattn.runtime.device import Device
 from linattn.runtime.runtime import Runtime
 
@@ -46,8 +49,15 @@ def _after_fork() -> None:
         opened.runtime.lock = threading.RLock() if opened.backend == "numpy" else _Inherited(opened.backend)
 
 
+def _at_exit() -> None:
+    _lock.acquire(timeout=shutdown.PATIENCE_SECONDS)  # for good: no other thread finds or opens a device now
+    runtimes = [opened.runtime for opened in (*_opened.values(), *_queues.values())]
+    shutdown.close(runtime for runtime in runtimes if not isinstance(runtime.lock, _Inherited))
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+shutdown.after_exit_handlers(_at_exit)
 
 
 def _found(backend: str) -> tuple[DeviceInfo, ...]:
@@ -58,12 +68,46 @@ def _found(backend: str) -> tuple[DeviceInfo, ...]:
 
 
 def devices() -> list[DeviceInfo]:
-    """Every usable device, with its `spec`, `backend`, `name` and `kind`. None is opened."""
+    """Lists every usable device, without opening any. The last is NumPy, which is always there.
+
+    Each has `spec` (a string that `backend=` accepts), `backend`, `name`, `kind` ("gpu" or "cpu") and
+    `driver`. A backend with no device is left out; `linattn.device("vulkan")` and the like say why.
+
+    Raises `BackendError` in a forked child whose parent has used or listed devices.
+    """
     return [info for backend in backends.NAMES for info in _found(backend)]
 
 
 def _preference(info: DeviceInfo) -> tuple[bool, int]:
     return info.kind == "gpu", info.rank
+
+
+def _why_unused(backend: str) -> str:
+    try:
+        names = " and ".join(info.name for info in backends.discover(backend))
+    except BackendError as error:
+        return str(error)
+    return f"it has only {names}, on the CPU, which backend={backend!r} would use"
+
+
+def _callers_level() -> int:
+    """The `stacklevel` that gives a warning the line which called linattn."""
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()))
+    packages = (
+        (level, frame.f_globals.get("__name__", "").partition(".")[0]) for level, (frame, _) in frames
+    )
+    return next((level for level, package in packages if package != "linattn"), 1)
+
+
+@functools.cache
+def _last_resort() -> DeviceInfo:
+    """NumPy, with one warning for the process."""
+    warnings.warn(
+        "linattn runs on NumPy, which is slow; backend='numpy' or LINATTN_BACKEND=numpy does so without "
+        f"this warning.\n  OpenCL: {_why_unused('opencl')}\n  Vulkan: {_why_unused('vulkan')}",
+        stacklevel=_callers_level(),
+    )
+    return backends.discover("numpy")[0]
 
 
 @functools.cache
@@ -78,7 +122,8 @@ def _automatic(is_launch_bound: bool = False) -> DeviceInfo:
         key=lambda i: (i.rank > 0, (i.backend == "opencl") == ("NVIDIA" in i.name and not is_launch_bound)),
         default=None,
     )
-    return best or next(iter(opencl), None) or backends.discover("numpy")[0]
+    with _lock:
+        return best or next(iter(opencl), None) or _last_resort()
 
 
 def find(spec: str) -> DeviceInfo:
@@ -148,7 +193,18 @@ def resolve(spec: Backend, resident: Backend | None) -> Device:
 
 
 def device(spec: Backend = "auto") -> Device:
-    """The opened device that `spec` names, or that works on a pyopencl queue. Later calls share it."""
+    """Opens a device and returns its `Device`. Later calls for the same device return the same object.
+
+    spec: one of these, which every `backend=` also accepts.
+        "auto": $LINATTN_BACKEND if set; else the best GPU; else OpenCL on the CPU; else NumPy, with
+            one warning that says why.
+        "opencl", "vulkan", "kompute" or "numpy": that backend's best device.
+        "vulkan:1" or "vulkan:radeon": by index, or by part of the device's or the driver's name.
+        An entry of `devices()`, a `Device`, or an in-order `pyopencl.CommandQueue` to work on.
+
+    Raises `InputError` for any other `spec`, and `BackendError`, with the cause, if the device is absent
+    or cannot be opened. A named backend never falls back to another.
+    """
     return resolve(spec, None)
 
 

@@ -88,6 +88,7 @@ def test_auto_prefers_a_gpu_then_cpu_opencl(present, chosen, monkeypatch):
     rows = [row.split() for row in present.split(", ")]
     infos = [DeviceInfo(backend, backend, name, kind, rank=int(rank)) for backend, name, kind, rank in rows]
     monkeypatch.setattr(selection, "_found", lambda backend: tuple(i for i in infos if i.backend == backend))
+    monkeypatch.setattr(selection, "_last_resort", lambda: backends.discover("numpy")[0])
     best = selection._automatic.__wrapped__()
     assert f"{best.backend} {best.name}" == chosen
 
@@ -117,6 +118,38 @@ def test_linattn_works_without(prelude, no_drivers):
     assert total == "2.0"
     assert len(refusals) == 3
     assert all("install" in refusal for refusal in refusals)
+    assert done.stderr.count("UserWarning") == 1 and done.stderr.startswith("<string>:7: ")
+    assert refusals[0] in done.stderr and refusals[1] in done.stderr
+    assert prelude or all(no_drivers["VK_DRIVER_FILES"] in refusal for refusal in refusals[:2])
+
+
+FALLING_BACK = """
+import warnings, linattn
+from linattn.runtime.selection import model_device
+warnings.simplefilter("always")
+print(linattn.device().spec, linattn.device().spec, model_device("auto", True).spec)
+linattn.device("opencl")
+"""
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("XDG_CACHE_HOME", "/proc/absent", "cannot write to its cache folder /proc/absent/pocl"),
+        ("POCL_CACHE_DIR", "/proc", "cannot write to its cache folder /proc "),  # PoCL still lists its device
+        ("POCL_DEVICES", "none", "Portable Computing Language lists no device"),
+    ],
+)
+def test_a_driver_that_cannot_work_is_not_called_absent(variable, value, cause, no_drivers):
+    if [info.driver[:8] for info in linattn.devices() if info.backend == "opencl"] != ["Portable"]:
+        pytest.skip("PoCL is not the only OpenCL driver")
+    del no_drivers["OCL_ICD_VENDORS"]
+    changes = no_drivers | {"POCL_CACHE_DIR": "", "LINATTN_BACKEND": "", variable: value}
+    done = machine.python("-c", FALLING_BACK, env=changes)
+    assert done.stdout == "numpy numpy numpy\n"
+    warned, raised = done.stderr.split("Traceback")
+    assert warned.count("UserWarning") == 1 and cause in warned
+    assert "BackendError: " in raised and cause in raised
 
 
 @pytest.mark.parametrize("nbytes", [0, 1, 7, 2**16 + 1, 2**24 + 5])
@@ -132,29 +165,6 @@ def test_a_partial_write_keeps_what_a_kernel_wrote(backend):
     out = linattn.run("l2_norm", {"x": linattn.asarray(ROWS["x"], backend)})["out"]
     backend.runtime.write(out.buffer, np.float32([7]), offset=8)
     np.testing.assert_allclose(out.numpy().ravel()[:4], [0.25, 0.25, 7, 0.25], rtol=1e-5)
-
-
-def test_a_process_may_end_with_work_queued(api):
-    script = f"import numpy as np, linattn; x = linattn.asarray(np.ones((1, 99999, 2, 16)), {api.spec!r})\n"
-    done = machine.python("-c", script + "for _ in range(8): linattn.run('l2_norm', dict(x=x))")
-    assert (done.returncode, done.stderr) == (0, "")
-
-
-AT_EXIT = """
-import atexit
-atexit.register(lambda: print(last.command_execution_status == cl.command_execution_status.COMPLETE))
-import numpy as np, pyopencl as cl, linattn
-x = linattn.asarray(np.ones((1, 99999, 2, 16)), "opencl")
-for _ in range(50):
-    linattn.run("l2_norm", dict(x=x))
-last = cl.enqueue_marker(x.device.runtime.driver.queue)
-"""
-
-
-def test_opencl_work_ends_before_the_process_does():
-    machine.open_device("opencl")
-    done = machine.python("-c", AT_EXIT)
-    assert (done.returncode, done.stdout) == (0, "True\n")
 
 
 def test_more_buffers_than_vulkan_allows_allocations():

@@ -7,19 +7,8 @@ from typing import Any
 
 from linattn.backends import advice
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, DeviceInfo
-from linattn.backends.vulkan.calls import (
-    VERSION_1_1,
-    VERSION_1_2,
-    VERSION_1_3,
-    chain,
-    create,
-    enumerate_all,
-    ffi,
-    instance,
-    lib,
-    text,
-    vk,
-)
+from linattn.backends.vulkan import calls
+from linattn.backends.vulkan.calls import VERSION_1_1, VERSION_1_2, VERSION_1_3, ffi, lib, text, vk
 from linattn.backends.vulkan.features import Features
 from linattn.errors import BackendError
 
@@ -32,14 +21,12 @@ class Adapter:
         self.physical = physical
         self.family = family
         self.timestamp_bits = timestamp_bits
-        self._root = vk.VkPhysicalDeviceProperties2()
         self._allocation = vk.VkPhysicalDeviceMaintenance3Properties()
         self._driver = vk.VkPhysicalDeviceDriverProperties()
         self._buffer = vk.VkPhysicalDeviceMaintenance4Properties()
-        wanted = [self._root, self._allocation]
+        wanted = [self._allocation]
         wanted += [self._driver] * (version >= VERSION_1_2) + [self._buffer] * (version >= VERSION_1_3)
-        lib.vkGetPhysicalDeviceProperties2(physical, chain(*wanted))
-        self.properties = self._root.properties
+        self.properties = calls.query_properties(physical, *wanted)
         self.is_cpu = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         self.is_discrete = self.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
         # Mesa's driver for Apple's GPUs gives Mesa as the vendor.
@@ -105,17 +92,17 @@ class Adapter:
         extensions, features = request or self.features.request()
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
-        info.pNext = chain(*features)
-        return create("Device", self.physical, info, f"opening {text(self.properties.deviceName)}")
+        info.pNext = calls.chain(*features)
+        return calls.create("Device", self.physical, info, f"opening {text(self.properties.deviceName)}")
 
 
 def discover() -> list[DeviceInfo]:
     adapters = []
-    devices = enumerate_all(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", instance())
+    devices = calls.enumerate_all(lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", calls.instance())
     for index, physical in enumerate(devices):
         properties = ffi.new("VkPhysicalDeviceProperties*")
         lib.vkGetPhysicalDeviceProperties(physical, properties)
-        families = enumerate_all(
+        families = calls.enumerate_all(
             lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", physical
         )
         compute = [i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
@@ -123,5 +110,5 @@ def discover() -> list[DeviceInfo]:
             bits = families[compute[0]].timestampValidBits
             adapters.append(Adapter(index, physical, properties.apiVersion, compute[0], bits))
     if not adapters:
-        raise BackendError(f"no device with Vulkan 1.1 or later was found: {advice.for_vulkan()}")
+        raise calls.none_found("no device with Vulkan 1.1 or later was found")
     return [adapter.describe(index) for index, adapter in enumerate(adapters)]

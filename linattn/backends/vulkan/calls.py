@@ -56,8 +56,20 @@ def chain(*structures: Any) -> Any:
     return head
 
 
+def query_properties(physical: Any, *structures: Any) -> Any:
+    """Fills in structures with a device's properties, and returns its core ones."""
+    root = vk.VkPhysicalDeviceProperties2()
+    lib.vkGetPhysicalDeviceProperties2(physical, chain(root, *structures))
+    return ffi.new("VkPhysicalDeviceProperties*", root.properties)  # a copy, since `root` goes
+
+
 def text(characters: Any) -> str:
     return ffi.string(characters).decode(errors="replace")
+
+
+def none_found(cause: str) -> BackendError:
+    where = advice.settings("VK_DRIVER_FILES", "VK_ICD_FILENAMES", "VK_LOADER_DRIVERS_SELECT")
+    return BackendError(f"{cause}{where}: {advice.for_vulkan()}")
 
 
 @functools.cache
@@ -72,6 +84,8 @@ def instance() -> Any:
         ppEnabledExtensionNames=sorted(wanted),
     )
     handle = ffi.new("VkInstance*")
-    if lib.vkCreateInstance(ffi.addressof(info), NULL, handle) != vk.VK_SUCCESS:
-        raise BackendError(f"no Vulkan driver was found: {advice.for_vulkan()}")
+    result = lib.vkCreateInstance(ffi.addressof(info), NULL, handle)
+    if result == vk.VK_ERROR_INCOMPATIBLE_DRIVER:
+        raise none_found("no Vulkan driver could be loaded")
+    check(result, "starting its drivers")
     return handle[0]

@@ -13,6 +13,7 @@ from linattn.backends.vulkan.calls import (
     ffi,
     instance,
     lib,
+    query_properties,
     text,
     vk,
 )
@@ -110,9 +111,9 @@ class Features:
 
     def _find_subgroups(self) -> None:
         """Shaders need full subgroups of a known width, which only subgroup size control promises."""
-        root, subgroup = vk.VkPhysicalDeviceProperties2(), vk.VkPhysicalDeviceSubgroupProperties()
+        subgroup = vk.VkPhysicalDeviceSubgroupProperties()
         widths = vk.VkPhysicalDeviceSubgroupSizeControlProperties()
-        lib.vkGetPhysicalDeviceProperties2(self._physical, chain(root, subgroup, widths))
+        query_properties(self._physical, subgroup, widths)
         control = self._query(vk.VkPhysicalDeviceSubgroupSizeControlFeatures())
         shuffles = (
             subgroup.supportedStages & _COMPUTE and subgroup.supportedOperations & _SHUFFLES == _SHUFFLES
@@ -131,13 +132,9 @@ class Features:
 
     def _find_dot_products(self) -> None:
         """A software driver's count though they are not accelerated, so that the kernels get checked."""
-        root, speeds = (
-            vk.VkPhysicalDeviceProperties2(),
-            vk.VkPhysicalDeviceShaderIntegerDotProductProperties(),
-        )
-        lib.vkGetPhysicalDeviceProperties2(self._physical, chain(root, speeds))
+        speeds = vk.VkPhysicalDeviceShaderIntegerDotProductProperties()
+        is_software = query_properties(self._physical, speeds).deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         self._has_mixed_dot = bool(speeds.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
-        is_software = root.properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         if self._query(vk.VkPhysicalDeviceShaderIntegerDotProductFeatures()).shaderIntegerDotProduct and (
             speeds.integerDotProduct4x8BitPackedSignedAccelerated or is_software
         ):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from linattn.backends import headroom
 from linattn.backends.vulkan.adapters import Adapter
 from linattn.backends.vulkan.calls import NULL, check, create, ffi, lib, vk
 from linattn.errors import OutOfMemoryError
@@ -63,6 +64,7 @@ class Allocation:
 class Heap:
     def __init__(self, adapter: Adapter, device: Any) -> None:
         self._device = device
+        self._is_cpu = adapter.is_cpu
         self._max_blocks = adapter.caps.max_allocations - 1  # one is the staging buffer's
         self._types = ffi.new("VkPhysicalDeviceMemoryProperties*")
         lib.vkGetPhysicalDeviceMemoryProperties(adapter.physical, self._types)
@@ -113,6 +115,8 @@ class Heap:
         if len(self._blocks) >= self._max_blocks:
             raise OutOfMemoryError(f"all {self._max_blocks + 1} allocations that Vulkan allows are in use")
         size = needs.size if needs.size > _SHARED_BLOCK // 4 else _SHARED_BLOCK
+        if self._is_cpu:
+            headroom.for_buffer(size)
         memory, heap = self._memory(size, needs.memoryTypeBits, *self._kinds)
         self._blocks.append(_Block(memory, size, [(needs.size, size)] if needs.size < size else [], heap))
         return self._blocks[-1], 0
