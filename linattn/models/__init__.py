@@ -9,5 +9,6 @@ try:
     import tokenizers  # noqa: F401
 except ImportError as missing:
     raise MissingExtraError(
-        f"models need {missing.name}, from the extra linattn[models]: `pip install '.[models]'` in a checkout"
+        f"models need {missing.name}, from the extra linattn[models]: install linattn again with it, as in "
+        "`pip install '.[models]'` in a checkout, or `pip install 'linattn[models] @ URL'`"
     ) from missing

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,12 +31,23 @@ _IN_LAYER = re.compile(r"(?:blk|(?:model\.|language_model\.)*layers)\.(\d{1,9})\
 
 
 def _refuse_unused(checkpoint: Checkpoint, used: set[str], layers: int) -> None:
-    """A layer with a tensor that nothing reads would be run wrongly."""
+    """A layer with a tensor that nothing reads would be run wrongly. Whole layers may be left out."""
     for name in sorted(checkpoint.tensors.keys() - used):
         if (found := _IN_LAYER.match(name)) and int(found[1]) < layers:
             raise InputError(
                 f"{checkpoint.tensors[name].path} has the tensor {name}, for which its config has no use"
             )
+
+
+def _notices(checkpoint: Checkpoint, plan: Weights) -> Iterator[str]:
+    for stored, format in plan.converted.items():
+        yield (
+            f"{checkpoint.path} has weights in {stored.upper()}, which no kernel reads: "
+            f"they are converted to {format.upper()}"
+        )
+    unused = {found[1] for name in checkpoint.tensors.keys() - plan.used if (found := _IN_LAYER.match(name))}
+    if unused and not checkpoint.is_gguf:  # there, blocks for multi-token prediction follow the layers
+        yield f"{checkpoint.path} has weights for {len(unused)} more layers than its config: they are not run"
 
 
 def _size(nbytes: int) -> str:
@@ -74,11 +85,7 @@ def load(
     advice = "use a smaller file, or quantize='q4_0' on an unquantised one"
     if 0 < total < plan.nbytes:
         raise OutOfMemoryError(f"{needs}: {advice}")
-    for stored, format in plan.converted.items():
-        notice = (
-            f"{checkpoint.path} has weights in {stored.upper()}, which no kernel reads: "
-            f"they are converted to {format.upper()}"
-        )
+    for notice in _notices(checkpoint, plan):
         warnings.warn(notice, stacklevel=3)
     weights: Weights = Weights(
         checkpoint, target, quantize, dtype == "float32", lambda _: progress(weights.nbytes, plan.nbytes)

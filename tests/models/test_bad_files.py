@@ -86,6 +86,38 @@ def test_a_missing_shard_or_part(reference, tmp_path):
         (lost,) = tmp_path.glob(f"*00002-of*.{suffix}")
         lost.unlink()
         assert_refused(source, lost.name, "missing")
+    (tmp_path / "model.safetensors.index.json").unlink()
+    assert_refused(tmp_path, "model.safetensors.index.json", "missing")
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json", "model.safetensors"])
+def test_a_link_whose_file_is_gone_does_not_pass_for_a_file_left_out(folder, name):
+    (folder / name).unlink()
+    (folder / name).symlink_to("../blobs/1234")
+    assert_refused(folder, name, "link to ../blobs/1234")
+
+
+def test_layers_that_the_config_leaves_out_are_warned_of(folder):
+    configure(folder, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    with pytest.warns(UserWarning, match="1 more layers than its config"):
+        assert len(linattn.load_model(folder, "numpy").new_state()) == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [model_files.TEMPLATE.encode("utf-16-le"), b"<html>Not found</html>", b"\r\n"],
+    ids=["utf-16", "html", "blank"],
+)
+def test_a_template_that_would_drop_the_prompt(folder, content):
+    (folder / "chat_template.jinja").write_bytes(content)
+    with pytest.raises(linattn.InputError, match="never reads `messages`"):
+        linattn.load_model(folder, "numpy").tokenize([{"role": "user", "content": "Hello"}])
+
+
+def test_a_source_may_be_under_the_home_folder(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    for source in ("~/model", "~/model/model.gguf"):
+        assert linattn.load_model(source, "numpy").vocabulary == model_files.VOCABULARY
 
 
 @pytest.mark.parametrize(
@@ -159,6 +191,7 @@ def test_rotated_weights_in_a_gguf_file(reference, tmp_path):
 def test_pickled_weights_are_not_opened(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     assert_refused(folder, "pytorch_model.bin", "pickled")
+    assert_refused(folder / "pytorch_model.bin", "pytorch_model.bin", "pickled")
 
 
 @pytest.mark.parametrize("source", ["", 7, "absent.gguf", "/absent/folder"])
@@ -265,13 +298,15 @@ def test_kernels_need_nothing_of_the_extra_and_models_name_it():
     code = """
 import sys
 sys.modules.update(dict.fromkeys(["gguf", "tokenizers", "jinja2", "huggingface_hub", "torch"]))
-import linattn, linattn.cli.check, linattn.cli.bench
+import linattn, linattn.cli.check, linattn.cli.bench, linattn.cli.generate
 linattn.run("rms_norm", {"x": [[1.0, 2.0]]}, "numpy")
 assert "linattn.models" not in sys.modules
 try:
     linattn.load_model("model.gguf")
 except linattn.Error as error:
     print(error)
+linattn.cli.generate.main(["model.gguf", "Hello"])
 """
     done = machine.python("-c", code)
     assert "linattn[models]" in done.stdout, done.stderr
+    assert done.returncode == 2 and done.stderr.startswith("linattn-generate: models need")

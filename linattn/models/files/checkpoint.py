@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import mmap
+import os
 import stat
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -32,7 +33,8 @@ def mapped(path: Path) -> mmap.mmap:
                 raise InputError(f"{path} is empty, as after a download that was cut short")
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except FileNotFoundError:
-        raise InputError(f"{path} is missing") from None
+        link = f": it is a link to {os.readlink(path)}, which is not there" if path.is_symlink() else ""
+        raise InputError(f"{path} is missing{link}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
@@ -45,7 +47,7 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path, optional: bool = False) -> Settings:
-        if optional and not path.exists():
+        if optional and not os.path.lexists(path):
             return cls(path, {})
         try:
             values = json.loads(mapped(path)[:])

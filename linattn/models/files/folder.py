@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ def _tensors(path: Path) -> dict[str, Stored]:
 
 def _template(folder: Path, config: Settings) -> str | None:
     path = folder / "chat_template.jinja"
-    if path.exists():
+    if os.path.lexists(path):
         try:
             return mapped(path)[:].decode("utf-8-sig")
         except UnicodeError as error:
@@ -108,15 +109,22 @@ def _tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(build, path.exists(), _template(folder, config), named)
 
 
-def read_folder(folder: Path) -> Checkpoint:
-    config, names = read_config(folder), shards(folder)
-    if not (folder / names[0]).exists() and (
-        pickled := sorted([*folder.glob("*model*.bin"), *folder.glob("*.pt*")])
-    ):
+def _explain_absent_weights(folder: Path) -> None:
+    """Raises if the folder has weights in a form that cannot be used."""
+    if any(folder.glob("*-of-*.safetensors")):
+        if not (folder / INDEX).exists():
+            raise InputError(f"{folder / INDEX} is missing, which lists the shards of the weights")
+    elif pickled := sorted([*folder.glob("*model*.bin"), *folder.glob("*.pt*")]):
         raise InputError(
             f"{folder} has only pickled weights, such as {pickled[0].name}, which can run code: use "
             "safetensors"
         )
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    config, names = read_config(folder), shards(folder)
+    if not (folder / names[0]).exists():
+        _explain_absent_weights(folder)
     tensors = {name: stored for shard in names for name, stored in _tensors(folder / shard).items()}
     prefixes = ("model.language_model.", "model.", "language_model.model.", "")
     prefix = next((prefix for prefix in prefixes if f"{prefix}embed_tokens.weight" in tensors), "model.")

@@ -87,6 +87,8 @@ class _Header:
 def _read_part(path: Path) -> tuple[Settings, dict[str, Stored]]:
     header = _Header(path)
     if header.data[:4] != b"GGUF":
+        if path.suffix in (".bin", ".pt", ".pth"):
+            header.refuse("it is not a GGUF file, and pickled weights can run code: use safetensors or GGUF")
         header.refuse("it is not a GGUF file; for safetensors, name the folder that has config.json")
     _, version = header.numbers("I", 2)
     if version not in (2, 3):

@@ -48,13 +48,14 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
         tree = environment.parse(self.source)
-        variables = jinja2.meta.find_undeclared_variables(tree) - {"messages"}
+        variables = jinja2.meta.find_undeclared_variables(tree)
         return environment.from_string(self.source), variables
 
     def render(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
         try:
             template, variables = self._compiled
-            unknown = options.keys() - variables - _COMMON_OPTIONS
+            own = variables - {"messages"}
+            unknown = options.keys() - own - _COMMON_OPTIONS
             given = {
                 "add_generation_prompt": True,
                 "tools": None,
@@ -69,6 +70,11 @@ class ChatTemplate:
         if unknown:
             raise InputError(
                 f"{min(unknown)} is no option of generation, nor of this chat template, which has "
-                f"{sorted(variables)}"
+                f"{sorted(own)}"
+            )
+        if "messages" not in variables:
+            raise InputError(
+                "the model's chat template never reads `messages`, so it would drop the prompt; expected a "
+                f"Jinja template in UTF-8, and it starts with {self.source[:30]!r}"
             )
         return text
