@@ -1,1 +1,1 @@
-"""The commands linattn-check and linattn-bench."""
+"""The commands linattn-check, linattn-generate and linattn-bench."""

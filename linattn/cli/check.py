@@ -8,7 +8,7 @@ import click
 
 from linattn.check import report as printing
 from linattn.check import supervisor
-from linattn.cli.options import assignments
+from linattn.cli.options import FiniteRange, assignments
 from linattn.operators.base import OPS
 
 
@@ -30,9 +30,7 @@ from linattn.operators.base import OPS
     metavar="NAME=VALUE",
     help="For --inputs or --model.",
 )
-@click.option(
-    "--timeout", type=click.FloatRange(0, 1e6, min_open=True), metavar="SECONDS", help="For one case."
-)
+@click.option("--timeout", type=FiniteRange(0, 1e6, min_open=True), metavar="SECONDS", help="For one case.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, with driver versions.")
 def main(specs: tuple[str, ...], listing: bool, timeout: float | None, as_json: bool, **chosen: Any) -> None:
     """Runs every op, stage and kernel on every device and compares it with a float64 reference.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 import time
 import warnings
@@ -14,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 import linattn
-from linattn.cli.options import assignments
+from linattn.cli.options import Finite, FiniteRange, assignments
 from linattn.errors import Error, InputError
 
 if TYPE_CHECKING:
@@ -109,17 +110,21 @@ def _chat(answer: Callable[[list[dict[str, str]]], Request], messages: list[dict
             _say(error)
 
 
-def _piped() -> str:
+def _piped(raw: bool) -> str:
+    """Standard input as text. Empty lines at its end are kept only in text that is to be continued."""
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
+        text = io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read()
     except UnicodeError as error:
         raise InputError(f"standard input is not UTF-8 text: {error}") from None
+    return text.removesuffix("\n") if raw else text.rstrip("\n")
 
 
 def _main(source: str, prompt: str | None, options: dict[str, Any]) -> int:
     console = Console(stderr=True)
     system, raw, template = (options.pop(name) for name in ("system", "raw", "template_option"))
-    prompt = _piped() if prompt is None and not sys.stdin.isatty() else prompt
+    if prompt is None and sys.stdin is None:
+        raise InputError("standard input is closed; expected a PROMPT")
+    prompt = _piped(raw) if prompt is None and not sys.stdin.isatty() else prompt
     if prompt is not None and (not prompt.strip() or "\0" in prompt):
         raise InputError(
             "the prompt has NUL characters, as UTF-16 does; expected UTF-8"
@@ -139,6 +144,8 @@ def _main(source: str, prompt: str | None, options: dict[str, Any]) -> int:
             raise InputError(
                 f"{cause}, so expected a PROMPT to continue, and no --system or --template-option"
             )
+        if not raw:
+            _say("This model has no chat template, so it continues the prompt as it is.")
         ids = model.tokenize(prompt)
     elif prompt is None:
         _chat(
@@ -170,13 +177,13 @@ def _main(source: str, prompt: str | None, options: dict[str, Any]) -> int:
     help="Such as enable_thinking=false.",
 )
 @click.option("--max-tokens", type=click.IntRange(0), help="The most tokens in an answer.")
-@click.option("--temperature", type=click.FloatRange(0), help="0 always takes the likeliest token.")
+@click.option("--temperature", type=FiniteRange(0), help="0 always takes the likeliest token.")
 @click.option("--top-k", type=click.IntRange(0), help="Keep this many of the likeliest tokens.")
-@click.option("--top-p", type=click.FloatRange(0, 1), help="Keep the likeliest tokens with this share.")
-@click.option("--min-p", type=click.FloatRange(0, 1), help="Keep tokens this likely, relative to the best.")
-@click.option("--presence-penalty", type=float, help="Subtracted from the logits of the answer's tokens.")
+@click.option("--top-p", type=FiniteRange(0, 1), help="Keep the likeliest tokens with this share.")
+@click.option("--min-p", type=FiniteRange(0, 1), help="Keep tokens this likely, relative to the best.")
+@click.option("--presence-penalty", type=Finite(), help="Subtracted from the logits of the answer's tokens.")
 @click.option(
-    "--repetition-penalty", type=click.FloatRange(0, min_open=True), help="Above 1, discourages repeats."
+    "--repetition-penalty", type=FiniteRange(0, min_open=True), help="Above 1, discourages repeats."
 )
 @click.option("--seed", type=click.IntRange(0), help="The same seed gives the same answer.")
 @click.option("--stop", multiple=True, metavar="TEXT", help="Ends the answer.")
@@ -190,8 +197,13 @@ def main(source: str, prompt: str | None, **options: Any) -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         sys.exit(_main(source, prompt, options))
-    except Error as error:
+    except BrokenPipeError:
+        raise  # the reader has had enough, and click ends quietly
+    except (Error, OSError) as error:
         _say(f"linattn-generate: {error}")
+        if isinstance(error, OSError):
+            with contextlib.suppress(OSError):  # or Python would try again to write it, and exit with 120
+                sys.stdout.close()
         sys.exit(2)
 
 

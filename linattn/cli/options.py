@@ -3,9 +3,24 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Any
 
 import click
+
+
+class Finite(click.types.FloatParamType):
+    """Any number but nan and the infinities."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+class FiniteRange(Finite, click.FloatRange):
+    """click's own range lets nan through, and inf where it has no upper bound."""
 
 
 def assignments(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:

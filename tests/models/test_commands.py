@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -26,7 +27,16 @@ def run(command, *arguments, **options):
     return CliRunner().invoke(command.main, list(map(str, arguments)), catch_exceptions=False, **options)
 
 
-@pytest.mark.parametrize("piped", [None, "naïve\nriver\n".encode(), "naïve\r\nriver\r\n".encode("utf-8-sig")])
+@pytest.mark.parametrize(
+    "piped",
+    [
+        None,
+        "naïve\nriver\n".encode(),
+        "naïve\r\nriver\r\n".encode("utf-8-sig"),
+        "naïve\rriver\r".encode(),
+        "naïve\nriver\n\n\n".encode(),
+    ],
+)
 def test_the_answer_goes_to_standard_output_and_the_rest_to_standard_error(folder, piped):
     prompt = "naïve\nriver"
     done = run(generate, folder, *[prompt] * (not piped), "--backend=numpy", "--max-tokens=9", input=piped)
@@ -35,6 +45,36 @@ def test_the_answer_goes_to_standard_output_and_the_rest_to_standard_error(folde
     )
     assert (done.exit_code, done.stdout_bytes.decode()) == (0, expected.text + "\n")
     assert "9 tokens" in done.stderr and "tokens/s" in done.stderr
+
+
+def test_raw_text_keeps_the_empty_line_at_its_end(folder):
+    done = run(generate, folder, "--raw", "--backend=numpy", "--max-tokens=9", input=b"river\r\n\r\n")
+    expected = linattn.load_model(folder, "numpy").generate("river\n", max_tokens=9)
+    assert done.stdout_bytes.decode() == expected.text + "\n"
+
+
+def test_a_model_without_a_template_says_that_it_continues_the_prompt(folder, tmp_path):
+    (shutil.copytree(folder, tmp_path / "base") / "chat_template.jinja").unlink()
+    done = run(generate, tmp_path / "base", "river", "--backend=numpy", "--max-tokens=1")
+    assert done.exit_code == 0 and "no chat template" in done.stderr
+
+
+@pytest.mark.parametrize(("redirection", "cause"), [("<&-", "closed"), ("river >/dev/full", "No space left")])
+def test_a_stream_that_cannot_be_used_is_named(folder, redirection, cause):
+    shell = ["sh", "-c", f'"$@" --backend=numpy --max-tokens=2 {redirection}', "sh"]
+    done = machine.python("-m", "linattn.cli.generate", folder, under=shell, env={"PYTHONUNBUFFERED": ""})
+    assert cause in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 2
+
+
+@pytest.mark.parametrize("command", [check, generate])
+@pytest.mark.parametrize("value", ["nan", "inf", "-inf", "-1"])
+def test_every_numeric_option_refuses_what_is_no_amount(command, value):
+    numeric = [x.opts[0] for x in command.main.params if x.type.name.startswith(("float", "integer"))]
+    assert numeric
+    for option in set(numeric) - ({"--presence-penalty"} if value == "-1" else set()):
+        done = run(command, f"{option}={value}", *["absent.gguf"] * (command is generate))
+        assert done.exit_code == 2 and f"Invalid value for '{option}'" in done.stderr
 
 
 @pytest.mark.parametrize(
