@@ -1,6 +1,7 @@
 """An installed linattn carries its kernels, and runs with no checkout in reach."""
 
 import json
+import re
 import shutil
 import subprocess
 import zipfile
@@ -53,6 +54,11 @@ def test_a_wheel_built_from_the_sdist_runs(source, tmp_path):
     files |= {str(path.relative_to(machine.ROOT)) for path in machine.ROOT.glob("linattn/**/*.json")}
     with zipfile.ZipFile(wheel) as archive:
         assert files | {"linattn/py.typed"} <= set(archive.namelist())
+        (metadata,) = (
+            archive.read(name).decode() for name in archive.namelist() if name.endswith("/METADATA")
+        )
+    plain = set(re.findall(r"^Requires-Dist: ([\w-]+)(?!.*extra ==)", metadata, re.MULTILINE))
+    assert plain == {"click", "ml-dtypes", "numpy", "pyopencl", "rich", "safetensors", "vulkan"}
     check_installed(wheel, tmp_path)
 
 
