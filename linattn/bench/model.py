@@ -15,7 +15,7 @@ from linattn.bench.limits import Limits
 from linattn.bench.profile import by_kernel
 from linattn.bench.routes import Routed
 from linattn.bench.timing import repeat
-from linattn.bench.workloads import Attention, DeltaLayer, ShortConv, Workload
+from linattn.bench.workloads import Attention, DeltaLayer, Mamba2, ShortConv, Workload
 from linattn.errors import Error, InputError
 from linattn.integers import ceil_div
 from linattn.models import mixers
@@ -149,20 +149,18 @@ class ModelBench:
         }
         sizes["past"] = work.past + (work.passes > 1)
 
-        def recurrent(key_heads: int, key_width: int, values: int) -> Workload:
-            """The workload's heads are square, so it gets as many as have the same state and channels."""
-            return DeltaLayer(**sizes, k_heads=key_heads, v_heads=ceil_div(values, key_width), head=key_width)
-
         def workload(mixer: Any) -> Workload:
             if isinstance(mixer, mixers.Attention):
                 query, kv, width = mixer.heads
                 return Attention(**sizes, q_heads=query, kv_heads=kv, head=width)
             if isinstance(mixer, mixers.GatedDeltaNet):
-                values = mixer.value_heads * mixer.out_norm.weight.shape[0]
-                return recurrent(mixer.key_heads, mixer.key_width, values)
+                # The workload's heads are square, so it gets as many as have the same state and channels.
+                heads = ceil_div(mixer.value_heads * mixer.out_norm.weight.shape[0], mixer.key_width)
+                return DeltaLayer(**sizes, k_heads=mixer.key_heads, v_heads=heads, head=mixer.key_width)
             if isinstance(mixer, mixers.Mamba2):
-                groups, values = mixer.out_norm.weight.shape
-                return recurrent(groups, mixer.state_size, groups * values)
+                (groups, values), heads = mixer.out_norm.weight.shape, mixer.skip.shape[0]
+                width = groups * values // heads
+                return Mamba2(**sizes, groups=groups, v_heads=heads, head=width, state=mixer.state_size)
             return ShortConv(**sizes, channels=mixer.conv_weight.shape[0])
 
         return [workload(mixer) for mixer, _ in self._model.decoder.network.layers]

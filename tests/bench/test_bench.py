@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import linattn
 from linattn.bench import catalogue, limits, steps, timing
 from linattn.bench.timing import Bench
-from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, Linear, ShortConv
+from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, Linear, Mamba2, ShortConv
 from linattn.cli.bench import main
 from linattn.runtime import tuning
 
@@ -29,6 +29,7 @@ SMALL = [
     Attention(tokens=3, past=70, **HEADS),
     Attention(past=70, cache_format="int8", **HEADS),
     Linear(tokens=3, columns=40, depth=256, format="q4_k"),
+    Mamba2(tokens=5, past=4, groups=2, v_heads=4, head=8, state=16),
 ]
 
 

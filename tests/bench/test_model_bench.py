@@ -12,8 +12,9 @@ from click.testing import CliRunner
 import linattn
 from linattn.bench import limits
 from linattn.bench.engine import EngineBench
-from linattn.bench.model import ModelBench
+from linattn.bench.model import ModelBench, Work
 from linattn.cli.bench import main
+from linattn.models import mixers
 from linattn.models.engine.request import Job
 
 WORKS = ["decode", "sampled", "context-20", "prompt-9", "batch-3"]
@@ -69,6 +70,15 @@ def test_a_model_with_experts_is_checked_along_the_routes_that_were_timed(tmp_pa
     folder = model_files.save(model_files.build("qwen3_5_moe"), tmp_path)
     bench = ModelBench(linattn.load_model(folder, "numpy"))
     assert all(bench.measure(name, 0, None)["error"] < 1e-4 for name in ("batch-2", "prompt-400"))
+
+
+def test_a_mamba_layer_is_set_against_a_workload_of_its_own_sizes(tmp_path):
+    loaded = linattn.load_model(model_files.save(model_files.build("granite_h"), tmp_path), "numpy")
+    layers = [mixer for mixer, _ in loaded.decoder.network.layers]
+    pairs = zip(layers, ModelBench(loaded)._mixers(Work("", 3)), strict=True)
+    layer, workload = next(pair for pair in pairs if isinstance(pair[0], mixers.Mamba2))
+    inputs = workload.inputs()
+    assert inputs["skip"].shape == layer.skip.shape and workload.channels == layer.conv_weight.shape[0]
 
 
 def test_an_engine_is_timed(model, tmp_path):
