@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from linattn.bench import noise
 from linattn.bench.model import TOLERANCE, ModelBench, Work
 from linattn.bench.timing import resident_bytes
 from linattn.errors import Error
@@ -58,6 +60,7 @@ class EngineBench:
         self._model, self._bench, self._shrink = model, ModelBench(model), shrink
         self._rng = np.random.default_rng(0)
         self._checked: list[tuple[list[int], Request]] = []
+        self._samples: dict[str, list[float]] = {}  # behind the figures of the work in hand
 
     def _sized(self, count: int) -> int:
         return max(2, count // self._shrink)
@@ -105,6 +108,9 @@ class EngineBench:
         engine, pipelines = Engine(self._model, max_sequences=_AT_ONCE), self._model.device.runtime.pipelines
         sizes = (self._sized(50), self._sized(2000)), (self._sized(20), self._sized(300))
         list(self._crowd(engine, self._sized(96), *sizes))
+        # One long run has no spread of its own, so a short decode on each side of it gauges the noise.
+        gauge = functools.partial(self._decode, "decodes before and after", engine, [0], self._sized(32))
+        gauge()
         compiled, tokens, busy, begun = len(pipelines), 0, 0.0, time.perf_counter()
         with self._waits() as waits:
             last = begun
@@ -115,7 +121,10 @@ class EngineBench:
                 waits.clear()
         seconds = last - begun
         figures = {"seconds": seconds, "tokens_per_s": tokens / seconds, "busy_at_least": busy / seconds}
-        return figures | {"kernels_compiled": len(pipelines) - compiled}
+        figures["kernels_compiled"], served = len(pipelines) - compiled, list(self._checked)
+        gauge()
+        self._checked = served
+        return figures
 
     def turn(self) -> Figures:
         """the first token of a turn of 50, after a conversation of 16,000"""
@@ -132,13 +141,14 @@ class EngineBench:
             self._checked = [(text, request)]
             kept = text + request.tokens if len(times["first_token_ms"]) < 8 else text[:-2]
             text = kept + self._bench.ids(50)
-        return {name: statistics.median(own[2:]) for name, own in times.items()}
+        self._samples = {name: own[2:] for name, own in times.items()}
+        return {name: statistics.median(own) for name, own in self._samples.items()}
 
-    def _decode(self, engine: Engine, prompt: list[int], count: int, **options: Any) -> tuple[float, int]:
+    def _decode(self, name: str, engine: Engine, prompt: list[int], count: int) -> tuple[float, int]:
         """The seconds for each token after the first, and the steps. The median of three, after a warm-up."""
         seconds = []
         for _ in range(4):
-            request, steps = engine.submit(prompt, max_tokens=count, **_GREEDY | options), 0
+            request, steps = engine.submit(prompt, max_tokens=count, **_GREEDY), 0
             while not request.tokens and engine.busy:
                 engine.step()
             begun = time.perf_counter()
@@ -147,25 +157,26 @@ class EngineBench:
                 steps += 1
             seconds.append((time.perf_counter() - begun) / max(1, len(request.tokens) - 1))
         self._checked.append((prompt, request))
+        self._samples.setdefault(name, []).extend(seconds[1:])
         return statistics.median(seconds[1:]), steps
 
     def drafts(self) -> Figures:
         """256 tokens: with no drafts; with 4 wrong ones at every step; and with wrong ones and pauses"""
         prompt, count = self._bench.ids(self._sized(128)), self._sized(256)
-        plain, _ = self._decode(Engine(self._model), prompt, count)
+        plain, _ = self._decode("decode_ms", Engine(self._model), prompt, count)
         figures = {"decode_ms": 1e3 * plain}
         for name, backs_off in (("verify_over_decode", False), ("backing_off_over_decode", True)):
             engine = Engine(self._model, draft="lookup")
             engine.scheduler.drafter = _Wrong(self._bench, backs_off)
-            figures[name] = self._decode(engine, prompt, count)[0] / plain
+            figures[name] = self._decode(name, engine, prompt, count)[0] / plain
         return figures
 
     def copy(self) -> Figures:
         """copying a passage, without lookup and with it; it needs real weights"""
         prompt = self._model.tokenize(f"Original:\n{_PASSAGE}\n\nExact copy:\n{_PASSAGE[:30]}")
         count = len(self._model.tokenize(_PASSAGE[30:]))
-        plain, _ = self._decode(Engine(self._model), prompt, count)
-        drafted, steps = self._decode(Engine(self._model, draft="lookup"), prompt, count)
+        plain, _ = self._decode("tokens_per_s", Engine(self._model), prompt, count)
+        drafted, steps = self._decode("with_lookup", Engine(self._model, draft="lookup"), prompt, count)
         return {"tokens_per_s": 1 / plain, "with_lookup": 1 / drafted, "tokens_per_pass": (count - 1) / steps}
 
     def growth(self) -> Figures:
@@ -182,7 +193,7 @@ class EngineBench:
 
     def measure(self, name: str) -> dict[str, Any]:
         """A wrong result has a `failure` and no `figures`."""
-        work, self._checked = WORKS[name], []
+        work, self._checked, self._samples = WORKS[name], [], {}
         is_checked = not self._bench.noting  # the reference would need the routes that the engine took
         result = {"workload": name, "device": self._model.device.spec, "work": work.__doc__, "ok": False}
         try:
@@ -194,7 +205,8 @@ class EngineBench:
                     raise Error(f"wrong tokens: the error is {error:.1e}; run linattn-check --model")
         except Error as failure:
             return result | {"failure": str(failure)}
-        return result | {"ok": True, "checked": is_checked, "figures": figures}
+        doubts = noise.of_samples(self._samples)
+        return result | {"ok": True, "checked": is_checked, "figures": figures, "noise": doubts}
 
 
 WORKS: dict[str, Callable[[EngineBench], Figures]] = {

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from linattn import dtypes
+from linattn.bench import noise
 from linattn.bench.timing import COLD_BYTES, device_seconds, repeat, stopwatch
 from linattn.bench.workloads import Workload
 from linattn.operators.probes import PROBE_COPY, PROBE_FMA, PROBE_MATRIX
@@ -26,6 +27,7 @@ class Limits(NamedTuple):
     copy: float  # bytes read and written per second
     fma: float  # float32 operations per second
     matrix: float | None  # 16-bit operations per second on matrix units
+    noise: Sequence[str] = ()  # why they should not be trusted
 
     def share(self, workload: Workload, seconds: float) -> tuple[float, str]:
         """The least time that the device's limits allow, over `seconds`, and which limit sets it."""
@@ -34,15 +36,21 @@ class Limits(NamedTuple):
         return floor / seconds, bound
 
 
-def _best(measure: Callable[[], float]) -> float:
-    return min(repeat(measure, 0.1))
+def _rates(amount: float, measure: Callable[[], float]) -> list[float]:
+    return [amount / seconds for seconds in repeat(measure, 0.1)]
+
+
+def _limits(copy: list[float], fma: list[float], matrix: list[float]) -> Limits:
+    """A limit is the best of its samples."""
+    doubts = noise.of_samples({"copy": copy, "float32": fma, "matrix units": matrix})
+    return Limits(max(copy), max(fma), max(matrix, default=None), doubts)
 
 
 def _launch(device: Device, program: Program, *buffers: Buffer) -> float:
     return device_seconds(device, lambda: device.runtime.run(program, buffers))
 
 
-def _copy_rate(device: Device, words: np.ndarray) -> float:
+def _copy_rates(device: Device, words: np.ndarray) -> list[float]:
     graph = Graph(device)
     run = 256 if device.kind == "cpu" else 1
     words = words[: device.capacity(dtypes.INT32) // (4 * run) * (4 * run)]
@@ -50,15 +58,15 @@ def _copy_rate(device: Device, words: np.ndarray) -> float:
     graph.launch_items(PROBE_COPY, words.size // (4 * run), source=source, target=target, RUN=run)
     program, first = Program(graph), device.runtime.upload(words, exact=True)
     # A CPU also reads the memory that it writes, so there a state updated in place moves faster.
-    seconds = min(
-        _best(functools.partial(_launch, device, program, first, second))
+    ways = (
+        _rates(2 * words.nbytes, functools.partial(_launch, device, program, first, second))
         for second in (device.runtime.pool.take(words.nbytes, exact=True), first)
     )
-    return 2 * words.nbytes / seconds
+    return max(ways, key=max)
 
 
-def _loop_rate(device: Device, kernel: Kernel, flops: float, **given: Any) -> float:
-    """The rate of a kernel that does `flops` per invocation and round. The rounds grow to fill a launch."""
+def _loop_rates(device: Device, kernel: Kernel, flops: float, **given: Any) -> list[float]:
+    """Of a kernel that does `flops` per invocation and round. The rounds grow to fill a launch."""
     items = 2**19 if device.kind == "gpu" else 2**12
     result = device.runtime.pool.take(4 * items)
 
@@ -74,14 +82,13 @@ def _loop_rate(device: Device, kernel: Kernel, flops: float, **given: Any) -> fl
     while rounds < _MOST_ROUNDS and min(launch(), launch()) < _LAUNCH_SECONDS:
         rounds *= 2
         launch = launcher(rounds)
-    return flops * items * rounds / _best(launch)
+    return _rates(flops * items * rounds, launch)
 
 
 def _host_limits(words: np.ndarray) -> Limits:
     target, square = np.empty_like(words), np.random.default_rng(0).random((1024, 1024), np.float32)
-    copy = _best(lambda: stopwatch(lambda: np.copyto(target, words)))
-    product = _best(lambda: stopwatch(lambda: square @ square))
-    return Limits(2 * words.nbytes / copy, 2 * 1024**3 / product, None)
+    copy = _rates(2 * words.nbytes, lambda: stopwatch(lambda: np.copyto(target, words)))
+    return _limits(copy, _rates(2 * 1024**3, lambda: stopwatch(lambda: square @ square)), [])
 
 
 def measure(device: Device) -> Limits:
@@ -92,12 +99,12 @@ def measure(device: Device) -> Limits:
         return _host_limits(words)
     # How many chains fill the pipelines without spilling depends on the register file.
     lanes, counts = (16, (6, 12)) if "cpu" in caps.features else (4, (3, 8))
-    fma = max(
-        _loop_rate(device, PROBE_FMA, 16.0 * lanes * chains, factor=0.999, step=0.37, CHAINS=chains)
+    ways = (
+        _loop_rates(device, PROBE_FMA, 16.0 * lanes * chains, factor=0.999, step=0.37, CHAINS=chains)
         for chains in counts
     )
-    matrix = None
+    fma, matrix = max(ways, key=max), []
     if device.fits(PROBE_MATRIX, 128, CHAINS=4, LAYOUT=0):
         flops = 4 * 2.0 * caps.matrix_tile**3 / caps.subgroup_size
-        matrix = _loop_rate(device, PROBE_MATRIX, flops, CHAINS=4, LAYOUT=0)
-    return Limits(_copy_rate(device, words), fma, matrix)
+        matrix = _loop_rates(device, PROBE_MATRIX, flops, CHAINS=4, LAYOUT=0)
+    return _limits(_copy_rates(device, words), fma, matrix)

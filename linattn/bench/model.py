@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from linattn.api.model_state import ModelState
+from linattn.bench import noise
 from linattn.bench.limits import Limits
 from linattn.bench.profile import by_kernel
 from linattn.bench.routes import Routed
@@ -180,7 +181,7 @@ class ModelBench:
         try:
             start, ids, drawn = self._start(work), self.ids(work.sequences * work.prompt), list[int]()
             self._run(work, start, ids, drawn)  # compiles
-            taken = statistics.median(repeat(lambda: self._run(work, start, ids, drawn), seconds))
+            samples = repeat(lambda: self._run(work, start, ids, drawn), seconds)
             if limits:
                 step = self._stepper(work, start.fork(), model.decoder)
                 pending = step(ids, 0) if work.passes > 1 else ids
@@ -194,5 +195,7 @@ class ModelBench:
         if not error <= TOLERANCE:
             result.pop("kernels", None)
             return result | {"failure": f"wrong tokens: the error is {error:.1e}; run linattn-check --model"}
-        tokens = work.sequences * work.prompt * work.passes
+        tokens, taken = work.sequences * work.prompt * work.passes, statistics.median(samples)
+        shares = {each["kernel"]: each["of_limit"] for each in result.get("kernels", ())}
+        result["noise"] = noise.of_samples({"tokens/s": samples}) + noise.of_shares(shares)
         return result | {"ok": True, "tokens_per_s": tokens / taken, "pass_ms": 1e3 * taken / work.passes}

@@ -6,6 +6,7 @@ import math
 import statistics
 from typing import Any
 
+from linattn.bench import noise
 from linattn.bench.limits import Limits
 from linattn.bench.timing import Bench
 from linattn.bench.workloads import Workload
@@ -24,12 +25,12 @@ def measure(
         result["error"] = bench.error if math.isfinite(bench.error) else None
         if not bench.ok:
             return result | {"failure": f"wrong result: the error is {bench.error:.1e}; run linattn-check"}
-        on_device = statistics.median(bench.device_times(seconds))
-        wall = statistics.median(bench.wall_times(seconds / 2))
+        samples = {"device ms": bench.device_times(seconds), "call ms": bench.wall_times(seconds / 2)}
         if kernels:
             result["kernels_ms"] = {kernel: 1e3 * each for kernel, each in bench.kernel_times().items()}
     except Error as error:
         return result | {"failure": str(error)}
+    on_device, wall = map(statistics.median, samples.values())
     share, bound = limits.share(workload, on_device)
     return result | {
         "ok": True,
@@ -39,4 +40,5 @@ def measure(
         "gflop_per_s": workload.flops / on_device / 1e9,
         "share": share,
         "bound": bound,
+        "noise": noise.of_samples(samples) + noise.of_shares({"device ms": share}),
     }

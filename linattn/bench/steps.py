@@ -14,6 +14,7 @@ import numpy as np
 import linattn
 from linattn import dtypes
 from linattn.accuracy import relative_error
+from linattn.bench import noise
 from linattn.bench.catalogue import GPU, Sizes
 from linattn.bench.timing import device_seconds, stopwatch, upload
 from linattn.bench.workloads import Attention, DeltaLayer, reference
@@ -204,6 +205,11 @@ def describe(name: str, scale: Scale) -> str:
     )
 
 
+def _quarters(samples: Sequence[float], average: Callable[[Any], float]) -> list[float]:
+    """Steps differ in their work, so only stretches of them can be compared."""
+    return [average(part) for part in np.array_split(samples, 4) if part.size]
+
+
 def measure(name: str, device: Device, scale: Scale) -> dict[str, Any]:
     """A step's mean wall time and device time, taken in turns. A wrong result has a `failure` instead."""
     result: dict[str, Any] = {"step": name, "device": device.spec, "work": describe(name, scale), "ok": False}
@@ -224,6 +230,11 @@ def measure(name: str, device: Device, scale: Scale) -> dict[str, Any]:
     if not error <= dtypes.TOLERANCES[dtypes.FLOAT16]:
         return result | {"failure": f"wrong result: the error is {error:.1e}; run linattn-check"}
     walls, on_device = walls[len(walls) // 2 :], on_device[len(on_device) // 2 :]
-    times = {"mean_ms": statistics.fmean(walls), "median_ms": statistics.median(walls)}
-    times["device_ms"] = statistics.fmean(on_device)
-    return result | {"ok": True} | {key: 1e3 * seconds for key, seconds in times.items()}
+    figures: dict[str, tuple[list[float], Callable[[Any], float]]] = {
+        "mean_ms": (walls, statistics.fmean),
+        "median_ms": (walls, statistics.median),
+        "device_ms": (on_device, statistics.fmean),
+    }
+    doubts = noise.of_samples({key.replace("_", " "): _quarters(*each) for key, each in figures.items()})
+    times = {key: 1e3 * average(samples) for key, (samples, average) in figures.items()}
+    return result | {"ok": True} | times | {"noise": doubts}

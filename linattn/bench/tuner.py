@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from linattn.bench import noise
 from linattn.bench.timing import Bench
 from linattn.bench.workloads import Workload
 from linattn.errors import Error
@@ -24,6 +25,7 @@ class Trial(NamedTuple):
     value: int
     ratio: float | None  # its time over that of the value in force; None if it was rejected
     verdict: str
+    noise: Sequence[str] = ()  # why the ratio should not be trusted
 
 
 class WrongResultError(Error):
@@ -50,13 +52,13 @@ class Tuner:
         self.values: dict[str, int] = {}  # of the parameters searched so far
         self._reads: dict[str, set[str]] = {}
         self._seeds = itertools.count(1)
+        self._noise: list[str] = []  # of the trial in hand
 
     def _time(self, names: Sequence[str], device: Device) -> float:
         """The geometric mean of the workloads' times. Raises if any result is wrong."""
-        return statistics.geometric_mean(
-            statistics.median(_checked(self.workloads[name], device).device_times(self.seconds))
-            for name in names
-        )
+        samples = {name: _checked(self.workloads[name], device).device_times(self.seconds) for name in names}
+        self._noise += noise.of_samples(samples)
+        return statistics.geometric_mean(map(statistics.median, samples.values()))
 
     def _variant(self, knob: Knob, value: int) -> Device:
         return self.device.variant(self.values | {knob.name: value})
@@ -88,7 +90,7 @@ class Tuner:
     def _search(self, knob: Knob, names: Sequence[str], report: Callable[[Trial], None]) -> None:
         if not any(knob.name in self._asked(name) for name in names):  # this device runs other kernels
             return
-        start = self.device.knob(knob)
+        start, self._noise = self.device.knob(knob), []
         try:
             best = self._time(names, self._variant(knob, start))
         except Error as error:
@@ -96,16 +98,17 @@ class Tuner:
             report(Trial(knob.name, start, None, f"rejected: {error}"))
         else:
             self.values[knob.name] = start
-            report(Trial(knob.name, start, 1.0, "in force"))
+            report(Trial(knob.name, start, 1.0, "in force", self._noise))
         for value in knob.candidates:
             if value == start:
                 continue
+            self._noise = []
             try:
                 seconds, wins = self._try(knob, value, names, best)
             except Error as error:
                 report(Trial(knob.name, value, None, f"rejected: {error}"))
                 continue
-            report(Trial(knob.name, value, seconds / best, "faster" if wins else "not faster"))
+            report(Trial(knob.name, value, seconds / best, "faster" if wins else "not faster", self._noise))
             if wins:
                 self.values[knob.name], best = value, seconds
                 self._reads.clear()

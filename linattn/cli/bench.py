@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import datetime
 import json
+import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -16,9 +18,57 @@ from linattn.bench.workloads import Workload
 from linattn.runtime import tuning
 from linattn.runtime.selection import model_device
 
-Say = Callable[[str], None]
-
 _HEADER = f"{'workload':<26}{'device ms':>10}{'call ms':>10}{'GB/s':>9}{'GFLOP/s':>10}  {'of limit':<17}shape"
+
+
+class Seconds(click.FloatRange):
+    """A range alone lets NaN through, since it is neither below nor above."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        seconds = super().convert(value, param, ctx)
+        if math.isnan(seconds):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return seconds
+
+
+class _Report:
+    """What `--json` prints. Without it, each part is printed as it comes."""
+
+    def __init__(self, is_silent: bool) -> None:
+        self._is_silent = is_silent
+        self.fields: dict[str, Any] = {"ok": True, "noisy": False, "date": datetime.date.today().isoformat()}
+        self.fields |= {"devices": [], "results": []}
+
+    def say(self, text: str, noise: Sequence[str] = ()) -> None:
+        self.fields["noisy"] |= bool(noise)
+        if not self._is_silent:
+            click.echo(text + "".join(f"\n  NOISY {reason}" for reason in noise))
+
+    def add_device(self, device: linattn.Device) -> dict[str, Any]:
+        self.say(f"{device.spec}: {device.name}, {device.info.driver}")
+        about = {
+            "device": device.spec,
+            "name": device.name,
+            "kind": device.kind,
+            "driver": device.info.driver,
+        }
+        self.fields["devices"].append(about)
+        return about
+
+    def add_limits(self, device: linattn.Device) -> limits.Limits:
+        """Measures those of the last device added."""
+        found, about = limits.measure(device), self.fields["devices"][-1]
+        about |= {"copy_gb_per_s": found.copy / 1e9, "fma_gflop_per_s": found.fma / 1e9}
+        about |= {"matrix_gflop_per_s": found.matrix and found.matrix / 1e9, "noise": found.noise}
+        line = f"limits: copy {found.copy / 1e9:.1f} GB/s, float32 {found.fma / 1e9:.1f} GFLOP/s"
+        matrix = f", matrix units {found.matrix / 1e9:.1f} GFLOP/s" if found.matrix else ""
+        self.say(line + matrix, found.noise)
+        return found
+
+    def add_result(self, result: dict[str, Any], text: str) -> None:
+        self.fields["results"].append(result)
+        self.fields["ok"] &= result["ok"]
+        self.say(text, result.get("noise", ()))
 
 
 def _devices(specs: Sequence[str]) -> list[linattn.Device]:
@@ -51,40 +101,39 @@ def _line(result: dict[str, Any]) -> str:
     return line + "".join(f"\n  {name:<32}{ms:>10.4f}" for name, ms in result.get("kernels_ms", {}).items())
 
 
-def _tune(device: linattn.Device, workloads: dict[str, Workload], seconds: float, say: Say) -> dict[str, Any]:
-    trials = []
+def _tune(
+    device: linattn.Device, workloads: dict[str, Workload], seconds: float, report: _Report
+) -> dict[str, Any]:
+    trials, say = [], report.say
 
-    def report(trial: Trial) -> None:
+    def note(trial: Trial) -> None:
         trials.append(trial._asdict())
         ratio = "" if trial.ratio is None else f"{trial.ratio:.2f}x the time, "
-        say(f"  {trial.knob} = {trial.value}: {ratio}{trial.verdict}")
+        say(f"  {trial.knob} = {trial.value}: {ratio}{trial.verdict}", trial.noise)
 
-    values = Tuner(device, workloads, seconds).run(report)
+    values = Tuner(device, workloads, seconds).run(note)
     path = str(tuning.store(device.info, values)) if values else None
     say(f"stored {values} in {path}" if values else "nothing to tune for these workloads on this device")
     return {"values": values, "file": path, "trials": trials}
 
 
-def _run_steps(options: dict[str, Any], say: Say) -> dict[str, Any]:
+def _run_steps(options: dict[str, Any], report: _Report) -> None:
     if given := [name for name in ("workload", "op", "tune", "kernels") if options[name]]:
         raise linattn.InputError(f"--step is given with --{given[0]}, which is for single layers")
     names, settings = catalogue.matching("--step", options["step"], steps.STEPS), _settings(options["set"])
-    report: dict[str, Any] = {"ok": True, "devices": [], "results": []}
     for opened in _devices(options["backend"]):
         device = opened.variant(settings)
         scale = steps.scale_for(catalogue.sizes_for(device))
-        report["devices"].append(_about(device, say) | {"layers": scale.layers, "context": scale.context})
-        say(f"{scale.layers} mixers of Qwen3.5-9B in float16, with {scale.context} tokens of context")
-        say(f"{'step':<14}{'mean ms':>10}{'median ms':>11}{'device ms':>11}  work")
+        report.add_device(device).update(layers=scale.layers, context=scale.context)
+        report.say(f"{scale.layers} mixers of Qwen3.5-9B in float16, with {scale.context} tokens of context")
+        report.say(f"{'step':<14}{'mean ms':>10}{'median ms':>11}{'device ms':>11}  work")
         for name in names:
             result = steps.measure(name, device, scale)
-            report["results"].append(result)
-            report["ok"] &= result["ok"]
             figures = "{mean_ms:>10.3f}{median_ms:>11.3f}{device_ms:>11.3f}  {work}"
-            say(("{step:<14}" + (figures if result["ok"] else "FAILED: {failure}")).format(**result))
+            line = "{step:<14}" + (figures if result["ok"] else "FAILED: {failure}")
+            report.add_result(result, line.format(**result))
             device.trim()
-        say("")
-    return report
+        report.say("")
 
 
 def _model_lines(result: dict[str, Any]) -> str:
@@ -102,7 +151,7 @@ def _model_lines(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _run_model(options: dict[str, Any], say: Say) -> dict[str, Any]:
+def _run_model(options: dict[str, Any], report: _Report) -> None:
     from linattn.bench import engine
     from linattn.bench import model as figures
     from linattn.models.loading import planned
@@ -110,67 +159,50 @@ def _run_model(options: dict[str, Any], say: Say) -> dict[str, Any]:
     if given := [name for name in ("op", "step", "tune") if options[name]]:
         raise linattn.InputError(f"--model is given with --{given[0]}, which is not for a model")
     settings = _settings(options["set"])
-    report: dict[str, Any] = {"ok": True, "model": options["model"], "devices": [], "results": []}
+    report.fields["model"] = options["model"]
     for spec in options["backend"] or ["auto"]:
         _, plan, _ = planned(options["model"], options["dtype"], options["quantize"])
         device = model_device(spec, plan.is_launch_bound).variant(settings)
         served = catalogue.matching("--engine", options["engine"], engine.WORKS)
         names = figures.select(options["workload"], device.kind) if options["workload"] or not served else ()
-        report["devices"].append(_about(device, say))
+        report.add_device(device)
         model = linattn.load_model(
             options["model"], device, dtype=options["dtype"], quantize=options["quantize"]
         )
         bench, shrink = figures.ModelBench(model), 1 if device.kind == "gpu" else 16
         if names:
-            found = limits.measure(device)
-            say(f"{'workload':<20}{'tokens/s':>12}{'pass ms':>10}  work")
+            found = report.add_limits(device)
+            report.say(f"{'workload':<20}{'tokens/s':>12}{'pass ms':>10}  work")
         for name in (*names, *served):
             if name in names:
                 result = bench.measure(name, options["seconds"], found)
             else:
                 result = engine.EngineBench(model, shrink).measure(name)
-            report["results"].append(result)
-            report["ok"] &= result["ok"]
-            say(_model_lines(result))
+            report.add_result(result, _model_lines(result))
         del model, bench
         device.trim()
-        say("")
-    return report
+        report.say("")
 
 
-def _about(device: linattn.Device, say: Say) -> dict[str, Any]:
-    say(f"{device.spec}: {device.name}, {device.info.driver}")
-    return {"device": device.spec, "name": device.name, "driver": device.info.driver}
-
-
-def _run(options: dict[str, Any], say: Say) -> dict[str, Any]:
+def _run(options: dict[str, Any], report: _Report) -> None:
     patterns, ops, seconds = options["workload"], options["op"], options["seconds"]
     names = catalogue.select(patterns, ops)
     tuned = catalogue.select(patterns or ["*"], ops)
     settings = _settings(options["set"])
-    report: dict[str, Any] = {"ok": True, "devices": [], "results": []}
     for opened in _devices(options["backend"]):
         device = opened.variant(settings)
         workloads = catalogue.workloads(catalogue.sizes_for(device))
-        about = _about(device, say)
+        about = report.add_device(device)
         if options["tune"]:
-            about["tuning"] = _tune(device, {name: workloads[name] for name in tuned}, seconds / 2, say)
+            about["tuning"] = _tune(device, {name: workloads[name] for name in tuned}, seconds / 2, report)
             device = device.variant(about["tuning"]["values"])
-        found = limits.measure(device)
-        about |= {"copy_gb_per_s": found.copy / 1e9, "fma_gflop_per_s": found.fma / 1e9}
-        about["matrix_gflop_per_s"] = found.matrix and found.matrix / 1e9
-        matrix = f", matrix units {found.matrix / 1e9:.1f} GFLOP/s" if found.matrix else ""
-        say(f"limits: copy {found.copy / 1e9:.1f} GB/s, float32 {found.fma / 1e9:.1f} GFLOP/s{matrix}")
-        say(_HEADER)
-        report["devices"].append(about)
+        found = report.add_limits(device)
+        report.say(_HEADER)
         for name in names:
             result = results.measure(name, workloads[name], device, found, seconds, options["kernels"])
-            report["results"].append(result)
-            report["ok"] &= result["ok"]
-            say(_line(result))
+            report.add_result(result, _line(result))
         device.trim()
-        say("")
-    return report
+        report.say("")
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -188,12 +220,13 @@ def _run(options: dict[str, Any], say: Say) -> dict[str, Any]:
 @click.option("--tune", is_flag=True, help="First search the tuning parameters, and store the best.")
 @click.option("--set", multiple=True, metavar="NAME=VALUE", help="A tuning parameter's value for this run.")
 @click.option("--kernels", is_flag=True, help="Also give each kernel's time.")
-@click.option("--seconds", type=click.FloatRange(0, 600), default=0.2, help="Time spent on each figure.")
+@click.option("--seconds", type=Seconds(0, 600), default=0.2, help="Time spent on each figure.")
 @click.option("--json", is_flag=True, help="Print JSON instead of a table.")
 def main(**options: Any) -> None:
     """Times linattn's layers or a whole model, and sets each time against the device's measured limits.
 
-    Exits with 0 if every workload ran and was right, 1 if one was not, and 2 if it could not run.
+    Figures that should not be trusted are marked NOISY. Exits with 0 if every workload ran and was right,
+    1 if one was not, and 2 if it could not run.
     """
     if options["list"]:
         workloads = catalogue.workloads(catalogue.GPU)
@@ -201,17 +234,22 @@ def main(**options: Any) -> None:
         lines = [f"{name:<27}{each.op:<18}{each}" for name, each in workloads.items()]
         click.echo(json.dumps(listed, indent=2) if options["json"] else "\n".join(lines))
         return
+    report = _Report(is_silent=options["json"])
     try:
         run = _run_model if options["model"] else _run_steps if options["step"] else _run
         if run is not _run_model and (options["dtype"] or options["quantize"] or options["engine"]):
             raise linattn.InputError("--dtype, --quantize and --engine need --model")
-        report = run(options, (lambda _: None) if options["json"] else click.echo)
+        run(options, report)
     except (linattn.Error, OSError) as error:
         click.echo(f"linattn-bench: {error}", err=True)
         sys.exit(2)
+    if report.fields["noisy"]:
+        report.say(
+            "Do not trust the figures marked NOISY. Run again on an idle machine, with more --seconds."
+        )
     if options["json"]:
-        click.echo(json.dumps(report, indent=2))
-    sys.exit(0 if report["ok"] else 1)
+        click.echo(json.dumps(report.fields, indent=2))
+    sys.exit(0 if report.fields["ok"] else 1)
 
 
 if __name__ == "__main__":

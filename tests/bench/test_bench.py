@@ -1,6 +1,7 @@
 """linattn-bench: its figures, its refusal to time a wrong result, and the tuner. Nothing here is timed."""
 
 import dataclasses
+import itertools
 import json
 import math
 
@@ -123,6 +124,59 @@ def test_bad_arguments_are_named(arguments):
     assert done.exit_code == 2 and arguments.split()[-1].removesuffix("=1") in done.output
 
 
+@pytest.mark.parametrize("seconds", ["nan", "inf", "-1"])
+def test_seconds_are_finite_and_not_negative(seconds):
+    done = CliRunner().invoke(main, ["--list", f"--seconds={seconds}"])
+    assert done.exit_code == 2 and "--seconds" in done.stderr
+
+
+STEADY, WIDE = [1.0, 1.01, 0.99, 1.0, 30.0], [1.0, 1.5, 0.7, 1.0, 2.0]
+
+
+@pytest.mark.parametrize(
+    ("on_device", "calls", "share", "reasons"),
+    [
+        (STEADY, STEADY, 0.99, []),
+        (WIDE, STEADY, 0.5, ["device ms: the middle half of 5 samples spans 50%"]),
+        (STEADY, WIDE, 0.5, ["call ms: the middle half"]),
+        (STEADY, STEADY, 1.06, ["device ms: 106.0% of the limit"]),
+    ],
+)
+def test_a_noisy_figure_is_marked(on_device, calls, share, reasons, monkeypatch):
+    monkeypatch.setattr(Bench, "device_times", lambda *_: on_device)
+    monkeypatch.setattr(Bench, "wall_times", lambda *_: calls)
+    nbytes = catalogue.workloads(catalogue.SOFTWARE)["conv-decode"].nbytes
+    monkeypatch.setattr(limits, "measure", lambda _: limits.Limits(nbytes / share, 1e11, None))
+    arguments = "--backend=numpy", "--workload=conv-decode"
+    table, report = bench(*arguments), json.loads(bench(*arguments, "--json").output)
+    assert table.exit_code == 0 and report["ok"]
+    assert report["noisy"] == ("NOISY" in table.output) == bool(reasons)
+    for reason, given in zip(reasons, report["results"][0]["noise"], strict=True):
+        assert given.startswith(reason) and f"NOISY {given}" in table.output
+
+
+def test_a_noisy_limit_is_marked(monkeypatch):
+    samples = iter([WIDE, STEADY])
+    monkeypatch.setattr(limits, "repeat", lambda *_: next(samples))
+    monkeypatch.setattr(limits, "COLD_BYTES", 1024)
+    report = json.loads(bench("--backend=numpy", "--workload=conv-decode", "--json").output)
+    (about,) = report["devices"]
+    assert [reason.split(":")[0] for reason in about["noise"]] == ["copy"]
+    assert about["copy_gb_per_s"] == pytest.approx(1024 / min(WIDE) / 1e9)
+
+
+@pytest.mark.parametrize("drifts", [False, True])
+def test_a_step_is_noisy_if_its_time_drifts_but_not_if_its_work_varies(drifts, monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr(
+        steps, "stopwatch", lambda action: action() or 1 + (n := next(clock)) % 4 + n * drifts
+    )
+    monkeypatch.setattr(steps, "device_seconds", lambda _, action: action() or 0.0)
+    monkeypatch.setattr(steps, "scale_for", lambda _: steps.Scale(4, 4, 2, 8))
+    done = bench("--backend=numpy", "--step=reorder")
+    assert done.exit_code == 0 and ("NOISY median ms" in done.output) == drifts
+
+
 def test_tuning_stores_the_fastest_right_candidate(monkeypatch, tmp_path, cheap_limits):
     """2 is faster and right. 3 is faster still but wrong, 4 wrong only at odd lengths, 5 within the noise."""
     monkeypatch.setenv("LINATTN_CACHE_DIR", str(tmp_path))
@@ -135,13 +189,20 @@ def test_tuning_stores_the_fastest_right_candidate(monkeypatch, tmp_path, cheap_
     small = {"conv-prefill-f32": dataclasses.replace(SMALL[4], tokens=32)}
     monkeypatch.setattr(catalogue, "workloads", lambda _: small)
     times = {1: 1.0, 2: 0.8, 3: 0.1, 4: 0.2, 5: 0.79}
-    monkeypatch.setattr(Bench, "device_times", lambda self, _: [times[self.device.knob(knob)]])
+
+    def samples(self, _):
+        value = self.device.knob(knob)
+        return [times[value] * x for x in (WIDE if value == 5 else STEADY)]
+
+    monkeypatch.setattr(Bench, "device_times", samples)
     plant(monkeypatch, lambda w, device: device.knob(knob) == 3 or (device.knob(knob) == 4 and w.tokens % 2))
 
     report = json.loads(
         bench("--backend", "numpy", "--workload", "conv-prefill-f32", "--tune", "--json").output
     )
-    verdicts = [trial["verdict"].split(":")[0] for trial in report["devices"][0]["tuning"]["trials"]]
+    trials = report["devices"][0]["tuning"]["trials"]
+    assert [trial["value"] for trial in trials if trial["noise"]] == [5] and report["noisy"]
+    verdicts = [trial["verdict"].split(":")[0] for trial in trials]
     assert verdicts == ["in force", "faster", "rejected", "rejected", "not faster"]
     assert report["results"][0]["device_ms"] == 800
     device = linattn.device("numpy")

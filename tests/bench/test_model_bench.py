@@ -1,8 +1,10 @@
 """linattn-bench --model, and the comparison of whole models with their peers. Nothing here is timed."""
 
+import itertools
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 
 import machine
 import model_files
@@ -10,8 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 import linattn
-from linattn.bench import limits
-from linattn.bench.engine import EngineBench
+from linattn.bench import engine, limits
 from linattn.bench.model import ModelBench, Work
 from linattn.cli.bench import main
 from linattn.models import mixers
@@ -53,6 +54,19 @@ def test_each_work_has_a_rate_and_its_kernels_shares(bench):
         assert sum(kernel["share"] for kernel in each["kernels"]) == pytest.approx(1)
 
 
+def test_a_noisy_rate_and_a_kernel_past_the_limit_are_marked(bench, monkeypatch):
+    monkeypatch.setattr("linattn.bench.model.repeat", lambda *_: [1.0, 1.5, 2.0])
+    monkeypatch.setattr(limits, "measure", lambda _: limits.Limits(1, 1, None))
+    done = bench("--workload=prompt-2")
+    assert done.exit_code == 0 and "NOISY tokens/s: the middle half of 3" in done.stdout
+    assert "of the limit, so" in done.stdout
+
+
+def test_the_model_may_be_under_the_home_folder(bench, folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert bench(f"--model=~/{folder.name}", "--workload=prompt-2").exit_code == 0
+
+
 def test_wrong_tokens_get_no_rate(bench, monkeypatch):
     run = ModelBench._run
 
@@ -81,11 +95,15 @@ def test_a_mamba_layer_is_set_against_a_workload_of_its_own_sizes(tmp_path):
     assert inputs["skip"].shape == layer.skip.shape and workload.channels == layer.conv_weight.shape[0]
 
 
-def test_an_engine_is_timed(model, tmp_path):
+def test_an_engine_is_timed_and_a_clock_that_slows_is_noticed(model, tmp_path, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: 1.1 ** next(ticks)))
     loaded = linattn.load_model(model_files.save(model, tmp_path, with_text=True), "numpy")
-    results = {name: EngineBench(loaded, 256).measure(name) for name in ("serve", "turn", "drafts", "growth")}
+    sizes = {"serve": 256, "turn": 256, "drafts": 256, "growth": 2048}
+    results = {name: engine.EngineBench(loaded, shrink).measure(name) for name, shrink in sizes.items()}
     assert all(each["ok"] for each in results.values()), results
     assert results["drafts"]["figures"]["verify_over_decode"] > 0
+    assert [len(each["noise"]) for each in results.values()] == [1, 2, 3, 0]
 
 
 def test_an_engines_wrong_tokens_get_no_figures(bench, monkeypatch):
