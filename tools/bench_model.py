@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -107,7 +108,9 @@ def main(
     torch.manual_seed(0)
     device = linattn.device(backend)
     if name:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            os.path.expanduser(name), dtype=torch.float32
+        )
     else:
         model = qwen3_5(hidden, intermediate)
     twin = patch(copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}), device)

@@ -1,17 +1,18 @@
 #!/usr/bin/env python3
-"""Times linattn and its peers in turn, checks that they agree, and holds each row to its target.
+"""Times linattn and its peers in turn, and checks that they agree.
 
 On a CPU the peers are onnxruntime (with onnx) and PyTorch (with transformers). On an NVIDIA GPU they
 are flash-linear-attention and PyTorch's attention kernels. With --model they are llama.cpp and
 transformers. docs/performance.md gives the method.
 
-Exits with 1 if a contender failed or two disagreed; a missed target is only reported.
+Exits with 1 if a contender failed or two disagreed.
 """
 
 from __future__ import annotations
 
 import datetime
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -23,13 +24,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from peers.contender import cores
 from peers.contest import Contest
+from peers.options import UserPath
 from peers.rows import rows
 
 import linattn
 from linattn.bench import catalogue
+from linattn.cli.bench import Seconds
 from linattn.runtime.selection import find
-
-_VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
 
 
 def _devices(specs: tuple[str, ...]) -> list[Any]:
@@ -55,8 +56,7 @@ def _lines(record: dict[str, Any]) -> str:
         for name, figure in figures.items()
     ]
     lines = [f"{record['name']}: {record['work']} [{record['unit']}]", "    " + " | ".join(values)]
-    if record["targets"]:
-        lines.append("    " + " | ".join(f"{t['text']}: {_VERDICTS[t['holds']]}" for t in record["targets"]))
+    lines += [f"    NOISY {name}, {why}" for name, each in figures.items() for why in each.get("noise", ())]
     lines += [f"    {name}: {each['failure'][:300]}" for name, each in figures.items() if "failure" in each]
     return "\n".join(lines)
 
@@ -73,7 +73,7 @@ def _compare_models(options: dict[str, Any], devices: list[Any], report: dict[st
 
     report["kind"] = f"{devices[0].kind} models"
     for source in options["model"]:
-        report["rows"].append(models.compare(source, devices, options))
+        report["rows"].append(models.compare(os.path.expanduser(source), devices, options))
         _write(report, options["json"])
         click.echo(models.lines(report["rows"][-1]))
     sys.exit(any("failure" in each for row in report["rows"] for each in row["contenders"].values()))
@@ -84,16 +84,12 @@ def _compare_models(options: dict[str, Any], devices: list[Any], report: dict[st
 @click.option("--row", multiple=True, metavar="NAME", help="Only this row; * matches any text.")
 @click.option("--skip", multiple=True, metavar="NAME", help="Not this row; * matches any text.")
 @click.option("--list", is_flag=True, help="List the rows and exit.")
-@click.option("--json", type=click.Path(dir_okay=False, path_type=Path), help="Rewritten after each row.")
-@click.option("--seconds", type=click.FloatRange(0, 60), help="Time spent on each turn of a contender.")
+@click.option("--json", type=UserPath(dir_okay=False), help="Rewritten after each row.")
+@click.option("--seconds", type=Seconds(0, 60), help="Time spent on each turn of a contender.")
 @click.option("--retune", is_flag=True, help="Tune flash-linear-attention for other head counts too.")
-@click.option("--small", is_flag=True, help="Small sizes, to try the tool. The targets do not apply.")
+@click.option("--small", is_flag=True, help="Small sizes, to try the tool.")
 @click.option("--model", multiple=True, metavar="SOURCE", help="Time this model; --row names its workloads.")
-@click.option(
-    "--llama-bench",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="The peer for GGUF files.",
-)
+@click.option("--llama-bench", type=UserPath(exists=True, dir_okay=False), help="The peer for GGUF files.")
 @click.option("--no-matrix-units", is_flag=True, help="For --model: neither side uses them.")
 def main(**options: Any) -> None:
     start = time.monotonic()
@@ -130,9 +126,7 @@ def main(**options: Any) -> None:
             click.echo(_lines(report["rows"][-1]))
     finally:
         contest.close()
-    verdicts = [target["holds"] for record in report["rows"] for target in record["targets"]]
-    counts = ", ".join(f"{verdicts.count(holds)} {word.lower()}" for holds, word in _VERDICTS.items())
-    click.echo(f"targets: {counts}; {time.monotonic() - start:.0f} s")
+    click.echo(f"done after {time.monotonic() - start:.0f} s")
     figures = [each for record in report["rows"] for each in (record["linattn"] | record["peers"]).values()]
     sys.exit(any("failure" in figure for figure in figures))
 

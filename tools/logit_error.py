@@ -6,6 +6,7 @@ With --precisions it measures those of `linattn.load_model` instead.
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import click
@@ -43,6 +44,7 @@ def row(labels: str, logits: torch.Tensor, exact: torch.Tensor) -> str:
 @click.option("--precisions", is_flag=True, help="Compare the precisions of load_model.")
 @torch.no_grad()
 def main(backend: str, name: str, tokens: int, precisions: bool) -> None:
+    name = os.path.expanduser(name)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     chat = [{"role": "user", "content": PROMPT}]

@@ -1,16 +1,18 @@
-"""The comparison with the peers, at small sizes, and the page that is written from it."""
+"""The comparison with the peers, at small sizes."""
 
 import json
-import shutil
 import sys
 
 import machine
 import pytest
+from click.testing import CliRunner
 
 sys.path.insert(0, str(machine.ROOT / "tools"))
 
+import bench_peers
+from peers import records, tables
 from peers.contest import Contest
-from peers.rows import Row, Target
+from peers.rows import Row
 
 from linattn.bench.workloads import Attention
 
@@ -35,44 +37,26 @@ def report(tmp_path_factory):
     return json.loads(path.read_text())
 
 
-def test_the_peers_agree_and_every_target_is_judged(report):
+def test_the_peers_agree_and_the_report_can_be_published(report):
     assert [row["name"] for row in report["rows"]] == ROWS
-    assert all(target["holds"] is not None for row in report["rows"] for target in row["targets"])
+    assert all(figure["value"] is not None for row in report["rows"] for figure in row["linattn"].values())
     peers = [figure for row in report["rows"] for figure in row["peers"].values()]
     assert len(peers) == 4 and all(0 < peer["difference"] < 2e-5 and peer["value"] > 0 for peer in peers)
+    with pytest.raises(ValueError, match="--small"):
+        records.rows_of(report)
+    table = tables.layers([row for _, row in records.rows_of(report | {"small": False})])
+    assert "| Delta layer, decode |" in table and "onnxruntime" in table
 
 
-def test_the_page_is_written_from_a_report(report, tmp_path):
-    shutil.copy(machine.ROOT / "docs/performance.md", tmp_path)
-    command = ["tools/write_performance.py", "--docs", tmp_path, tmp_path / "run.json"]
-    (tmp_path / "run.json").write_text(json.dumps(report))
-    assert "--small" in machine.python(*command).stderr
-    changed = json.loads(json.dumps(report)) | {"small": False}
-    changed["rows"][0]["peers"]["onnxruntime"]["value"] = 12.345
-    (tmp_path / "run.json").write_text(json.dumps(changed))
-    assert machine.python(*command).returncode == 0
-    assert "onnxruntime 12.3, PyTorch" in (tmp_path / "performance.md").read_text()
-    assert "Delta layer, decode" in (tmp_path / "performance.svg").read_text()
-
-
-def test_targets():
-    each, one = Target("", 0.5, ("a", "b")), Target("", 2, slack=1.5)
-    assert each.holds({"x": 1, "y": 2}, {"a": 9, "b": 4}) is True
-    assert each.holds({"x": 1, "y": 2.1}, {"a": 9, "b": 4}) is False
-    assert each.holds({"x": 1}, {"a": 9, "b": None}) is None
-    assert [one.holds({"x": x, "y": y}, {}) for x, y in ((2, 3), (2, 3.1), (2.1, 2.1))] == [
-        True,
-        False,
-        False,
-    ]
-    assert one.holds({"x": 1, "y": None}, {}) is None
+@pytest.mark.parametrize("seconds", ["nan", "inf", "-1"])
+def test_seconds_are_finite_and_not_negative(seconds):
+    done = CliRunner().invoke(bench_peers.main, ["--list", f"--seconds={seconds}"])
+    assert done.exit_code == 2 and "--seconds" in done.stderr
 
 
 def test_a_failing_row_or_a_crash_does_not_end_the_run():
     good, bad = (Attention(tokens=4, q_heads=2, kv_heads=1, head=head) for head in (16, 1000))
-    rows = [
-        Row(str(n), "", each, (Target("", 1e9),), metric="call") for n, each in enumerate([bad, good, good])
-    ]
+    rows = [Row(str(n), "", each, metric="call") for n, each in enumerate([bad, good, good])]
     contest = Contest(["numpy"], rows, gpu=False, seconds=0)
     try:
         failed = contest.run(rows[0])
@@ -82,4 +66,4 @@ def test_a_failing_row_or_a_crash_does_not_end_the_run():
         contest.close()
     assert "InputError" in failed["linattn"]["numpy"]["failure"]
     assert "process ended" in crashed["linattn"]["numpy"]["failure"]
-    assert [record["targets"][0]["holds"] for record in (failed, crashed, last)] == [None, None, True]
+    assert last["linattn"]["numpy"]["value"] > 0

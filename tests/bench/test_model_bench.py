@@ -2,7 +2,7 @@
 
 import itertools
 import json
-import shutil
+import re
 import sys
 from types import SimpleNamespace
 
@@ -10,6 +10,10 @@ import machine
 import model_files
 import pytest
 from click.testing import CliRunner
+
+sys.path.insert(0, str(machine.ROOT / "tools"))
+
+from peers import records, tables
 
 import linattn
 from linattn.bench import engine, limits
@@ -106,6 +110,11 @@ def test_an_engine_is_timed_and_a_clock_that_slows_is_noticed(model, tmp_path, m
     assert [len(each["noise"]) for each in results.values()] == [1, 2, 3, 0]
 
 
+def test_an_engines_report_can_be_published(bench):
+    ((kind, row),) = records.rows_of(json.loads(bench("--engine=turn", "--json").stdout))
+    assert kind == "cpu engine" and "| `turn` | first token, ms |" in tables.engine([row])
+
+
 def test_an_engines_wrong_tokens_get_no_figures(bench, monkeypatch):
     add = Job.add
     monkeypatch.setattr(Job, "add", lambda job, token: add(job, token ^ 1))
@@ -121,21 +130,20 @@ def test_bad_arguments_exit_with_2(bench, argument):
     assert done.exit_code == 2 and argument.split("=")[0] in done.stderr
 
 
-def test_a_file_is_timed_beside_llama_bench_and_the_page_is_written(model, tmp_path):
+def test_a_file_is_timed_beside_llama_bench(model, tmp_path):
     file, program = model_files.save_gguf(model, "qwen3_5", tmp_path / "small.gguf"), tmp_path / "llama-bench"
     program.write_text(LLAMA_BENCH.format(python=sys.executable))
     program.chmod(0o755)
-    rows, report = ["--row=decode", *(f"--row=prompt-{n}" for n in range(1, 11))], tmp_path / "run.json"
-    options = ["--backend=numpy", "--model", file, "--llama-bench", program, "--json", report]
-    done = machine.python("tools/bench_peers.py", *options, *rows)
+    rows, report = ["--row=decode", "--row=prompt-7"], tmp_path / "run.json"
+    options = [
+        "--backend=numpy",
+        f"--model=~/{file.name}",
+        "--llama-bench=~/llama-bench",
+        "--json=~/run.json",
+    ]
+    done = machine.python("tools/bench_peers.py", *options, *rows, env={"HOME": str(tmp_path)})
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(report.read_text())
-    rates = found["rows"][0]["contenders"]["llama.cpp"]["rates"]
-    assert (rates["decode"], rates["prompt-7"]) == (100, 107)
-
-    report.write_text(json.dumps(found | {"kind": "gpu models"}))
-    shutil.copy(machine.ROOT / "docs/performance.md", tmp_path)
-    done = machine.python("tools/write_performance.py", "--docs", tmp_path, report)
-    assert done.returncode == 0, done.stderr
-    assert "| small | Decode |" in (tmp_path / "performance.md").read_text()
-    assert all("llama.cpp" in (tmp_path / chart).read_text() for chart in ("models.svg", "rows.svg"))
+    lines = tables.models([row for _, row in records.rows_of(found)]).splitlines()
+    assert lines[2].startswith("| small | Decode |")
+    assert re.findall(r"llama.cpp \**(\d+)", "".join(lines)) == ["100", "107"]

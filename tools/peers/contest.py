@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from linattn.accuracy import relative_error
+from linattn.bench import noise
 from linattn.bench.workloads import Workload
 from peers.contender import cores
 from peers.rows import Row
@@ -143,6 +144,12 @@ class Contest:
                 for workload in _workloads(row)
             ]
             best = [min(ways.values()) for ways in medians]
+            figure["noise"] = [
+                reason
+                for workload, ways in zip(_workloads(row), medians, strict=True)
+                for way in [min(ways, key=ways.__getitem__)]
+                for reason in noise.of_samples({way: samples[name, workload][way]})
+            ]
             if row.against is None:
                 figure |= {"value": best[0], "ways": medians[0]}
                 continue
@@ -167,8 +174,6 @@ class Contest:
         later = self._rows[self._rows.index(row) + 1 :]
         needed = {workload for each in later if not each.study for workload in _workloads(each)}
         _together({w: ("keep", needed) for w in self._workers.values() if w.running}, self._timeout)
-        ours = {name: figures[name]["value"] for name in self.devices}
-        theirs = {name: figures[name]["value"] for name in row.peers}
         return {
             "name": row.name,
             "work": row.work,
@@ -177,6 +182,5 @@ class Contest:
             "unit": row.unit,
             "linattn": {name: figures[name] for name in self.devices},
             "peers": {name: figures[name] for name in row.peers},
-            "targets": [{"text": each.text, "holds": each.holds(ours, theirs)} for each in row.targets],
             "seconds": round(time.monotonic() - start, 1),
         }

@@ -90,4 +90,7 @@ def lines(record: dict[str, Any]) -> str:
             if "failure" in each
             else f"    {name} ({each['name']}): {rates}"
         )
+        found += [
+            f"    NOISY {name}, {work}, {why}" for work, own in each.get("noise", {}).items() for why in own
+        ]
     return "\n".join(found)

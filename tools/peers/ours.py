@@ -9,6 +9,7 @@ import linattn
 from linattn.bench import limits
 from linattn.bench.timing import Bench, Instance
 from linattn.bench.workloads import Workload
+from linattn.check.variants import variants
 from peers.contender import Entry, sample
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ def time_model(spec: str, names: Sequence[str], seconds: float) -> dict[str, Any
     results = [_models[spec].measure(name, seconds, None) for name in names]
     if failures := [f"{each['workload']}: {each['failure']}" for each in results if not each["ok"]]:
         return {"failure": "; ".join(failures)}
-    return {"rates": {each["workload"]: each["tokens_per_s"] for each in results}}
+    fields = {"rates": "tokens_per_s", "noise": "noise"}
+    return {name: {each["workload"]: each[key] for each in results} for name, key in fields.items()}
 
 
 def load_model(spec: str, source: str, names: Sequence[str], has_matrix_units: bool) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def load_model(spec: str, source: str, names: Sequence[str], has_matrix_units: b
 
     device = linattn.device(spec)
     if not has_matrix_units:
-        device = device.variant(features=device.caps.features - {"matrix", "bfloat", "pieces"})
+        device = variants(device).get("no-matrix", device)
     _models[spec] = ModelBench(linattn.load_model(source, device))
     for name in names:
         _models[spec].rehearse(work_of(name, device.kind))

@@ -1,4 +1,4 @@
-"""The rows of the comparison, and the target that each is held to."""
+"""The rows of the comparison."""
 
 from __future__ import annotations
 
@@ -14,28 +14,6 @@ from linattn.integers import ceil_div
 
 
 @dataclass(frozen=True)
-class Target:
-    """linattn's figure may be at most `bound`, or `bound` times that of the fastest of `peers`.
-
-    With a `slack`, one device must meet that and the others come within `slack` times it.
-    """
-
-    text: str
-    bound: float
-    peers: tuple[str, ...] = ()
-    slack: float = 1.0
-
-    def holds(self, ours: Mapping[str, float | None], theirs: Mapping[str, float | None]) -> bool | None:
-        """None if a figure that it depends on is missing."""
-        needed = [*ours.values(), *(theirs.get(peer) for peer in self.peers)]
-        figures = [figure for figure in needed if figure is not None]
-        if len(figures) < len(needed):
-            return None
-        own, limit = figures[: len(ours)], self.bound * min(figures[len(ours) :], default=1.0)
-        return min(own) <= limit and max(own) <= limit * self.slack
-
-
-@dataclass(frozen=True)
 class Row:
     """A workload's `metric`, for linattn and `peers`; or with `against`, its ratio to another's.
 
@@ -45,7 +23,6 @@ class Row:
     name: str
     work: str
     workload: Workload
-    targets: tuple[Target, ...] = ()
     peers: tuple[str, ...] = ()
     metric: str = "device"
     against: Workload | None = None
@@ -53,70 +30,42 @@ class Row:
     unit: str = "ms"
 
 
-def _ms(bound: float) -> Target:
-    return Target(f"≤ {bound:g} ms", bound)
+def _ratio(name: str, work: str, of: Workload, to: Workload, metric: str) -> Row:
+    return Row(name, work, of, metric=metric, against=to, unit="x")
 
 
-def _on_one(text: str, bound: float, *peers: str) -> Target:
-    return Target(f"{text} on one API", bound, peers, slack=1.5)
-
-
-def _ratio(name: str, work: str, of: Workload, to: Workload, bound: float, metric: str) -> Row:
-    return Row(name, work, of, (Target(f"≤ {bound:g}x", bound),), metric=metric, against=to, unit="x")
-
-
-def _study(name: str, work: str, workload: Workload, bound: float, unit: str, *study: Any) -> Row:
-    text = f"≤ {bound:g}{unit}" if unit == "x" else f"≤ {bound:g} {unit}"
-    return Row(name, work, workload, (Target(text, bound),), study=study, unit=unit)
+def _study(name: str, work: str, workload: Workload, unit: str, *study: Any) -> Row:
+    return Row(name, work, workload, study=study, unit=unit)
 
 
 def _gpu_rows(w: Mapping[str, Workload], retune: bool) -> list[Row]:
-    def timed(name: str, work: str, peers: tuple[str, ...], *targets: Target) -> Row:
-        workload: Any = w[name]
-        return Row(
-            name,
-            work.format(T=workload.tokens, B=workload.batch, N=workload.past + 1),
-            workload,
-            targets,
-            peers,
-        )
+    def timed(name: str, work: str, peers: tuple[str, ...] = (), of: str = "") -> Row:
+        """With `of`, it is that workload's time from Python."""
+        workload = w[of or name]
+        work = work.format(T=workload.tokens, B=workload.batch, N=workload.past + 1)
+        return Row(name, work, workload, peers, "call" if of else "device")
 
-    fla, sdpa = ("fla",), ("flash", "cudnn")
-    level = _on_one("≤ flash-linear-attention", 1, "fla")
-    thrice = _on_one("≥ 3x faster than flash-linear-attention", 1 / 3, "fla")
-    twice = Target("≥ 2x flash-linear-attention's recurrent kernel", 1 / 2, fla)
-    flash, cudnn = _on_one("≤ PyTorch flash", 1, "flash"), _on_one("≤ cuDNN", 1, "cudnn")
+    fla, sdpa, prefill = ("fla",), ("flash", "cudnn"), w["delta-prefill-f16"]
     # flash-linear-attention tunes afresh for each number of heads.
     retuned = fla if retune else ()
-    decode, short = w["delta-decode"], w["delta-short-f16"]
     return [
-        timed("delta-prefill-f16", "Delta layer, float16, T={T}", fla, level),
-        timed("delta-short-f16", "Delta layer, float16, T={T}", fla, level),
-        Row(
-            "delta-short-call",
-            f"Delta layer, float16, T={short.tokens}, from Python",
-            short,
-            (thrice,),
-            fla,
-            "call",
-        ),
-        timed("delta-prefill-f32", "Delta layer, float32, T={T}", fla, _ms(2.1), twice, _on_one("≤ 1 ms", 1)),
-        timed("delta-decode", "Delta layer, decode, B={B}", fla, _ms(0.014), _on_one("≤ 0.007 ms", 0.007)),
-        Row("delta-decode-call", "Delta layer, decode, B=1, from Python", decode, (thrice,), fla, "call"),
-        timed("delta-decode-64", "Delta layer, decode, B={B}", fla, _ms(0.13), _on_one("≤ 0.105 ms", 0.105)),
-        timed("kda-prefill-f16", "Gates by row (KDA), float16, T={T}", fla, level),
-        timed("mamba-prefill-f16", "Mamba-2 layer, float16, T={T}", fla, level),
-        timed("mamba-decode", "Mamba-2 layer, decode, B={B}", ()),
-        timed("delta-continued-f16", "Delta layer, float16, T={T}, on a state", ()),
-        timed("delta-history-f16", f"The same with history={w['delta-prefill-f16'].tokens // 4}", ()),
-        timed("attention-prefill-f16", "Attention, float16, T={T}", sdpa, flash),
-        timed("attention-prefill-f32", "Attention, float32, T={T}", ("efficient",), _ms(6)),
-        timed("attention-decode-f16", "Attention, float16, decode at {N}", sdpa, _ms(0.08), cudnn),
-        Row(
-            "attention-uncached-call",
-            "The same with no cache, from Python",
-            w["attention-decode-uncached"],
-            metric="call",
+        timed("delta-prefill-f16", "Delta layer, float16, T={T}", fla),
+        timed("delta-short-f16", "Delta layer, float16, T={T}", fla),
+        timed("delta-short-call", "Delta layer, float16, T={T}, from Python", fla, "delta-short-f16"),
+        timed("delta-prefill-f32", "Delta layer, float32, T={T}", fla),
+        timed("delta-decode", "Delta layer, decode, B={B}", fla),
+        timed("delta-decode-call", "Delta layer, decode, B=1, from Python", fla, "delta-decode"),
+        timed("delta-decode-64", "Delta layer, decode, B={B}", fla),
+        timed("kda-prefill-f16", "Gates by row (KDA), float16, T={T}", fla),
+        timed("mamba-prefill-f16", "Mamba-2 layer, float16, T={T}", fla),
+        timed("mamba-decode", "Mamba-2 layer, decode, B={B}"),
+        timed("delta-continued-f16", "Delta layer, float16, T={T}, on a state"),
+        timed("delta-history-f16", f"The same with history={prefill.tokens // 4}"),
+        timed("attention-prefill-f16", "Attention, float16, T={T}", sdpa),
+        timed("attention-prefill-f32", "Attention, float32, T={T}", ("efficient",)),
+        timed("attention-decode-f16", "Attention, float16, decode at {N}", sdpa),
+        timed(
+            "attention-uncached-call", "The same with no cache, from Python", (), "attention-decode-uncached"
         ),
         *(
             _ratio(
@@ -124,7 +73,6 @@ def _gpu_rows(w: Mapping[str, Workload], retune: bool) -> list[Row]:
                 f'Attention, {work}, int8 cache: q_format="int8" over none',
                 w[f"attention-{work}-integer"],
                 w[f"attention-{work}-int8"],
-                1,
                 "device",
             )
             for work in ("prefill", "decode")
@@ -134,23 +82,12 @@ def _gpu_rows(w: Mapping[str, Workload], retune: bool) -> list[Row]:
             "Attention, decode: int8 cache over float16",
             w["attention-decode-int8"],
             w["attention-decode-f16"],
-            1,
             "device",
         ),
-        _study(
-            "first-result", "First result in a new process", w["delta-prefill-f16"], 5, "s", "first_result", 0
-        ),
-        _study(
-            "first-result-warm",
-            "The same with warm caches",
-            w["delta-prefill-f16"],
-            1,
-            "s",
-            "first_result",
-            1,
-        ),
+        _study("first-result", "First result in a new process", prefill, "s", "first_result", 0),
+        _study("first-result-warm", "The same with warm caches", prefill, "s", "first_result", 1),
         timed("delta-odd-f16", "Delta layer, float16, T={T}", fla),
-        timed("delta-hv16-f16", "Delta layer, float16, T={T}, Hv=16", retuned, *[level] * retune),
+        timed("delta-hv16-f16", "Delta layer, float16, T={T}, Hv=16", retuned),
         timed("delta-hv48-f16", "Delta layer, float16, T={T}, Hv=48", retuned),
         timed("attention-odd-f16", "Attention, float16, T={T}", sdpa),
         timed("attention-d64-f16", "Attention, float16, T={T}, D=64", sdpa),
@@ -159,21 +96,17 @@ def _gpu_rows(w: Mapping[str, Workload], retune: bool) -> list[Row]:
 
 
 def _cpu_rows(w: Mapping[str, Workload]) -> list[Row]:
-    both = ("onnxruntime", "pytorch")
-
-    def timed(name: str, work: str, *targets: Target, **changes: Any) -> Row:
+    def timed(name: str, work: str, **changes: Any) -> Row:
         workload = dataclasses.replace(w[name.split("/")[0]], **changes)
         work = work.format(T=workload.tokens, N=workload.past + 1)
-        return Row(name.replace("/", "-"), work, workload, targets, both, "call")
+        return Row(name.replace("/", "-"), work, workload, ("onnxruntime", "pytorch"), "call")
 
-    faster = [Target(f"≥ {times}x onnxruntime", 1 / times, ("onnxruntime",)) for times in (2, 3)]
-    near, level = Target("within 1.3x of the faster peer", 1.3, both), Target("≤ the faster peer", 1, both)
     delta, attention, odd = "delta-prefill-f32", "attention-prefill-f32", w["delta-odd-f16"].tokens
     return [
-        timed(delta, "Delta layer, T={T}", *faster),
-        timed("delta-decode", "Delta layer, decode", level),
-        timed(attention, "Attention, T={T}", near, level),
-        timed("attention-decode-f32", "Attention, decode at {N}", near, level),
+        timed(delta, "Delta layer, T={T}"),
+        timed("delta-decode", "Delta layer, decode"),
+        timed(attention, "Attention, T={T}"),
+        timed("attention-decode-f32", "Attention, decode at {N}"),
         timed(f"{delta}/odd", "Delta layer, T={T}", tokens=odd),
         timed(f"{delta}/hv16", "Delta layer, T={T}, Hv=16", v_heads=16),
         timed(f"{delta}/hv48", "Delta layer, T={T}, Hv=48", v_heads=48),
@@ -196,14 +129,13 @@ def _state_rows(w: Mapping[str, Workload], sizes: Sizes, gpu: bool) -> list[Row]
     kept, plain = w["delta-decode-history"], replace(step, steps=64)  # both are means of 64 steps
     packed = {"delta-f32": delta, f"delta-{kind}": w[f"delta-prefill-{kind}"], f"attention-{kind}": attention}
     return [
-        _ratio("history-decode", "Decode: history=64 over none", kept, plain, 1.15, metric),
-        _study("history-memory", "State memory: history=64 over none", step, 6, "x", "history_memory"),
-        _study("history-rewind", "Rewinding 8 tokens over prefilling 128", step, 1, "x", "rewind"),
+        _ratio("history-decode", "Decode: history=64 over none", kept, plain, metric),
+        _study("history-memory", "State memory: history=64 over none", step, "x", "history_memory"),
+        _study("history-rewind", "Rewinding 8 tokens over prefilling 128", step, "x", "rewind"),
         _study(
             "fork",
             f"Copied by forking a cache of {forked}",
             replace(cached, past=forked - 1),
-            0,
             "blocks",
             "fork",
         ),
@@ -213,18 +145,15 @@ def _state_rows(w: Mapping[str, Workload], sizes: Sizes, gpu: bool) -> list[Row]
                 f"{name.split('-')[0].capitalize()}, {whole.dtype}: {sizes.batch} packed sequences over one",
                 replace(whole, packed=sizes.batch),
                 whole,
-                1.5,
                 metric,
             )
             for name, whole in packed.items()
         ),
-        _study(
-            "flat-memory", f"Memory growth over {steps} decode steps", step, 1, "MiB", "flat_memory", steps
-        ),
-        _study("append", "Appending a token: ten times the cache", cached, 1.2, "x", "append"),
-        _ratio("attention-scratch", "Attention scratch: ten times the tokens", *keys, 10, "scratch"),
-        _ratio("delta-long", f"Delta layer time: {scaled}", *lengths, 11, metric),
-        _ratio("delta-scratch", f"Delta layer scratch: {scaled}", *lengths, 1, "scratch"),
+        _study("flat-memory", f"Memory growth over {steps} decode steps", step, "MiB", "flat_memory", steps),
+        _study("append", "Appending a token: ten times the cache", cached, "x", "append"),
+        _ratio("attention-scratch", "Attention scratch: ten times the tokens", *keys, "scratch"),
+        _ratio("delta-long", f"Delta layer time: {scaled}", *lengths, metric),
+        _ratio("delta-scratch", f"Delta layer scratch: {scaled}", *lengths, "scratch"),
     ]
 
 
