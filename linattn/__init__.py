@@ -1,4 +1,29 @@
-"""Gated DeltaNet, short convolution and softmax attention layers on OpenCL and Vulkan."""
+"""Hybrid language models, and their layers, on OpenCL and Vulkan.
+
+Whole models, which need the extra `models`:
+
+    load_model        gives a `Model`, which generates text and logits
+    Engine            serves many requests at once on one
+
+Single layers:
+
+    run, ops          run an op on host or device arrays; describe every op
+    asarray, Array    arrays that stay on a device
+    record            makes a run of calls into one program, to replay
+    RecurrentState    the state of a delta-rule, Mamba-2 or convolution layer
+    KVCache           the state of an attention layer
+    ModelState        several layers' states, changed together
+    load              opens a saved state
+
+Devices and other libraries:
+
+    devices, device   list the devices; open one
+    transformers      `patch` moves a transformers model's mixers to a device
+    fla               flash-linear-attention's functions
+
+Every error derives from `Error`, and names its cause. The command `linattn-check` holds a device's results to
+NumPy's. Submodules other than `transformers` and `fla` are internal.
+"""
 
 from __future__ import annotations
 

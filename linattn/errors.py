@@ -2,15 +2,23 @@
 
 
 class Error(Exception):
-    """Base of every linattn error."""
+    """The base of every linattn error. Its message names the cause."""
 
 
 class InputError(Error, ValueError):
-    """An argument was refused. Nothing was launched."""
+    """An argument was refused, before anything was launched.
+
+    The message says what was given and what was expected. Causes include shapes that disagree, unknown names,
+    unsupported types, sizes past a limit, and model files that are damaged or not supported.
+    """
 
 
 class BackendError(Error):
-    """A device is absent, or its driver failed."""
+    """A device is absent or out of memory, or its driver failed to compile or launch.
+
+    For an absent device, the message says what to install. If a driver fails after accepting part of a step,
+    each `RecurrentState` in that step raises `StateError` until it is reset or restored.
+    """
 
 
 class OutOfMemoryError(BackendError):
@@ -18,7 +26,11 @@ class OutOfMemoryError(BackendError):
 
 
 class StateError(Error):
-    """A state or state file cannot do what was asked. The state is unchanged."""
+    """A state or a state file cannot do what was asked. The state is unchanged.
+
+    Causes include a call with other shapes or on another device, a rewind beyond the history, a damaged file
+    and a full disk.
+    """
 
 
 class SliceError(InputError, IndexError):

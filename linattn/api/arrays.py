@@ -32,9 +32,15 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class Array:
-    """An array in a device's memory, from `linattn.asarray` or `linattn.run`.
+    """An array in a device's memory. Make one with `linattn.asarray`; `linattn.run` also returns them.
 
-    Slices and `reshape` give views of the same memory. `buffer`, `strided` and `spec` are internal.
+    shape: a tuple of sizes.
+    dtype: a NumPy type. It is float32 for weights in a format.
+    device: the `Device` that holds it.
+    format: the name of its weight format, such as "q4_k", or None.
+
+    Basic slicing and `reshape` give views of the same memory, which every op takes. `copy.copy` gives an
+    independent array. There is no arithmetic, and no pickling. `buffer`, `strided` and `spec` are internal.
     """
 
     __slots__ = ("buffer", "device", "dtype", "format", "shape", "strided")
@@ -81,7 +87,10 @@ class Array:
         return Array(self.device, self.buffer.after(skipped), view.shape, self.dtype, strided)
 
     def __getitem__(self, index: Any) -> Array:
-        """A view, by NumPy's basic slicing: integers, slices, `...` and `None`."""
+        """A view. `index` is NumPy's basic slicing: integers, slices, `...` and `None`.
+
+        Weights in a format take only a range of rows. Any other index raises `InputError`.
+        """
         if self.format and type(index) is slice and index.step in (None, 1):
             rows = Tensor.dense(0, self.dtype, self.shape)[index]
             skipped = rows.start // self.shape[1] * FORMATS[self.format].layout.row_bytes(self.shape[1])
@@ -89,7 +98,11 @@ class Array:
         return self._viewed(self._tensor()[index])
 
     def reshape(self, *shape: Any) -> Array:
-        """A view with another shape, given as sizes or as one tuple. One size may be -1, for the rest."""
+        """A view of the same elements in another `shape`, given as sizes or as one tuple.
+
+        One size may be -1, for the rest. Raises `InputError` if the number of elements differs, or if the
+        array is in a format.
+        """
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
         try:
             sizes = tuple(map(operator.index, sizes))
@@ -98,7 +111,10 @@ class Array:
         return self._viewed(self._tensor().reshape(*sizes))
 
     def numpy(self) -> np.ndarray:
-        """A host copy, made once the work that writes this array has ended."""
+        """Waits for the work that writes this array, and returns a NumPy copy of the same shape and type.
+
+        Weights in a format are decoded exactly, to float32. Raises `BackendError` if the device failed.
+        """
         runtime, dense = self.device.runtime, self
         if self.format:
             return weights.download(runtime, self.buffer, self.format, *self.shape)
@@ -126,9 +142,13 @@ class Array:
         raise InputError("an Array is in device memory, so it cannot be pickled: use its numpy()")
 
     def write(self, values: Any) -> None:
-        """Replaces the contents with values of the same shape and type, after the queued work.
+        """Replaces the contents in place, after the queued work.
 
-        Inside `record()`, a write from an `Array` is replayed. One from host data happens only now.
+        values: host data or an `Array`, of the same shape and type. float64 counts as float32.
+
+        Inside `record()`, a write from an `Array` on the same device is replayed, one from host data happens
+        only now, and any other is refused. Raises `InputError` for that, for another shape or type, and for
+        an array in a format, which is read-only.
         """
         runtime = self.device.runtime
         if self.format:
@@ -242,12 +262,18 @@ def matrix(target: Device, format: str, shape: tuple[int, int], read: weights.Re
 
 
 def asarray(x: Any, backend: Backend = "auto", *, format: str | None = None) -> Array:
-    """Copies `x` to a device. An `Array` that is already there is returned as it is.
+    """Copies data to a device, and returns an `Array`.
 
-    A pyopencl array on the device's queue is not copied either: the result shares its memory.
+    x: a NumPy array, a CPU tensor, a list, or an `Array`, which is returned as it is if it is already there.
+        float64 becomes float32, and int64 becomes int32. A pyopencl array on the device's queue is not
+        copied: the result shares its memory.
+    backend: the device, in any form that `linattn.device` takes.
+    format: one of ggml's, such as "q4_k". `x` is then a matrix in it, as the uint8 [N, bytes in a row] that
+        the `gguf` package gives. The result has the shape [N, K] and stays compressed. It can be the weight
+        of `linear`, `embedding` or `experts`.
 
-    With a `format`, such as "q4_k", `x` is a matrix in that format of ggml, as uint8 [N, bytes in a row].
-    The result has the shape [N, K] and stays compressed. Only the weights of ops may be in a format.
+    Raises `InputError` for an unsupported type, size or format, and `BackendError` if the device is absent or
+    has no room.
     """
     if isinstance(x, Array) and x.format and format in (None, x.format):
         target = resolve(backend, x.device) if backend != "auto" else x.device

@@ -19,9 +19,13 @@ class _UnknownLayerError(StateError, KeyError):
 
 
 class ModelState(State, Mapping[Any, Any]):
-    """A model's `RecurrentState`s and `KVCache`s by name. Each method acts on all of them or on none.
+    """The states of a model's layers, as a read-only mapping. Each method acts on all of them or on none.
 
-    Names are strings or integers. `state[name]` is the layer's own state, to pass to `run`.
+    layers: a dict of `RecurrentState`s and `KVCache`s, which are held, not copied. Names are non-empty
+        strings or integers. Anything else, or one state under two names, raises `InputError`.
+
+    `state[name]` is a layer's own state, to pass to `run`. An unknown name raises a `StateError` that is also
+    a `KeyError`.
     """
 
     # Like the other states, it is equal only to itself.
@@ -62,7 +66,10 @@ class ModelState(State, Mapping[Any, Any]):
 
     @property
     def lengths(self) -> tuple[int, ...]:
-        """The tokens of each sequence that every layer in use has consumed; empty before first use."""
+        """For each sequence, the tokens that every layer in use has consumed; empty before first use.
+
+        Raises `StateError` if the layers hold different numbers of sequences.
+        """
         used = {name: layer.lengths for name, layer in self._states.items() if layer.lengths}
         used = {name: lengths for name, lengths in used.items() if self._states[name].home} or used
         if len({len(lengths) for lengths in used.values()}) > 1:
@@ -71,7 +78,7 @@ class ModelState(State, Mapping[Any, Any]):
         return tuple(min(column) for column in zip(*used.values(), strict=True))
 
     def arrays(self) -> dict[Name, dict[str, np.ndarray]]:
-        """Each layer's `arrays()`, by name."""
+        """Host copies of the contents: a dict with each layer's `arrays()` under its name."""
         return {name: layer.arrays() for name, layer in self._states.items()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:

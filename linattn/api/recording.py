@@ -55,17 +55,21 @@ _active = _Active()
 
 
 class Recording:
-    """The calls made inside `linattn.record()`."""
+    """What `with linattn.record() as recording` gives. It keeps its calls' inputs and states alive."""
 
     def __init__(self, calls: list[Recorded]) -> None:
         self._calls = calls
         self._replay: Replay | None = None
 
     def replay(self) -> None:
-        """Runs the calls again as one program, and returns without waiting.
+        """Runs the recorded calls again as one program, and returns None without waiting.
 
-        They read the same input arrays, as those are now, overwrite the same output arrays, and
-        advance the same states from where those are now. If it raises an `Error`, no state has moved.
+        They read the same input arrays, as those are now, overwrite the same output arrays, and advance the
+        same states from where those are now. Host inputs and parameters keep their recorded values.
+
+        Raises `StateError` if a state now has other shapes, another number of sequences or another device;
+        `InputError` if a call no longer fits, as when a cache outgrows its mask; and `BackendError` if the
+        device is full or failing. No state has then advanced.
         """
         if not self._calls:
             return
@@ -78,9 +82,22 @@ class Recording:
 
 @contextmanager
 def record() -> Iterator[Recording]:
-    """Records this thread's `run` calls on device arrays, and its `Array.write`s from other arrays.
+    """A context manager that gives a `Recording`, whose `replay()` runs the block's calls as one program.
 
-    They also run, as they would otherwise. Methods that change a state, such as `rewind`, are refused.
+        with linattn.record() as step:
+            out = linattn.run("attention", inputs, state=cache)["out"]
+        step.replay()  # reads `inputs` again, advances `cache` and overwrites `out`
+
+    Three things are recorded, and also run as usual. They are this thread's `run` calls that have an input on
+    the device, its `Array.write`s from an `Array` on that device, and its replays of other recordings.
+
+    These raise `InputError` inside the block: a `run` with only host inputs; a call on a second device; a
+    write from another device or a pyopencl array; a state's `rewind`, `select`, `extend`, `restore` and
+    `reset`; a pass of a `Model` or an `Engine`; and a nested `record()`.
+
+    All else happens once, with no error, and is not replayed. That includes calls from other threads, your
+    own kernels, a write from host data, `asarray`, `numpy`, `copy.copy`, `fork` and `snapshot`. A replay
+    therefore does not update a value that went through one of those.
     """
     if _active.notes is not None:
         raise InputError("record() is already active on this thread; recordings do not nest")

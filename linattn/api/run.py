@@ -21,7 +21,12 @@ from linattn.runtime.selection import Backend, resolve
 
 
 def ops() -> dict[str, dict[str, Any]]:
-    """Each op's `description`, `inputs`, `outputs` and `parameters`, by name."""
+    """Describes every op of `run`, in a dict by name.
+
+    Each has a `description`, and three dicts by name: `inputs` (each with `shape`, `required` and
+    `description`), `outputs` (`shape`) and `parameters` (`default`, `required` and `description`). For
+    example, `ops()["attention"]["inputs"]["q"]["shape"]`.
+    """
     return {name: op.describe() for name, op in OPS.items()}
 
 
@@ -42,11 +47,32 @@ def checked(
 def run(
     op: str, inputs: Mapping[str, Any], backend: Backend = "auto", *, state: Any = None, **params: Any
 ) -> dict[str, Any]:
-    """Runs an op and returns its outputs by name. The inputs are never changed.
+    """Runs one op and returns its outputs, in a dict by name. The inputs are never changed.
 
-    If any input is a pyopencl array the outputs are too; failing that, if any is an `Array` they
-    are. Both ways the call returns without waiting. With a `state`, that is advanced in place and
-    only `out` is returned.
+    op: a name from `ops()`, which gives every op's shapes and parameters. The main layers are below.
+    inputs: arrays by name; None counts as absent. They may be NumPy arrays, CPU tensors, `Array`s or pyopencl
+        arrays. Activations are float32, float16 or bfloat16, and float64 is taken as float32.
+    backend: the device, in any form that `linattn.device` takes. "auto" is $LINATTN_BACKEND if that is set,
+        else where the state or the inputs are, else the best device.
+    state: a `RecurrentState` or a `KVCache`. It is advanced in place, and only `out` is returned.
+    params: the op's parameters, such as `causal=True`.
+
+    With B sequences of T tokens, and without the optional inputs:
+
+        gated_delta_rule  q, k [B,T,Hk,K], v [B,T,Hv,V], g, beta [B,T,Hv]
+                          -> out [B,T,Hv,V], final_state [B,Hv,K,V]
+        linear_attention  qkv [B,T,D], conv_weight [D,W], g, beta [B,T,Hv], where D = 2 Hk K + Hv V;
+                          num_k_heads=Hk, head_k_dim=K
+                          -> out [B,T,Hv,V], conv_state [B,D,W-1], final_state [B,Hv,K,V]
+        short_conv        bcx [B,T,3H], conv_weight [H,W] -> out [B,T,H], conv_state [B,H,W-1]
+        attention         q [B,Tq,Hq,D], k [B,Tk,Hkv,D], v [B,Tk,Hkv,Dv] -> out [B,Tq,Hq,Dv]
+
+    If any input is a pyopencl array the outputs are too; failing that, if any is an `Array` they are. Both
+    ways the call returns without waiting. Otherwise it waits, and returns NumPy arrays. A layer's `out` has
+    the type of its first input, and its states are float32.
+
+    Raises `InputError` for a bad name, shape, type or parameter; `StateError` if the state does not fit the
+    call; and `BackendError` if the device is absent, full or failing. The state has then not advanced.
     """
     if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InputError(f"inputs is a {type(inputs).__name__}; expected a dict of arrays by name")

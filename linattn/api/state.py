@@ -113,7 +113,10 @@ def _refuse_in_recording(method: str) -> None:
 
 
 class State(ABC):
-    """The methods that `RecurrentState`, `KVCache` and `ModelState` share. `layers` is internal."""
+    """The methods that `RecurrentState`, `KVCache` and `ModelState` share. `layers` is internal.
+
+    Each happens wholly or not at all. Any that copies raises `BackendError` if the device has no room.
+    """
 
     layers: Layers
 
@@ -122,18 +125,29 @@ class State(ABC):
         """An unused state with the same settings."""
 
     def reset(self) -> None:
-        """Empties the state. Its next use may have other shapes and another device."""
+        """Empties the state. Its next use may have other shapes and another device.
+
+        Raises `InputError` inside `record()`.
+        """
         _refuse_in_recording("reset")
         _edit(self.layers, lambda *_: Edit(unused()))
 
     def snapshot(self) -> Snapshot:
-        """The present contents, which can be restored any number of times."""
+        """Returns the present contents, kept on the device, for `restore` to go back to any number of times.
+
+        Recurrent state is copied, and a cache's blocks are shared. Drop the snapshot to free them.
+        """
         snapshot = Snapshot({name: Layer(layer.settings) for name, layer in self.layers.items()})
         _copy(snapshot.layers, self.layers)
         return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Goes back to a snapshot of this state, or of one with the same layers and settings."""
+        """Goes back to earlier contents, whatever has happened since.
+
+        snapshot: the result of `snapshot()`, on this state or on one with the same layers and settings.
+
+        Raises `StateError` for any other, and `InputError` inside `record()`.
+        """
         _refuse_in_recording("restore")
         if not isinstance(snapshot, Snapshot):
             raise StateError(f"snapshot is a {type(snapshot).__name__}; expected the result of snapshot()")
@@ -141,7 +155,12 @@ class State(ABC):
         _copy(self.layers, snapshot.layers)
 
     def fork(self: Self, indices: Sequence[int] | None = None) -> Self:
-        """An independent copy: of the whole state, or of the sequences in `indices`, in that order."""
+        """Returns an independent copy, of the same class and on the same device, as `copy.copy` does.
+
+        indices: the sequences to copy, in their new order; by default all.
+
+        Raises `StateError` if they are empty or out of range, and `InputError` if they are not integers.
+        """
         other = self._blank()
         _copy(other.layers, self.layers, None if indices is None else _integers("indices", _plain(indices)))
         return other
@@ -157,7 +176,14 @@ class State(ABC):
         raise StateError(f"a {type(self).__name__} cannot be pickled: use save() and linattn.load()")
 
     def rewind(self, n: int | Sequence[int]) -> None:
-        """Drops the last `n` tokens: one number for all sequences, or one for each."""
+        """Drops each sequence's last tokens, as if they had never come.
+
+        n: how many: one integer for all sequences, or one for each.
+
+        Raises `StateError` if a count is negative or beyond a sequence's length, or goes further back than
+        the `history` of a `RecurrentState` or of a `KVCache` with a window. Raises `InputError` if the counts
+        are not integers, and inside `record()`.
+        """
         _refuse_in_recording("rewind")
         given = n if type(n) is int else _plain(n)
         is_single = type(given) is int
@@ -174,9 +200,12 @@ class State(ABC):
         _edit(self.layers, rewound)
 
     def select(self, indices: Sequence[int]) -> None:
-        """Keeps, reorders or repeats sequences in place: sequence i becomes the old `indices[i]`.
+        """Keeps, reorders or repeats sequences in place. Only a repeat copies anything.
 
-        Only a repeat copies anything.
+        indices: sequence i becomes the old `indices[i]`, and those not named are dropped.
+
+        Raises `StateError` if they are empty or out of range, and `InputError` if they are not integers or
+        inside `record()`.
         """
         _refuse_in_recording("select")
         chosen = _integers("indices", _plain(indices))
@@ -188,9 +217,13 @@ class State(ABC):
         _edit(self.layers, selected)
 
     def extend(self, other: int | State) -> None:
-        """Adds sequences after the present ones: that many empty ones, or copies of another state's.
+        """Adds sequences after the present ones.
 
-        The other state has the same layers, settings, shapes and device, and is left unchanged.
+        other: a number of empty sequences, or a state whose sequences are copied. That has the same layers,
+            settings, shapes and device, and is left unchanged. An unused state takes its shapes.
+
+        Raises `StateError` if it does not match, or past 2**20 sequences. Raises `InputError` if `other` is
+        neither a count nor a state, and inside `record()`.
         """
         _refuse_in_recording("extend")
         sources: Layers = {}
@@ -217,7 +250,13 @@ class State(ABC):
         _edit(self.layers, extended, sources)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file, which `linattn.load` opens on any backend."""
+        """Writes one safetensors file, which `linattn.load` opens on any backend.
+
+        path: the file, in a folder that exists. Whatever happens, it is afterwards the old file or the new
+            one, whole.
+
+        Raises `StateError` if it cannot be written, as on a full disk, and `InputError` if `path` is no path.
+        """
         from linattn.api import files  # it imports every kind of state
 
         files.save(self, path)

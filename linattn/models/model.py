@@ -43,10 +43,15 @@ class Completion:
 
 
 class Model:
-    """A language model on a device, from `linattn.load_model`.
+    """A language model on a device. Make one with `linattn.load_model`.
 
-    Public: `device`, `dtype`, `context` (the most tokens in a sequence), `vocabulary` (the number of ids)
-    and the methods but for `job` and `layers`. `decoder` and `tokenizer` are internal.
+    device: the `Device` that holds it.
+    dtype: the name of the type of its activations and its cache.
+    context: the most tokens in a sequence.
+    vocabulary: the number of token ids.
+
+    `generate` and `stream` give text, and `logits` gives scores. For many prompts at once, use an `Engine`.
+    `decoder`, `tokenizer`, `job` and `layers` are internal.
     """
 
     def __init__(
@@ -63,10 +68,13 @@ class Model:
         return f"Model({self._name!r}, device={self.device.spec!r}, dtype={self.dtype!r})"
 
     def new_state(self, history: int = 0, **cache_options: Any) -> ModelState:
-        """An empty state for one sequence of this model, which can rewind at least `history` tokens.
+        """Returns an empty `ModelState` of one sequence, for `generate`, `stream` and `logits` to continue.
 
-        `cache_options` are `KVCache`'s `k_format`, `v_format`, `memory_limit` and `spill_dir`, for each
-        attention layer.
+        history: the state can rewind at least this many tokens; at most 32,768.
+        cache_options: `KVCache`'s `k_format`, `v_format`, `memory_limit` and `spill_dir`, for each attention
+            layer.
+
+        Raises `InputError` for any other option, or a bad value.
         """
         if unknown := cache_options.keys() - set(_CACHE_OPTIONS):
             raise InputError(
@@ -136,14 +144,24 @@ class Model:
         )
 
     def tokenize(self, prompt: Prompt, **template_options: Any) -> list[int]:
-        """The ids that `generate` makes of a prompt that starts a sequence."""
+        """Returns the list of ids that `generate` makes of a prompt that starts a sequence.
+
+        prompt: text, token ids or chat messages, as for `generate`.
+        template_options: for the chat template, such as `enable_thinking=False`; only with messages.
+
+        Raises `InputError` if the prompt is empty, malformed or longer than `context`, or if the model lacks
+        the tokenizer or the template that it needs.
+        """
         return self._ids("prompt", self._encoded(prompt, template_options, starts=True), 0)
 
     def logits(self, tokens: Sequence[int], state: ModelState | None = None) -> np.ndarray:
-        """The float32 logits [T, vocabulary] that follow each of T token ids.
+        """Returns a float32 NumPy array [T, vocabulary], whose row i scores the token after `tokens[i]`.
 
-        A `state` from `new_state` is continued and advanced. Bad ids raise `InputError`, and another
-        model's state `StateError`.
+        tokens: a list of T ids.
+        state: one from `new_state`, which is continued and advanced. Without it the tokens start a sequence.
+
+        Raises `InputError` for no ids, an id outside the vocabulary, or more tokens than `context`;
+        `StateError` for another model's state; and `BackendError` if the device is full or failing.
         """
         layers, past = self.layers(state)
         return self.decoder.logits(layers, self._ids("tokens", tokens, past))
@@ -163,27 +181,37 @@ class Model:
         return scheduler.run_alone(self.job(prompt, past, given))
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        """Continues text, a list of token ids, or chat messages such as {"role": "user", "content": "Hi"}.
+        """Continues a prompt, and returns a `Completion` with `tokens`, `text` and `finish_reason`.
 
-        An option that is left out, or None, comes from the model's generation config.
+        prompt: text, a list of token ids, or chat messages such as [{"role": "user", "content": "Hi"}].
+            A model with no tokenizer takes only ids.
+
+        The `options` are below. One that is left out, or None, comes from the model's generation config.
 
         max_tokens: the most new tokens; by default until the context is full.
-        temperature: 0 is greedy, as is a model whose config does not ask for sampling.
-        top_k, top_p, min_p: keep the likeliest tokens, in this order.
+        temperature: 0 is greedy. So is the default, unless the config asks for sampling or a filter is given.
+        top_k, top_p, min_p: filters that keep the likeliest tokens, in this order.
         presence_penalty: is subtracted from the logits of tokens that this call has generated.
-        repetition_penalty: scales down those of this call's prompt too.
+        repetition_penalty: scales down the logits of those, and of this call's prompt too.
         seed: the same seed gives the same draws; by default they are new each time.
-        stop: a string or a list of strings that end the text.
+        stop: a string or a list of strings that end the text, and are left out of it.
         ignore_eos: whether to go on after an end token.
         state: one from `new_state`. It is continued, and takes the prompt and all the new tokens.
 
-        Other options, such as `enable_thinking`, go to the chat template. Bad ones raise `InputError`.
+        With chat messages, any other option, such as `enable_thinking`, goes to the chat template.
+
+        Raises `InputError` for a bad prompt or option, or a prompt longer than `context`; `StateError` for
+        another model's state; and `BackendError` if the device fails or the logits are not finite.
         """
         *_, request = self._steps(prompt, **options)
         return Completion(request.tokens, request.text, str(request.finish_reason))
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
-        """As `generate`, but yields the text as it comes: never half a character or part of a stop string."""
+        """Returns an iterator of the text as it comes: never half a character or part of a stop string.
+
+        `prompt`, `options` and the errors are those of `generate`. Bad arguments raise at once, as does a
+        model with no tokenizer. The device works as you iterate.
+        """
         if not self.tokenizer.is_present:
             self.tokenizer.encode("", False)  # refuses, and names what is missing
         return pieces(self._steps(prompt, **options))

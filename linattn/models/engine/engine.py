@@ -37,11 +37,13 @@ class Engine:
     model: from `load_model`.
     max_sequences: the most requests that run together. The others wait, as do any past 256.
     memory_limit: the most bytes for the states of requests and for kept prefixes; weights and scratch are
-        apart. By default, three quarters of what the model leaves of a GPU, or a quarter of the host's.
+        apart. By default, three quarters of what the model leaves of a GPU, or a quarter of what it leaves of
+        the host's memory.
     draft: "lookup" guesses tokens from repeats in the context. A `Model` with the same vocabulary guesses
-        with that model. Guesses are verified, so the output is the same.
+        with that model. Guesses are verified, so the output is the same, but for rounding.
 
-    Public: `submit`, `step`, `generate` and `busy`. Bad arguments raise `InputError`.
+    Call `generate`; or call `submit`, and then `step` while the engine is `busy`. Nothing runs in the
+    background. Bad arguments raise `InputError`. `scheduler` is internal.
     """
 
     def __init__(
@@ -94,11 +96,14 @@ class Engine:
         return job
 
     def submit(self, prompt: Prompt, **options: Any) -> Request:
-        """Queues text, token ids or chat messages, with the options of `Model.generate` but for `state`.
+        """Queues a prompt and returns its `Request`. It computes nothing, and any thread may call it.
 
-        It computes nothing, and any thread may call it. A bad prompt or option raises `InputError`, as do a
-        prompt and a `max_tokens` that could never fit `memory_limit`. With no `max_tokens`, an answer ends
-        where the context or the memory does.
+        prompt: text, token ids or chat messages. Give the whole conversation; known prefixes are reused.
+        options: those of `Model.generate`, but for `state`. With no `max_tokens`, an answer ends where the
+            context or the memory does.
+
+        Raises `InputError` for a bad prompt or option, and if the prompt and `max_tokens` could never fit
+        `memory_limit`.
         """
         job = self._job(prompt, options)
         self.scheduler.arrived.append(job)
@@ -107,8 +112,9 @@ class Engine:
     def step(self) -> list[Request]:
         """Takes one pass of the model. Returns the requests that gained tokens or ended, which may be none.
 
-        Ctrl-C is raised once the step is whole, and the next step returns its requests too. After a
-        `BackendError`, requests keep their tokens and go on from those at the next step.
+        Ctrl-C is raised once the step is whole, and the next step returns its requests too. If the driver
+        fails it raises `BackendError`; requests keep their tokens, and go on from those at the next step.
+        Raises `InputError` inside `record()`.
         """
         refuse("an engine takes its own steps, which cannot be recorded: call it outside record()")
         with self._lock:
@@ -117,10 +123,15 @@ class Engine:
         return changed
 
     def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[Request]:
-        """Submits all prompts, steps until they end, and returns their requests in order.
+        """Submits all prompts, steps until they end, and returns a list of their `Request`s, in order.
 
-        If one is refused, none is submitted. If it is interrupted, they are cancelled. Requests that were
-        submitted apart go on meanwhile, and the next `step` returns those that changed.
+        prompts: a list of prompts, each as for `submit`.
+        options: those of `submit`, for every prompt.
+
+        It raises what `submit` and `step` do. If one prompt is refused, none is submitted. If it is
+        interrupted, they are cancelled. A request that fails by itself raises nothing, so look at its
+        `finish_reason`. Requests that were submitted apart go on meanwhile, and the next `step` returns those
+        that changed.
         """
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise InputError(f"prompts is {repr(prompts)[:80]}; expected a list of prompts")

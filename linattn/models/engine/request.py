@@ -55,6 +55,7 @@ class Request:
 
     @property
     def text(self) -> str:
+        """The answer so far, never with half a character or part of a stop string."""
         return self.decoded()[0]
 
     def cancel(self) -> None:
