@@ -28,6 +28,15 @@ def members(kind):
             yield from [member.fget] if isinstance(member, property) else filter(inspect.isroutine, [member])
 
 
+def inherited(function, seen=()):
+    """One of `linattn.fla` may leave what it shares to another: "the others are as in `chunk_kda`"."""
+    if function.__module__ != "linattn.fla":
+        return ""
+    named = [x for x in linattn.fla.__all__ if f"`{x}`" in function.__doc__ and x not in seen]
+    others = [getattr(linattn.fla, name) for name in named]
+    return " ".join(other.__doc__ + inherited(other, (*seen, *named)) for other in others)
+
+
 def faults(public):
     text = inspect.getdoc(public) if not inspect.isclass(public) else public.__doc__
     if not text:
@@ -37,9 +46,7 @@ def faults(public):
         found = [fault for member in members(public) for fault in faults(member)]
         if public.__name__ in GIVEN or issubclass(public, Exception):
             return found
-    # A function may leave what it shares to a sibling: "the others are as in `chunk_kda`".
-    siblings = (vars(inspect.getmodule(public)).get(x) for x in re.findall(r"`(\w+)`", text))
-    text += " ".join(x.__doc__ or "" for x in siblings if inspect.isfunction(x))
+    text += inherited(public)
     parameters = inspect.signature(public).parameters.values()
     names = [x.name for x in parameters if x.name != "self" and x.kind != x.VAR_KEYWORD]
     return found + [f"{public.__qualname__} lacks {x}" for x in names if not re.search(rf"\b{x}\b", text)]
