@@ -1,19 +1,25 @@
 """linattn-bench --model, and the comparison of whole models with their peers. Nothing here is timed."""
 
+import itertools
 import json
-import shutil
+import re
 import sys
+from types import SimpleNamespace
 
 import machine
 import model_files
 import pytest
 from click.testing import CliRunner
 
+sys.path.insert(0, str(machine.ROOT / "tools"))
+
+from peers import records, tables
+
 import linattn
-from linattn.bench import limits
-from linattn.bench.engine import EngineBench
-from linattn.bench.model import ModelBench
+from linattn.bench import engine, limits
+from linattn.bench.model import ModelBench, Work
 from linattn.cli.bench import main
+from linattn.models import mixers
 from linattn.models.engine.request import Job
 
 WORKS = ["decode", "sampled", "context-20", "prompt-9", "batch-3"]
@@ -52,6 +58,19 @@ def test_each_work_has_a_rate_and_its_kernels_shares(bench):
         assert sum(kernel["share"] for kernel in each["kernels"]) == pytest.approx(1)
 
 
+def test_a_noisy_rate_and_a_kernel_past_the_limit_are_marked(bench, monkeypatch):
+    monkeypatch.setattr("linattn.bench.model.repeat", lambda *_: [1.0, 1.5, 2.0])
+    monkeypatch.setattr(limits, "measure", lambda _: limits.Limits(1, 1, None))
+    done = bench("--workload=prompt-2")
+    assert done.exit_code == 0 and "NOISY tokens/s: the middle half of 3" in done.stdout
+    assert "of the limit, so" in done.stdout
+
+
+def test_the_model_may_be_under_the_home_folder(bench, folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert bench(f"--model=~/{folder.name}", "--workload=prompt-2").exit_code == 0
+
+
 def test_wrong_tokens_get_no_rate(bench, monkeypatch):
     run = ModelBench._run
 
@@ -71,11 +90,29 @@ def test_a_model_with_experts_is_checked_along_the_routes_that_were_timed(tmp_pa
     assert all(bench.measure(name, 0, None)["error"] < 1e-4 for name in ("batch-2", "prompt-400"))
 
 
-def test_an_engine_is_timed(model, tmp_path):
+def test_a_mamba_layer_is_set_against_a_workload_of_its_own_sizes(tmp_path):
+    loaded = linattn.load_model(model_files.save(model_files.build("granite_h"), tmp_path), "numpy")
+    layers = [mixer for mixer, _ in loaded.decoder.network.layers]
+    pairs = zip(layers, ModelBench(loaded)._mixers(Work("", 3)), strict=True)
+    layer, workload = next(pair for pair in pairs if isinstance(pair[0], mixers.Mamba2))
+    inputs = workload.inputs()
+    assert inputs["skip"].shape == layer.skip.shape and workload.channels == layer.conv_weight.shape[0]
+
+
+def test_an_engine_is_timed_and_a_clock_that_slows_is_noticed(model, tmp_path, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: 1.1 ** next(ticks)))
     loaded = linattn.load_model(model_files.save(model, tmp_path, with_text=True), "numpy")
-    results = {name: EngineBench(loaded, 256).measure(name) for name in ("serve", "turn", "drafts", "growth")}
+    sizes = {"serve": 256, "turn": 256, "drafts": 256, "growth": 2048}
+    results = {name: engine.EngineBench(loaded, shrink).measure(name) for name, shrink in sizes.items()}
     assert all(each["ok"] for each in results.values()), results
     assert results["drafts"]["figures"]["verify_over_decode"] > 0
+    assert [len(each["noise"]) for each in results.values()] == [1, 2, 3, 0]
+
+
+def test_an_engines_report_can_be_published(bench):
+    ((kind, row),) = records.rows_of(json.loads(bench("--engine=turn", "--json").stdout))
+    assert kind == "cpu engine" and "| `turn` | first token, ms |" in tables.engine([row])
 
 
 def test_an_engines_wrong_tokens_get_no_figures(bench, monkeypatch):
@@ -93,21 +130,20 @@ def test_bad_arguments_exit_with_2(bench, argument):
     assert done.exit_code == 2 and argument.split("=")[0] in done.stderr
 
 
-def test_a_file_is_timed_beside_llama_bench_and_the_page_is_written(model, tmp_path):
+def test_a_file_is_timed_beside_llama_bench(model, tmp_path):
     file, program = model_files.save_gguf(model, "qwen3_5", tmp_path / "small.gguf"), tmp_path / "llama-bench"
     program.write_text(LLAMA_BENCH.format(python=sys.executable))
     program.chmod(0o755)
-    rows, report = ["--row=decode", *(f"--row=prompt-{n}" for n in range(1, 11))], tmp_path / "run.json"
-    options = ["--backend=numpy", "--model", file, "--llama-bench", program, "--json", report]
-    done = machine.python("tools/bench_peers.py", *options, *rows)
+    rows, report = ["--row=decode", "--row=prompt-7"], tmp_path / "run.json"
+    options = [
+        "--backend=numpy",
+        f"--model=~/{file.name}",
+        "--llama-bench=~/llama-bench",
+        "--json=~/run.json",
+    ]
+    done = machine.python("tools/bench_peers.py", *options, *rows, env={"HOME": str(tmp_path)})
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(report.read_text())
-    rates = found["rows"][0]["contenders"]["llama.cpp"]["rates"]
-    assert (rates["decode"], rates["prompt-7"]) == (100, 107)
-
-    report.write_text(json.dumps(found | {"kind": "gpu models"}))
-    shutil.copy(machine.ROOT / "docs/performance.md", tmp_path)
-    done = machine.python("tools/write_performance.py", "--docs", tmp_path, report)
-    assert done.returncode == 0, done.stderr
-    assert "| small | Decode |" in (tmp_path / "performance.md").read_text()
-    assert all("llama.cpp" in (tmp_path / chart).read_text() for chart in ("models.svg", "rows.svg"))
+    lines = tables.models([row for _, row in records.rows_of(found)]).splitlines()
+    assert lines[2].startswith("| small | Decode |")
+    assert re.findall(r"llama.cpp \**(\d+)", "".join(lines)) == ["100", "107"]
