@@ -77,16 +77,17 @@ def load_model(
     dtype: str | None = None,
     quantize: str | None = None,
 ) -> Model:
-    """Puts a whole language model on a device. It needs the extra `models`.
+    """Puts a whole language model on a device, and returns the `Model`.
 
     source: a folder as transformers saves it, a `.gguf` file, a name on the Hugging Face hub, or
         "org/name:Q4_K_M" for a GGUF file there.
+    backend: the device, as for `run`.
     dtype: of the activations and the cache: "float32", which rounds nothing, "float16" or "bfloat16".
         None is the fastest that is safe on the device.
     quantize: "q8_0" or "q4_0" quantises the matrices that are not yet, while loading.
 
     Files that are damaged or not supported raise `InputError`, and a model too large for the device
-    `BackendError`.
+    `BackendError`. Without the extra `models`, it raises `ImportError`.
     """
     from linattn.models.loading import load
 

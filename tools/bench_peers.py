@@ -29,7 +29,7 @@ from peers.rows import rows
 
 import linattn
 from linattn.bench import catalogue
-from linattn.cli.bench import Seconds
+from linattn.cli.options import FiniteRange
 from linattn.runtime.selection import find
 
 
@@ -85,7 +85,7 @@ def _compare_models(options: dict[str, Any], devices: list[Any], report: dict[st
 @click.option("--skip", multiple=True, metavar="NAME", help="Not this row; * matches any text.")
 @click.option("--list", is_flag=True, help="List the rows and exit.")
 @click.option("--json", type=UserPath(dir_okay=False), help="Rewritten after each row.")
-@click.option("--seconds", type=Seconds(0, 60), help="Time spent on each turn of a contender.")
+@click.option("--seconds", type=FiniteRange(0, 60), help="Time spent on each turn of a contender.")
 @click.option("--retune", is_flag=True, help="Tune flash-linear-attention for other head counts too.")
 @click.option("--small", is_flag=True, help="Small sizes, to try the tool.")
 @click.option("--model", multiple=True, metavar="SOURCE", help="Time this model; --row names its workloads.")

@@ -12,17 +12,23 @@ from linattn.errors import InputError
 from linattn.memory.page_codes import decode
 from linattn.memory.page_format import FORMATS, PAGE
 from linattn.memory.pages import MAX_LENGTH, CacheSettings, numbers
+from linattn.paths import user_path
 
 
 class KVCache(LayerState):
-    """The keys and values of one attention layer, on the device.
+    """The keys and values of one `attention` layer, on a device.
 
-    They are kept in the inputs' type, or as `k_format` and `v_format` say: "float16", "bfloat16",
-    "int8" or "fp8". Past `memory_limit` bytes, the oldest move to a file under `spill_dir`, which defaults
-    to the system's temporary directory.
+    Pass it as `run(..., state=)`, which appends the call's k and v. It takes its heads, widths, types, number
+    of sequences and device from its first use.
 
-    With a `window` it keeps only what calls with at most that `window` can see, also after a rewind
-    of up to `history` tokens. A wider call or a longer rewind raises `StateError`.
+    k_format, v_format: how keys and values are stored: "float16", "bfloat16", "int8", "fp8", or None for the
+        inputs' type.
+    memory_limit: the bytes that stay on the device. Older tokens move to a file, which every call reads.
+    spill_dir: the folder of that file; by default the system's temporary one.
+    window: keeps only what calls with at most this `window` can see. A wider call raises `StateError`.
+    history: with a `window`, how many tokens `rewind` can go back. Without one it can go back any number.
+
+    A value of the wrong type or range raises `InputError`.
     """
 
     def __init__(
@@ -45,9 +51,7 @@ class KVCache(LayerState):
                 raise InputError(f"memory_limit is {memory_limit!r}; expected None or a count of bytes")
             memory_limit = int(memory_limit)
         if spill_dir is not None:
-            if not isinstance(spill_dir, str | os.PathLike) or "\0" in os.fsdecode(spill_dir):
-                raise InputError(f"spill_dir is {spill_dir!r}; expected None or the path of a directory")
-            spill_dir = os.path.abspath(spill_dir)
+            spill_dir = os.path.abspath(user_path("spill_dir", spill_dir, "None or the path of a directory"))
         if window is not None:
             if not is_integer(window) or not 1 <= window < 2**31:
                 raise InputError(f"window is {window!r}; expected None or a positive integer below 2^31")

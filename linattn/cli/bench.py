@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import json
-import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -15,20 +14,11 @@ import linattn
 from linattn.bench import catalogue, limits, results, steps
 from linattn.bench.tuner import Trial, Tuner
 from linattn.bench.workloads import Workload
+from linattn.cli.options import FiniteRange
 from linattn.runtime import tuning
 from linattn.runtime.selection import model_device
 
 _HEADER = f"{'workload':<26}{'device ms':>10}{'call ms':>10}{'GB/s':>9}{'GFLOP/s':>10}  {'of limit':<17}shape"
-
-
-class Seconds(click.FloatRange):
-    """A range alone lets NaN through, since it is neither below nor above."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        seconds = super().convert(value, param, ctx)
-        if math.isnan(seconds):
-            self.fail(f"{value!r} is not a number.", param, ctx)
-        return seconds
 
 
 class _Report:
@@ -220,7 +210,7 @@ def _run(options: dict[str, Any], report: _Report) -> None:
 @click.option("--tune", is_flag=True, help="First search the tuning parameters, and store the best.")
 @click.option("--set", multiple=True, metavar="NAME=VALUE", help="A tuning parameter's value for this run.")
 @click.option("--kernels", is_flag=True, help="Also give each kernel's time.")
-@click.option("--seconds", type=Seconds(0, 600), default=0.2, help="Time spent on each figure.")
+@click.option("--seconds", type=FiniteRange(0, 600), default=0.2, help="Time spent on each figure.")
 @click.option("--json", is_flag=True, help="Print JSON instead of a table.")
 def main(**options: Any) -> None:
     """Times linattn's layers or a whole model, and sets each time against the device's measured limits.

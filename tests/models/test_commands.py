@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 import linattn
-from linattn.cli import check, generate
+from linattn.cli import bench, check, generate
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_a_stream_that_cannot_be_used_is_named(folder, redirection, cause):
     assert done.returncode == 2
 
 
-@pytest.mark.parametrize("command", [check, generate])
+@pytest.mark.parametrize("command", [bench, check, generate])
 @pytest.mark.parametrize("value", ["nan", "inf", "-inf", "-1"])
 def test_every_numeric_option_refuses_what_is_no_amount(command, value):
     numeric = [x.opts[0] for x in command.main.params if x.type.name.startswith(("float", "integer"))]

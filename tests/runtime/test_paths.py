@@ -34,6 +34,12 @@ def test_a_state_file(home):
     assert linattn.load("~/a", "numpy").lengths == (200,)
 
 
+def test_a_spill_dir(home):
+    cache = linattn.KVCache(memory_limit=0, spill_dir="~/spill")
+    linattn.run("kv_cache_update", TOKENS, "numpy", state=cache)
+    assert len(os.listdir(home / "spill")) == 1
+
+
 def test_the_inputs_of_a_check(home):
     np.savez(home / "x.npz", x=TOKENS["k"])
     assert [case.op for case in Selection(ops=["l2_norm"], inputs="~/x.npz").candidates()] == ["l2_norm"]
