@@ -188,7 +188,7 @@ class DeviceCache(DynamicCache):
     def load(cls, path: str | os.PathLike[str], backend: Backend = "auto") -> DeviceCache:
         """The cache that `save` wrote to `path`, on `backend`, for which the model must be patched.
 
-        That may differ from the one that filled the cache. Nothing checks that the model has the same weights.
+        It need not be the one that filled the cache. Nothing checks that the model has the same weights.
         A cache with a `memory_limit` spills to the system's temporary folder. Raises `StateError` if the file
         is missing, damaged or not of a `DeviceCache`, and `BackendError` if the device is absent or full.
         """
