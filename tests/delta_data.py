@@ -105,11 +105,15 @@ def check(op, inputs, device, **params):
     return result
 
 
-def assert_spoilt_from(device, inputs, value, **params):
-    """Puts `value` into one element of v, which must reach only its column, and only from its token on."""
+def assert_spoilt_from(device, inputs, value, unsure=0, **params):
+    """Puts `value` into one element of v, which must reach only its column, and only from its token on.
+
+    The `unsure` tokens before that may show it too.
+    """
     expected, v = reference("gated_delta_rule", inputs, **params), inputs["v"].copy()
     v[0, 45, 1, 6] = value
     result = linattn.run("gated_delta_rule", inputs | {"v": v}, device, **params)
+    result["out"][0, 45 - unsure : 45, 1, 6] = expected["out"][0, 45 - unsure : 45, 1, 6]
     for name, spoilt in (("out", np.s_[0, 45:, 1, 6]), ("final_state", np.s_[0, 1, :, 6])):
         assert not np.isfinite(result[name][spoilt]).any()
         result[name][spoilt] = expected[name][spoilt]

@@ -9,7 +9,6 @@
 //   of V    those four keys: quads g, g + 8, ...
 //   of acc  those quads' columns, for rows 2 t and 2 t + 1
 // int8 and fp8 are multiplied as codes. The keys' scales go onto the scores, and the values' onto the weights.
-// The two digits of the centre are multiplied like two more keys.
 
 #include "../include/half_pairs.h"
 #include "../include/scaling.h"
@@ -88,6 +87,19 @@ INLINE int loaded_key(Tile t, int block) {
     return min(max(block * BLOCK + 16 * SUBGROUP_ID, t.first_key), t.end_key - 1) & ~15;
 }
 
+// The centres of four of a stream's blocks are multiplied at once, like eight keys. This is the page of the lane's.
+INLINE int page_of_centre(CONTEXT Tile t, int first) { return page_at(PASS t, loaded_key(t, first + LANE_ID / 8 * p.splits) / PAGE); }
+
+// Lane 4 g + t gets q . centre for the t-th of those blocks.
+INLINE float centre_products(CONTEXT Tile t, uint4 queries[QUERY_QUADS], int page) {
+    uint4 digits[KEY_QUADS];
+#define LOAD_DIGITS(segment) \
+    EACH(i, K_LOADS) digits[i] = RUN_QUAD(segment, centre_word(PASS page, t.head, LANE_ID / 4 % 2) + min(LANE_ID % 4 * 4 + 16 * i, K_WORDS - 4));
+    FROM_PAGE(page, LOAD_DIGITS)
+    const float2 by_digit = products(PASS TYPE_I8, queries, digits);
+    return 256.0f * by_digit.x + by_digit.y;
+}
+
 #define LOAD_SCALES(scales, segment, word) EACH(i, 2) scales[i] = as_float4(RUN_QUAD(segment, word + 4 * i));
 #define LOAD_KEYS(segment)                                                                            \
     EACH(j, 2) EACH(i, K_LOADS) {                                                                     \
@@ -95,8 +107,6 @@ INLINE int loaded_key(Tile t, int block) {
         keys[j][i] = make_uint4(0u, 0u, 0u, 0u);                                                      \
         if (K_WORDS % 16 == 0 || 4 * part + 16 * i < K_WORDS) keys[j][i] = RUN_QUAD(segment, at);     \
     }                                                                                                 \
-    if (QUANTISED(K_TYPE)) EACH(i, K_LOADS)                                                           \
-        digits[i] = RUN_QUAD(segment, centre_word(PASS page, t.head, row % 2) + min(4 * part + 16 * i, K_WORDS - 4)); \
     if (QUANTISED(K_TYPE)) LOAD_SCALES(key_scales, segment, key_scale_word(PASS page, t.head, slot + 4 * part))
 #define LOAD_VALUES(segment)                                                                          \
     EACH(j, 4) EACH(i, V_LOADS)                                                                       \
@@ -146,10 +156,11 @@ KERNEL {
     const int row = LANE_ID / 4, part = LANE_ID % 4, first = first_block(PASS t, BLOCK);
     const int end = t.first_key < t.end_key ? (t.end_key + BLOCK - 1) / BLOCK : 0;
     int page = first < end ? page_at(PASS t, loaded_key(t, first) / PAGE) : 0, slot = loaded_key(t, first) & (PAGE - 1);
+    int centre_page = QUANTISED(K_TYPE) && first < end ? page_of_centre(PASS t, first) : 0;
     if (IN_PLACE == 0) append(PASS t);
 
     // Keys and values take turns in the registers. That leaves room for more subgroups, which hide the wait.
-    uint4 keys[2][KEY_QUADS], digits[KEY_QUADS], values[4][V_LOADS];
+    uint4 keys[2][KEY_QUADS], values[4][V_LOADS];
     float4 key_scales[2], value_scales[2];
     if (first < end) { FROM_PAGE(page, LOAD_KEYS) }
 
@@ -184,17 +195,21 @@ KERNEL {
     float4 acc[V_LOADS * V_STEPS];
     float top = NO_SCORE, total = 0.0f, offset = 0.0f, heaviest = QUANTISED(V_TYPE) ? LEAST_WEIGHT : 1.0f;
     EACH(n, V_LOADS * V_STEPS) acc[n] = splat4(0.0f);
-    NO_UNROLL for (int block = first; block < end; block += p.splits) {
+    float by_centres = 0.0f;
+    NO_UNROLL for (int block = first, turn = 0; block < end; block += p.splits, turn = (turn + 1) & 3) {
         const int start = block * BLOCK + 16 * SUBGROUP_ID, next = loaded_key(t, block + p.splits);
         const int next_page = page_at(PASS t, next / PAGE);
 
+        if (QUANTISED(K_TYPE) && turn == 0) {
+            by_centres = centre_products(PASS t, queries, centre_page);
+            centre_page = page_of_centre(PASS t, block + 4 * p.splits);
+        }
         const float2 low = products(PASS K_TYPE, queries, keys[0]), high = products(PASS K_TYPE, queries, keys[1]);
         float4 product = make4(low.x, low.y, high.x, high.y);
         if (QUANTISED(K_TYPE)) {
-            const float2 by_digit = products(PASS TYPE_I8, queries, digits);
             const float4 scales = SCALES(key_scales);
             const float4 units = make4(centre_unit(scales.x), centre_unit(scales.y), centre_unit(scales.z), centre_unit(scales.w));
-            product = product * scales + query_sum * OFFSETS(key_scales) + (256.0f * by_digit.x + by_digit.y) * units;
+            product = product * scales + query_sum * OFFSETS(key_scales) + shuffle_xor(by_centres, part ^ turn) * units;
         }
         product *= scaling.y;
         FROM_VALUES(page, LOAD_VALUES)

@@ -129,6 +129,7 @@ KERNEL {
     // Each turn starts to load block `next`, folds in the one before it, and then stores the first.
     NO_UNROLL for (int turn = 0, next = first;; turn++, next += p.splits) {
         const int arriving = (turn & (BUFFERS - 1)) * BLOCK_QUADS, held = (BUFFERS - 1) * BLOCK_QUADS - arriving;
+#define VALUE_RUN(row, index) (arriving + VALUES_AT + (row) * V_STRIDE + (index))
         const int slot = (next & (PAGE / KEYS - 1)) * KEYS;
         const bool more = next * KEYS < t.end_key;
         Run key_runs[RUNS_EACH(KEYS, K_RUNS)], value_runs[RUNS_EACH(KEYS, V_RUNS)];
@@ -141,7 +142,7 @@ KERNEL {
                 FOR_RUNS(KEYS, K_RUNS)
                     start_copy(SHARED_ADDRESS(stage, arriving + row * K_STRIDE + index), source.xy, i * (GROUP / K_RUNS * K_RUNS));
                 FOR_RUNS(KEYS, V_RUNS)
-                    start_copy(SHARED_ADDRESS(stage, arriving + VALUES_AT + row * V_STRIDE + index), source.zw, i * (GROUP / V_RUNS * V_RUNS));
+                    start_copy(SHARED_ADDRESS(stage, VALUE_RUN(row, index)), source.zw, i * (GROUP / V_RUNS * V_RUNS));
             }
 #endif
         }
@@ -218,15 +219,15 @@ KERNEL {
                 if (INTEGERS) stage_key_codes(PASS arriving + row * K_STRIDE, index, key_runs[i], (row & 1) == 0 ? key_runs[0].high.xy : key_runs[0].high.zw);
                 else stage[arriving + row * K_STRIDE + index] = KEY_OPERANDS(key_runs[i]);
             }
-            FOR_RUNS(KEYS, V_RUNS)
-                stage[arriving + VALUES_AT + row * V_STRIDE + index] = VALUE_OPERANDS(value_runs[i]);
+            FOR_RUNS(KEYS, V_RUNS) stage[VALUE_RUN(row, index)] = VALUE_OPERANDS(value_runs[i]);
         }
 #ifndef GLSL
         if (COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
-        if (HAS(mask) || next * KEYS < clear_from || next * KEYS > clear_until) FOR_RUNS(KEYS, V_RUNS) {
-            const int at = arriving + VALUES_AT + row * V_STRIDE + index;
-            if (must_drop(PASS t, next * KEYS + row, halves_are_finite(OPERAND_TYPE, stage[at]))) stage[at] = make_uint4(0u, 0u, 0u, 0u);
+        if (HAS(mask) || next * KEYS < clear_from || next * KEYS > clear_until) {
+            bool are_sound = true;
+            FOR_RUNS(KEYS, V_RUNS) are_sound = halves_are_finite(OPERAND_TYPE, stage[VALUE_RUN(row, index)]) && are_sound;
+            if (!are_sound) DROP_VALUES(OPERAND_TYPE, next * KEYS, VALUE_RUN)
         }
         if ((turn & (AHEAD - 1)) == AHEAD - 1) list_sources(PASS t, turn + 1, next + p.splits);
         BARRIER();

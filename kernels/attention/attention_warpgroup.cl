@@ -44,15 +44,6 @@ INLINE void load_page(CONTEXT Tile t, int turn, int block, int page) {
         START_COPY(VALUES_AT(turn) + IN_PANELS(row, index), values + i * (GROUP / (DV / 8)) * V_WORDS, row >= first && row < end);
 }
 
-// Clears what must_drop names among the values that this invocation has loaded.
-INLINE void drop_values(CONTEXT Tile t, int turn, int block) {
-    FOR_RUNS(PAGE, DV / 8) {
-        const int at = VALUES_AT(turn) + IN_PANELS(row, index);
-        if (must_drop(PASS t, block * PAGE + row, halves_are_finite(q_type, stage[at]))) stage[at] = make_uint4(0u, 0u, 0u, 0u);
-    }
-    AWAIT_COPIES();
-}
-
 // The exponent's factor has to be positive, so the scale's sign goes into the queries.
 INLINE void load_queries(CONTEXT_ONLY) {
     FOR_RUNS(ROWS, D / 8) START_COPY(ROW_QUAD(row, index), ADDRESS(q, LISTED_ROW(row) * D + 8 * index), true);
@@ -78,8 +69,8 @@ INLINE void load_sums(CONTEXT Tile t, Sums* sums) {
 }
 
 // Turns a page's scores into pairs of weights.
-INLINE void weigh(CONTEXT Sums* sums, float* scores, uint* weights, int start, float to_exponent) {
-    if (is_edge(PASS start)) EACH(side, 2) {
+INLINE void weigh(CONTEXT Sums* sums, float* scores, uint* weights, int start, bool edge, float to_exponent) {
+    if (edge) EACH(side, 2) {
         const int2 sight = as_int2(row_list[OWN_ROW(side)].xy) - start - COLUMN(0);
         EACH(e, PAGE / 2) if (SIDE(e) == side && (e / 4 * 8 + e % 2 < sight.x || e / 4 * 8 + e % 2 >= sight.y)) scores[e] = HIDDEN;
     }
@@ -134,8 +125,13 @@ KERNEL {
         const int next = block + p.splits, next_page = page_of_block(PASS t, next);
         float scores[PAGE / 2];
         uint weights[PAGE / 4];
+        const bool edge = is_edge(PASS block * PAGE);
+        if (edge) {
+#define VALUE_RUN(row, index) (VALUES_AT(turn) + IN_PANELS(row, index))
+            AWAIT_COPIES();
+            DROP_VALUES(q_type, block * PAGE, VALUE_RUN)
+        }
         AWAIT_COPIES();
-        if (is_edge(PASS block * PAGE)) drop_values(PASS t, turn, block);
         BARRIER();
         if (LOADS_FIRST && next * PAGE < t.end_key) load_page(PASS t, turn + 1, next, next_page);
         BEGIN_PRODUCTS();
@@ -148,7 +144,7 @@ KERNEL {
         AWAIT_PRODUCTS();
         EACH(e, PAGE / 2) PIN(scores[e]);
 
-        weigh(PASS &sums, scores, weights, block * PAGE, unit * LOG2E);
+        weigh(PASS &sums, scores, weights, block * PAGE, edge, unit * LOG2E);
         EACH(pair, PAGE / 4) PIN_WORD(weights[pair]);
         EACH(e, DV / 2) PIN(sums.acc[e]);
         BEGIN_PRODUCTS();

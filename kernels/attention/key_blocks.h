@@ -67,6 +67,14 @@ INLINE bool must_drop(CONTEXT Tile t, int key, bool finite) {
     return true;
 }
 
+// Clears what must_drop names among the 16-bit values that this invocation has put into `stage`, for the block
+// from key `start` on. PLACE(row, index) is where a run of them lies.
+#define DROP_VALUES(type, start, PLACE)                                                                     \
+    NO_UNROLL for (int row = LOCAL_ID / (DVP / 8); row < KEYS && LOCAL_ID < GROUP - GROUP % (DVP / 8); row += GROUP / (DVP / 8)) { \
+        const int at = PLACE(row, LOCAL_ID % (DVP / 8));                                                    \
+        if (must_drop(PASS t, (start) + row, halves_are_finite(type, stage[at]))) stage[at] = make_uint4(0u, 0u, 0u, 0u); \
+    }
+
 // A row's top and total as the launch finds them, and then two numbers of the kernel's own.
 INLINE float4 load_stats(CONTEXT Tile t, int r) {
     if (p.resume == 0) return make4(NO_SCORE, 0.0f, NO_SCORE, 0.0f);

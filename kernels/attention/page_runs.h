@@ -54,28 +54,25 @@ INLINE float4 codes4(int type, uint word) {
     return make4(even.x, odd.x, even.y, odd.y) * 256.0f;
 }
 
-INLINE float4 exact_codes4(int type, uint word) {
+// The run's first four elements if `part` is 0, else its last four.
+INLINE float4 run4(int type, Run run, int part) {
+    if (type == TYPE_F32) return as_float4(part == 0 ? run.low : run.high);
+    if (!QUANTISED(type)) return unpack4(type, part == 0 ? run.low.xy : run.low.zw);
+    const uint word = part == 0 ? run.low.x : run.low.y;
 #if defined(GLSL) && !defined(HAS_MATRIX)  // PRECISE would be a slow call in Metal
     const float4 codes = type == TYPE_I8 ? unpack_bytes(type, word) : codes4(type, word);
 #else
     // Without PRECISE a compiler may fold the 2^23 into the offset, and lose the code to rounding.
     PRECISE const float4 codes = codes4(type, word);
 #endif
-    return codes;
-}
-
-// The run's first four elements if `part` is 0, else its last four.
-INLINE float4 run4(int type, Run run, int part) {
-    if (type == TYPE_F32) return as_float4(part == 0 ? run.low : run.high);
-    if (!QUANTISED(type)) return unpack4(type, part == 0 ? run.low.xy : run.low.zw);
-    return exact_codes4(type, part == 0 ? run.low.x : run.low.y) * as_float(run.low.z) + as_float(run.low.w);
+    return codes * as_float(run.low.z) + as_float(run.low.w);
 }
 #define value4(run, part) run4(V_TYPE, run, part)
 
 // `first` is any run of the same page and columns. Its centre is then decoded once for all of them.
 INLINE float4 key4(Run run, Run first, int part) {
     if (!QUANTISED(K_TYPE)) return run4(K_TYPE, run, part);
-    const float4 centre = 256.0f * exact_codes4(TYPE_I8, word_of(first.high, part)) + exact_codes4(TYPE_I8, word_of(first.high, 2 + part));
+    const float4 centre = centre_of(word_of(first.high, part), word_of(first.high, 2 + part));
     return centre_unit(as_float(run.low.z)) * centre + run4(K_TYPE, run, part);
 }
 

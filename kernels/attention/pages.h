@@ -86,9 +86,16 @@ INLINE float4 row4(CONTEXT int type, int page, int word, int i) {
     return unpack4(type, page_pair(PASS page, word + i / 2));
 }
 
+// Four elements of a centre, from a word of each digit.
+INLINE float4 centre_of(uint leading, uint rest) {
+#define CENTRE_AT(i) to_float(256 * (to_int(leading << (24 - 8 * i)) >> 24) + (to_int(rest << (24 - 8 * i)) >> 24))
+    return make4(CENTRE_AT(0), CENTRE_AT(1), CENTRE_AT(2), CENTRE_AT(3));
+}
+
 // Elements i to i + 3 of a head's centre.
 INLINE float4 centre4(CONTEXT int page, int head, int i) {
-    return 256.0f * row4(PASS TYPE_I8, page, centre_word(PASS page, head, 0), i) + row4(PASS TYPE_I8, page, centre_word(PASS page, head, 1), i);
+    const int word = centre_word(PASS page, head, 0) + i / 4;
+    return centre_of(page_word(PASS page, word), page_word(PASS page, word + K_WORDS));
 }
 
 // The scale and offset at `word`; (1, 0) for a type that has none. The offset of fp8 is 0.

@@ -34,14 +34,25 @@ INLINE uint largest_bits(uint bits, float4 x) {
     return max(max(bits, max(sizes.x, sizes.y)), max(sizes.z, sizes.w));
 }
 
+#ifdef GLSL
+#define STORED_WORD(r, word) page_word(r.page, word)
 #define STORE_WORD(segment) STW(segment, word, bits.x);
 #define STORE_PAIR(segment) STW2(segment, word, make_uint2(bits.x, bits.y));
 #define STORE_QUAD(segment) STW4(segment, word, bits);
-INLINE void store_words(CONTEXT int page, int word, uint4 bits, int count) {
-    if (count == 1) { IN_SEGMENT(page, STORE_WORD) }
-    if (count == 2) { IN_SEGMENT(page, STORE_PAIR) }
-    if (count == 4) { IN_SEGMENT(page, STORE_QUAD) }
+INLINE void store_words(CONTEXT Row r, int word, uint4 bits, int count) {
+    if (count == 1) { IN_SEGMENT(r.page, STORE_WORD) }
+    if (count == 2) { IN_SEGMENT(r.page, STORE_PAIR) }
+    if (count == 4) { IN_SEGMENT(r.page, STORE_QUAD) }
 }
+#else
+#define STORED_WORD(r, word) r.segment[word]
+INLINE void store_words(CONTEXT Row r, int word, uint4 bits, int count) {
+    __global uint* at = r.segment + word;
+    if (count == 1) *at = bits.x;
+    if (count == 2) *(__global uint2*)at = bits.xy;
+    if (count == 4) *(__global uint4*)at = bits;
+}
+#endif
 
 INLINE uint codes_of(int type, float4 x) {
     return code_of(type, x.x) | code_of(type, x.y) << 8 | code_of(type, x.z) << 16 | code_of(type, x.w) << 24;
@@ -62,7 +73,7 @@ INLINE uint codes_of(int type, float4 x) {
 
 // Of a page's centre: its unit, and the size below which an element of the first key is left out of it.
 INLINE float2 centre_sizes(CONTEXT Row r) {
-    if (r.first_row < 0) return make2(centre_unit(as_float(page_word(PASS r.page, key_scale_word(PASS r.page, r.head, 0)))), 0.0f);
+    if (r.first_row < 0) return make2(centre_unit(as_float(STORED_WORD(r, key_scale_word(PASS r.page, r.head, 0)))), 0.0f);
     uint largest = 0u;
     EACH_QUAD(i, D) largest = largest_bits(largest, source4(PASS false, r.first_row, i));
     largest = LARGEST_OVER_LANES(largest);
@@ -72,12 +83,13 @@ INLINE float2 centre_sizes(CONTEXT Row r) {
 
 // Elements i to i + 3 of the centre, in its unit. Those past the row's end go with what source4 gives there.
 INLINE float4 own_centre4(CONTEXT Row r, float2 sizes, int i) {
-    if (sizes.x == 0.0f) return splat4(0.0f);
     if (r.first_row < 0) {
-        const float4 stored = centre4(PASS r.page, r.head, min(i, (D - 1) / 4 * 4));
+        const int word = centre_word(PASS r.page, r.head, 0) + min(i, D - 1) / 4;
+        const float4 stored = centre_of(STORED_WORD(r, word), STORED_WORD(r, word + K_WORDS));
         const float last = part4(stored, (D - 1) % 4);
         return D % 4 == 0 ? stored : make4(i < D ? stored.x : last, i + 1 < D ? stored.y : last, i + 2 < D ? stored.z : last, i + 3 < D ? stored.w : last);
     }
+    if (sizes.x == 0.0f) return splat4(0.0f);
     const float4 first = source4(PASS false, r.first_row, i);
     const float4 codes = rint(first * as_float(0x7f000000u - as_uint(sizes.x)));
     return clamp(codes, -LARGEST_CENTRE, LARGEST_CENTRE) * step(splat4(sizes.y), fabs(first));
@@ -117,17 +129,17 @@ INLINE void quantise_row(CONTEXT Row r, bool is_value, int type, int width) {
         // Codes cannot hold NaN or infinity, so the scale does.
         if (max(largest, scale_bits) >= 0x7f800000u) scale_bits = as_uint(NOT_A_NUMBER);
         const float offset = is_int8 ? low + 128.0f * scale : 0.0f;
-        store_words(PASS r.page, r.scale_word, make_uint4(scale_bits, as_uint(offset), 0u, 0u), 2);
+        store_words(PASS r, r.scale_word, make_uint4(scale_bits, as_uint(offset), 0u, 0u), 2);
     }
     for (int i = r.lane * 4; i < (width + 15) / 16 * 16; i += LANES * 4) {
         const float4 centre = is_value ? splat4(0.0f) : first_of(own_centre4(PASS r, sizes, i), width - i);
         const float4 scaled = (source4(PASS is_value, r.row, i) - unit * centre - low) * inverse;
         const uint codes = codes_of(type, first_of(is_int8 ? rint(scaled) - 128.0f : scaled, width - i));
-        store_words(PASS r.page, r.word + i / 4, make_uint4(codes, 0u, 0u, 0u), 1);
+        store_words(PASS r, r.word + i / 4, make_uint4(codes, 0u, 0u, 0u), 1);
         const float4 leading = floor((centre + 128.0f) * (1.0f / 256.0f));
         if (is_first) EACH(digit, 2) {
             const uint digits = codes_of(TYPE_I8, digit == 0 ? leading : centre - 256.0f * leading);
-            store_words(PASS r.page, centre_word(PASS r.page, r.head, digit) + i / 4, make_uint4(digits, 0u, 0u, 0u), 1);
+            store_words(PASS r, centre_word(PASS r.page, r.head, digit) + i / 4, make_uint4(digits, 0u, 0u, 0u), 1);
         }
     }
 }
@@ -140,14 +152,14 @@ INLINE void write_row_of(CONTEXT Row r, bool is_value) {
         const int run = 16 / TYPE_BYTES(type);
         for (int i = r.lane; i < width / run; i += LANES) {
             const int at = r.row * width + i * run;
-            store_words(PASS r.page, r.word + i * 4, is_value ? LDW4(v, at) : LDW4(k, at), 4);
+            store_words(PASS r, r.word + i * 4, is_value ? LDW4(v, at) : LDW4(k, at), 4);
         }
     } else {
         for (int i = r.lane * 4; i < (width + 15) / 16 * 16; i += LANES * 4) {
             const float4 x = first_of(source4(PASS is_value, r.row, i), width - i);
             const uint2 halves = pack4(type, x);
-            if (type == TYPE_F32) store_words(PASS r.page, r.word + i, as_uint4(x), 4);
-            else store_words(PASS r.page, r.word + i / 2, make_uint4(halves.x, halves.y, 0u, 0u), 2);
+            if (type == TYPE_F32) store_words(PASS r, r.word + i, as_uint4(x), 4);
+            else store_words(PASS r, r.word + i / 2, make_uint4(halves.x, halves.y, 0u, 0u), 2);
         }
     }
 }

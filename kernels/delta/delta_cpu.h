@@ -25,7 +25,7 @@
     ((fresh) ? (HAS(initial) ? LD16(initial, i, valid) : (float16)(0.0f)) : LD16(state, i, valid))
 
 INLINE float16 silu16(float16 y) {
-    const float16 x = larger16(LOWEST_SILU, y);
+    const float16 x = larger16(-86.0f, y);  // below that the power would overflow, and the result is as good as 0
     return x / (1.0f + power_of_two16(larger16(-125.0f, -x * LOG2_E)));
 }
 

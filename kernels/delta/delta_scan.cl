@@ -96,15 +96,22 @@ KERNEL {
             residuals[own] = weight.x * value + weight.y * (by_key + residuals[own]);
             BARRIER();
 
+            const float4 from_state = by_query;
             float4 u = splat4(0.0f);
             EACH_IN_TURNS(n, CHUNK / 4) {
                 const float4 of_o = matrices[i * TOKEN_PITCH + n], of_m = matrices[(CHUNK + i) * TOKEN_PITCH + n];
                 EACH(j, 4) {
                     const float4 r = residuals[(4 * n + j) * QUADS + quad];
-                    if (4 * n + j <= i) {  // a later token's NaN would survive its weight of 0
-                        u = fma(splat4(part4(of_m, j)), r, u);
-                        by_query = fma(splat4(part4(of_o, j)), r, by_query);
-                    }
+                    u = fma(splat4(part4(of_m, j)), r, u);
+                    by_query = fma(splat4(part4(of_o, j)), r, by_query);
+                }
+            }
+            if (!is_finite(sum4(u))) {  // perhaps by a later token's NaN, which survives its weight of 0
+                u = splat4(0.0f);
+                by_query = from_state;
+                EACH_IN_TURNS(j, CHUNK) if (j <= i) {
+                    u += QUAD_FLOAT(matrices, (CHUNK + i) * TOKEN_PITCH, j) * residuals[j * QUADS + quad];
+                    by_query += QUAD_FLOAT(matrices, i * TOKEN_PITCH, j) * residuals[j * QUADS + quad];
                 }
             }
             written[own] = weight.w * u;

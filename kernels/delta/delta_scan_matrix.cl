@@ -14,6 +14,8 @@
 //
 // Operands are scaled by a power of two into float16's range, so no size of state overflows. The delta
 // rule's sums over tokens cancel when keys are alike, so their operands come as two float16 halves each.
+//
+// An r that is not finite also spoils its column for the chunk's earlier tokens. A guard would cost 5% of the time.
 
 #include "../include/matrix_operand.h"
 #include "scan_ptx.h"
@@ -45,13 +47,10 @@
 // A running maximum in four chains, which do not wait for each other.
 INLINE float4 with_size(float4 sizes, float x) { return make4(sizes.y, sizes.z, sizes.w, fmax(sizes.x, fabs(x))); }
 
-// The same for a sum of magnitudes. It is a looser bound, but unlike a maximum it keeps a NaN.
-INLINE float4 with_magnitude(float4 sums, float x) { return make4(sums.y, sums.z, sums.w, sums.x + fabs(x)); }
-
-INLINE float common_size(float size) { return as_float(subgroup_largest(as_uint(size))); }
-
 // The scaling that brings the subgroup's largest `size` to 2^exponent.
-INLINE float2 common_scaling(float size, int exponent) { return power_scaling(common_size(size), exponent); }
+INLINE float2 common_scaling(float size, int exponent) {
+    return power_scaling(as_float(subgroup_largest(as_uint(size))), exponent);
+}
 
 // Without DELTA, `high` is rounded and `low` is of no use.
 #define SPLIT(tile, factor, high, low)                                      \
@@ -183,32 +182,11 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                 float4 sizes = splat4(0.0f);
                 EACH(n, TOKEN_ELEMENTS) {
                     if (EXCHANGES) r[n] += part4(exchange[n / 4 * COMPUTERS + (LOCAL_ID ^ SUBGROUP)], n % 4);
-                    sizes = with_magnitude(sizes, r[n]);
-                }
-                float size = common_size(sum4(sizes));
-                if (PARTS > 1) EACH(d, OWN_TILES) ADD_BY_QUERY(d)
-                // In a product, an r that is not finite would spoil the tokens before it too. So it becomes 0, and
-                // what depends on it is made NaN: its column of the output from that token on, and of S.
-                float sound[ELEMENTS];  // by row slot: the tokens before the first such r
-                EACH_ELEMENT sound[e] = to_float(CHUNK);
-                if (!is_finite(size)) {
-#define TOKEN_OF(i, e) to_float((i) * TILE + matrix_column(e))
-#define IS_SOUND(i, e) (TOKEN_OF(i, e) < sound[ROW_SLOT(e)])
-                    EACH(i, TILES) EACH_ELEMENT {
-                        if (!is_finite(r[i * ELEMENTS + e])) sound[ROW_SLOT(e)] = fmin(sound[ROW_SLOT(e)], TOKEN_OF(i, e));
-                    }
-                    EACH_ELEMENT if (ROW_SLOT(e) == e) sound[e] = -row_max(-sound[e]);
-                    size = 0.0f;
-                    EACH(i, TILES) EACH_ELEMENT {
-                        r[i * ELEMENTS + e] = IS_SOUND(i, e) ? r[i * ELEMENTS + e] : 0.0f;
-                        ELEMENT(by_query[i], e) = IS_SOUND(i, e) ? ELEMENT(by_query[i], e) : NOT_A_NUMBER;
-                        size = fmax(size, fabs(r[i * ELEMENTS + e]));
-                    }
-                    EACH_OF_STATE s[d * ELEMENTS + e] = sound[ROW_SLOT(e)] < to_float(CHUNK) ? NOT_A_NUMBER : s[d * ELEMENTS + e];
-                    size = common_size(size);
+                    sizes = with_size(sizes, r[n]);
                 }
                 // M's entries are below 1, so with r below 2^10, u stays below 2^15.
-                const float2 of_r = power_scaling(size, 9);
+                const float2 of_r = common_scaling(max4(sizes), 9);
+                if (PARTS > 1) EACH(d, OWN_TILES) ADD_BY_QUERY(d)
                 EACH(i, TILES) {
                     EACH_ELEMENT ELEMENT(u[i], e) = r[i * ELEMENTS + e] * of_r.x;
                     SPLIT(u[i], 1.0f, high[i], low[i]);
@@ -227,7 +205,7 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
                     const int token = (n + part) * TILE + matrix_column(e), column = head * V + first_column + own + matrix_row(e);
                     const int at = later_entry(PASS span, done, token) + JOURNAL_WRITTEN + column;
                     const float written = (part == 0 ? ELEMENT(u[n], e) : ELEMENT(u[TILES - 1], e)) * of_r.y;
-                    if (token < min(CHUNK, span.count - done) && IN_COLUMNS) ST(journal, at, IS_SOUND(n + part, e) ? written : NOT_A_NUMBER);
+                    if (token < min(CHUNK, span.count - done) && IN_COLUMNS) ST(journal, at, written);
                 }
                 sizes = splat4(0.0f);
                 EACH(i, TILES) EACH_ELEMENT {

@@ -15,7 +15,7 @@
 #include "../conv/conv_input.h"
 #include "../include/gates.h"
 #include "../include/journal.h"
-#include "../include/scaling.h"
+#include "../include/quads.h"
 #include "state_source.h"
 
 #define QUADS (COLUMNS / 4)
@@ -24,19 +24,18 @@
 #define SUMS (2 * QUADS + 1)  // quads: S^T k, S^T q, and the products of q and k
 #define ROUNDS CEIL_DIV(2 * K + COLUMNS, GROUP)
 
-// q and k are normalised only after their products. If one has an element above this, those could overflow.
-#define LARGE 1e4f
-
-// Powers of two that make q and k small, if they are large.
-INLINE float2 shrink_factors(CONTEXT_ONLY) {
-    if (NORM == 0 || is_large[0] == 0u) return make2(1.0f, 1.0f);
-    float2 sizes = make2(1.0f, 1.0f);
-    NO_UNROLL for (int i = 0; i < K; i++) sizes = fmax(sizes, fabs(make2(qkv[i], qkv[K + i])));
-    return make2(power_scaling(sizes.x, 0).x, power_scaling(sizes.y, 0).x);
+// q and k are normalised only after their products, so large ones are first made smaller by a power of two.
+// `shrinks` has a quad for each, of the factors for four ranges of size. An element sets that of its range, in
+// which all agree, and the smallest counts.
+INLINE void note_size(CONTEXT int which, float value) {
+    const int beyond = to_int(as_uint(value) >> 23 & 255u) - (127 + 13), range = beyond / 29;
+    if (beyond >= 0) QUAD_FLOAT(shrinks, which, range) = as_float(to_uint(127 - 27 - 29 * range) << 23);
 }
 
+INLINE float shrink_of(CONTEXT int which) { return NORM != 0 ? -max4(-shrinks[which]) : 1.0f; }
+
 KERNEL {
-    if (LOCAL_ID == 0) is_large[0] = 0u;
+    if (LOCAL_ID == 0) EACH(which, 2) shrinks[which] = splat4(1.0f);
     BARRIER();
     const int tiles = CEIL_DIV(V, COLUMNS), first_column = GROUP_ID % tiles * COLUMNS;
     const int head = GROUP_ID / tiles % p.heads, index = GROUP_ID / tiles / p.heads;
@@ -99,11 +98,11 @@ KERNEL {
             }
         }
         if (i < 2 * K + COLUMNS) qkv[i] = value;
-        if (NORM != 0 && i < 2 * K && fabs(value) > LARGE) is_large[0] = 1u;
+        if (NORM != 0 && i < 2 * K) note_size(PASS i < K ? 0 : 1, value);
     }
     BARRIER();
 
-    const float2 shrink = shrink_factors(PASS_ONLY);
+    const float2 shrink = make2(shrink_of(PASS 0), shrink_of(PASS 1));
     float2 decays[ROWS];
     float4 by_key = splat4(0.0f), by_query = splat4(0.0f), products = splat4(0.0f);
     UNROLL for (int r = 0; r < ROWS; r++) {

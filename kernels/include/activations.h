@@ -7,6 +7,9 @@ INLINE float logistic(float x) {
 
 INLINE float4 logistic4(float4 x) { return make4(logistic(x.x), logistic(x.y), logistic(x.z), logistic(x.w)); }
 
+INLINE float silu(float x) { return x * logistic(x); }
+INLINE float4 silu4(float4 x) { return x * logistic4(x); }
+
 // log(1 + x) for x from -0.5 to 1, as 2 atanh(z). Vulkan's log has no relative accuracy near 1.
 INLINE float log_one_plus(float x) {
     const float z = x / (2.0f + x), s = z * z;

@@ -1,5 +1,6 @@
-// Decays, the L2 norm and SiLU.
+// Decays and the L2 norm.
 
+#include "activations.h"
 #include "rms.h"
 
 #define LOG2_E 1.4426950408889634f
@@ -7,7 +8,10 @@
 // exp of this is zero in float32. Vulkan does not promise that exp(-inf) is.
 #define LOWEST_GATE (-128.0f)
 
-INLINE float floor_gate(float gate) { return gate < LOWEST_GATE ? LOWEST_GATE : gate; }
+// By bits, since a compiler may turn a comparison into a maximum, which loses NaN.
+INLINE float floor_gate(float gate) {
+    return as_uint(gate) - as_uint(LOWEST_GATE) <= 0xff800000u - as_uint(LOWEST_GATE) ? LOWEST_GATE : gate;
+}
 INLINE float4 floor_gates(float4 gate) { return make4(floor_gate(gate.x), floor_gate(gate.y), floor_gate(gate.z), floor_gate(gate.w)); }
 INLINE float gate_exp(float gate) { return fast_exp2(floor_gate(gate) * LOG2_E); }
 
@@ -35,11 +39,3 @@ INLINE float4 decayed_by(float4 value, float2 decay, float4 added) { return deca
 
 // 1 / sqrt(sum(x^2) + NORM_EPSILON), as rms_factors gives it.
 INLINE float2 norm_factors(float squares, float shrunk_squares) { return rms_factors(squares, shrunk_squares, 1, NORM_EPSILON); }
-
-// Below this the exponential would overflow, and SiLU is as good as 0.
-#define LOWEST_SILU (-86.0f)
-INLINE float silu(float y) {
-    const float x = y < LOWEST_SILU ? LOWEST_SILU : y;
-    return x * fast_recip(1.0f + fast_exp2(-x * LOG2_E));
-}
-INLINE float4 silu4(float4 y) { return make4(silu(y.x), silu(y.y), silu(y.z), silu(y.w)); }

@@ -11,10 +11,7 @@
 #include "../include/rms.h"
 #include "../include/team.h"
 
-INLINE float4 opened(CONTEXT int at, int left) {
-    const float4 z = LD_QUAD(gate, at, left);
-    return z * logistic4(z);
-}
+INLINE float4 opened(CONTEXT int at, int left) { return silu4(LD_QUAD(gate, at, left)); }
 
 INLINE float4 summed(CONTEXT int at, int left) {
     float4 values = LD_QUAD(x, at, left);

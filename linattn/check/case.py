@@ -56,7 +56,7 @@ class Case:
 
 @dataclass(frozen=True, eq=False)
 class LateNanCase(Case):
-    """The input `spoilt` gets a NaN a few tokens before the last. Earlier tokens must not show it."""
+    """The input `spoilt` gets a NaN near the end. That token must show it, and no earlier one."""
 
     spoilt: str = "v"
 
@@ -64,10 +64,10 @@ class LateNanCase(Case):
         x = inputs[self.spoilt].copy()
         x[0, -_LATE].flat[-1] = np.nan
         out = super().run(inputs | {self.spoilt: x}, device)["out"]
-        return {"out": out[:, :-_LATE]}
+        return {"out": out[:, :-_LATE], "shown": np.isnan(out[:1, -_LATE, -1, -1].astype(np.float32)) * 1.0}
 
     def expected(self, inputs: Arrays, outputs: Arrays) -> Arrays:
-        return {"out": super().expected(inputs, outputs)["out"][:, :-_LATE]}
+        return {"out": super().expected(inputs, outputs)["out"][:, :-_LATE], "shown": np.ones(1)}
 
 
 @dataclass(frozen=True, eq=False)

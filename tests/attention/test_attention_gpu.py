@@ -12,6 +12,7 @@ from linattn.operators.attention.reference import attention as reference
 
 GPUS = [info.spec for info in linattn.devices() if info.kind == "gpu"]
 FORCED = {"attention_tuned_from": 1, "attention_matrix_prefill": 1, "attention_matrix_decode": 1}
+FORCED |= {"attention_matrix_decode_width": 256}
 SMALLEST = {"max_group_size": 128, "max_shared_bytes": 16384}
 DEVICES = {
     "matrix": lambda: machine.lavapipe(matrix=True),

@@ -49,7 +49,7 @@ def test_a_faulty_stage_is_named_inside_its_layer(api, plant, store, sign):
 
 def test_a_write_past_the_end_is_caught_though_every_output_is_right(api, plant):
     stray = "if (GLOBAL_ID == 0) ST(result, p.items * p.width + 7, LD(x, p.items * p.width));\n"
-    plant("l2_norm", "float squares = 0.0f;", stray + "float squares = 0.0f;", api.backend)
+    plant("l2_norm", "float2 squares =", stray + "float2 squares =", api.backend)
     (result,) = report(f"--backend {api.spec} --op l2_norm", 1)["results"]
     assert result["error"] < result["tolerance"]
     assert result["stage"] == "l2_norm"
@@ -64,7 +64,7 @@ def test_a_fault_in_a_fused_kernel_is_named(plant):
 
 
 def test_the_text_gives_the_worst_index_and_a_command_that_fails_again(plant):
-    plant("l2_norm", "* inverse)", "* (GLOBAL_ID == 5 && i == 9 ? 99.0f : inverse))")
+    plant("l2_norm", "* factors.y)", "* (GLOBAL_ID == 5 && i == 9 ? 99.0f : factors.y))")
     done = check("--backend opencl --op l2_norm --op conv_silu")
     assert done.exit_code == 1
     facts = dict(
@@ -96,7 +96,7 @@ def test_after_a_hang_the_other_devices_still_run(plant):
 
 
 def test_a_kernel_that_does_not_compile_is_reported_with_the_compilers_words(plant):
-    plant("l2_norm", "rsqrt(", "no_such_function(")
+    plant("l2_norm", "norm_factors(", "no_such_function(")
     (result,) = report("--backend opencl --op l2_norm", 2)["results"]
     assert "no_such_function" in result["message"]
 

@@ -55,8 +55,8 @@ def test_the_products_for_nvidias_instructions_are_right(oclgrind):
 
 @pytest.mark.parametrize(
     ("fault", "finding"),
-    [("ST(result, 0, 0.0f);", "data race"), ("squares += 0 * LD(x, first + p.width);", "Invalid read")],
+    [("ST(result, 0, 0.0f);", "data race"), ("squares.x += 0 * LD(x, first + p.width);", "Invalid read")],
 )
 def test_oclgrind_sees_a_planted_fault(oclgrind, plant, fault, finding):
-    plant("l2_norm", "const float inverse", f"{fault}\nconst float inverse")
+    plant("l2_norm", "const float2 factors", f"{fault}\nconst float2 factors")
     assert finding in oclgrind("gpu", "l2_norm")[1]

@@ -67,8 +67,8 @@ def test_strong_gates_among_weak_ones(run, gate):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_spoils_only_its_column_from_then_on(units, value):
-    assert_spoilt_from(units, rule_inputs(T=70, dtype=np.float16), value, mode="chunked")
+def test_a_value_that_is_not_finite_spoils_only_its_column_from_its_chunk_on(units, value):
+    assert_spoilt_from(units, rule_inputs(T=70, dtype=np.float16), value, unsure=45 - 32, mode="chunked")
 
 
 def test_state_beyond_float16(run):

@@ -30,6 +30,7 @@ KV_CACHE_READ = Kernel(
 )
 
 _GPU_LANES = 16
+_QUANTISING_LANES = 4
 _MAX_INVOCATIONS = 2**30
 
 
@@ -43,8 +44,12 @@ class Run(NamedTuple):
     tokens: int
 
 
-def _lanes(device: Device) -> int:
-    return 1 if device.kind == "cpu" else _GPU_LANES
+def _lanes(device: Device, format: PageFormat, longest: int) -> int:
+    if device.kind == "cpu":
+        return 1
+    # Each lane of a quantiser reads the whole row, so where there are many rows, few lanes share one.
+    is_quantised = 1 in (format.k_type.itemsize, format.v_type.itemsize)
+    return _QUANTISING_LANES if is_quantised and longest == PAGE else _GPU_LANES
 
 
 class Move(NamedTuple):
@@ -59,7 +64,7 @@ class Move(NamedTuple):
     longest: int
 
     def add(self, graph: Graph, context: Context, table: Tensor) -> None:
-        format, lanes = context.format, _lanes(graph.device)
+        format, lanes = context.format, _lanes(graph.device, context.format, self.longest)
         widths = (format.heads * format.d, format.heads * format.dv)
         k, v = (
             context.tensors[name].window(self.first * width, self.tokens * width)
@@ -101,7 +106,8 @@ class Transfer:
             count = room_for(len(self.counts), len(self.counts), room)
             self._longest = min(PAGE, power_of_two(room)) if self._longest > 1 else 1
             self._most_runs = count if self._longest == 1 else 2 * count + room // PAGE
-        self._launch_runs = max(1, _MAX_INVOCATIONS // (2 * self._longest * format.heads * _lanes(device)))
+        lanes = _lanes(device, format, self._longest)
+        self._launch_runs = max(1, _MAX_INVOCATIONS // (2 * self._longest * format.heads * lanes))
 
     def runs(self, positions: Iterable[int]) -> Iterator[Run]:
         """The call's tokens, when each sequence's first has this position in its cache."""
