@@ -47,9 +47,10 @@
 // A running maximum in four chains, which do not wait for each other.
 INLINE float4 with_size(float4 sizes, float x) { return make4(sizes.y, sizes.z, sizes.w, fmax(sizes.x, fabs(x))); }
 
-// The scaling that brings the subgroup's largest `size` to 2^exponent.
+// The scaling that brings the subgroup's largest `size` to 2^exponent. One column's infinity must not turn
+// the others into zeros.
 INLINE float2 common_scaling(float size, int exponent) {
-    return power_scaling(as_float(subgroup_largest(as_uint(size))), exponent);
+    return power_scaling(as_float(subgroup_largest(is_finite(size) ? as_uint(size) : 0u)), exponent);
 }
 
 // Without DELTA, `high` is rounded and `low` is of no use.

@@ -66,7 +66,8 @@ def direct_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
     if device.caps.vendor != "nvidia" or not matrix.is_like_ptx(device):
         return
     # A multiprocessor holds as many subgroups as its registers allow, which is most for narrow rows.
-    row_bytes = width * max(kind.itemsize for kind in stored)
+    # Turning keys' codes into float16 takes as many registers as keys of that type do.
+    row_bytes = width * max(problem.v_type.itemsize, 1 if problem.q_int8 else 2)
     resident = 8 if width > 128 else 12 if row_bytes > 128 else 16
     constants = {
         "MAX_REGISTERS": min(255, _REGISTERS // (32 * resident) // 8 * 8),
