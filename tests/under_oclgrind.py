@@ -14,7 +14,7 @@ from delta_data import rule_inputs
 
 import linattn
 from linattn.accuracy import relative_error
-from linattn.check.case import Case, StatefulCase
+from linattn.check.case import Case, LateNanCase, StatefulCase
 from linattn.check.cases import CASES
 from linattn.check.cases.decoder import experts_case
 from linattn.check.trial import announce
@@ -38,7 +38,7 @@ ON_NVIDIA = [
         {"window": 40},
         steps=(63, 1, 1),
     ),
-    Case("attention", "thirds", lambda _: draw(0, 9, heads=2, kv_heads=1, dv=16)),
+    LateNanCase("attention", "thirds", lambda _: draw(0, 9, heads=2, kv_heads=1, dv=16), {"causal": True}),
 ]
 
 # The check's wider weights take Oclgrind a minute.

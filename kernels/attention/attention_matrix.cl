@@ -235,7 +235,7 @@ KERNEL {
 
     GLOBAL_BARRIER();
     const float drop = 1.0f / to_float(1 << LIFT);
-    EACH_ROW(m, e) total[m][e] = row_sum(total[m][e]) * drop + spoilt_rows[own_row + m * TILE + matrix_row(e)];
+    EACH_ROW(m, e) total[m][e] = row_sum(total[m][e]) * drop + as_float(spoilt_rows[own_row + m * TILE + matrix_row(e)]);
     if (p.direct == 0) {
         LIST_PLACES(own_row)
         EACH(m, ROW_TILES) EACH(e, ELEMENTS) {

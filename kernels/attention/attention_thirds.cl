@@ -124,7 +124,7 @@ KERNEL {
     }
 
     GLOBAL_BARRIER();
-    EACH_ROW(e) total[e] = row_sum(total[e]) + spoilt_rows[first_row + matrix_row(e)];
+    EACH_ROW(e) total[e] = row_sum(total[e]) + as_float(spoilt_rows[first_row + matrix_row(e)]);
     EACH(e, ELEMENTS) if (first_row + matrix_row(e) < t.rows) {
         const int row = LISTED_ROW(first_row + matrix_row(e)), at = partial_at(PASS row, t.split), column = matrix_column(e);
         const float own_top = top[ROW_SLOT(e)], own_total = total[ROW_SLOT(e)];

@@ -184,7 +184,7 @@ KERNEL {
         const int r = band + i * BANDS;
         float4 parts = splat4(0.0f);
         EACH(j, LANES / 4) parts += by_lane[r * (LANES / 4) + j];
-        const float sum = sum4(parts) + spoilt_rows[r];
+        const float sum = sum4(parts) + as_float(spoilt_rows[r]);
         EACH(j, OWN_QUADS)
             if (r < t.rows && lane + j * LANES < DVP / 4) store_row4(PASS t, r, 4 * (lane + j * LANES), acc[i][j], top[i], sum);
     }

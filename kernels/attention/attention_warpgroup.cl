@@ -93,7 +93,7 @@ INLINE void weigh(CONTEXT Sums* sums, float* scores, uint* weights, int start, b
 INLINE void store_sums(CONTEXT Tile t, const Sums* sums, float unit) {
     const float drop = 1.0f / (1 << LIFT);
     EACH(side, 2) {
-        const float top = sums->top[side], total = quad_sum(PASS sums->total[side]) * drop + spoilt_rows[OWN_ROW(side)];
+        const float top = sums->top[side], total = quad_sum(PASS sums->total[side]) * drop + as_float(spoilt_rows[OWN_ROW(side)]);
         const int r = OWN_ROW(side), at = partial_at(PASS LISTED_ROW(r), t.split);
         const float* acc = sums->acc + 2 * side;
         if (p.direct) {

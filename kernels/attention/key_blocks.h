@@ -17,7 +17,7 @@ INLINE void list_rows(CONTEXT Tile t) {
         const int row = min(r, t.rows - 1), query = query_of(PASS t, row);
         row_list[r] = make_uint4(first_visible(PASS t, query), end_visible(PASS t, query), mask_of(PASS t, row),
                                  row_of(PASS t, row));
-        spoilt_rows[r] = 0.0f;
+        spoilt_rows[r] = 0u;
         if (Q_INT8 != 0) {
             float4 sizes = splat4(SMALLEST_RANGE);
             for (int i = 0; i < D; i += 4) sizes = fmax(sizes, fabs(query4(PASS row_of(PASS t, row), i)));
@@ -59,11 +59,11 @@ INLINE bool are_finite(float4 low, float4 high) {
 INLINE bool may_hide(CONTEXT int key) { return HAS(mask) || is_edge(PASS key & -KEYS); }
 
 // Whether a part of a key's value must be replaced by zeros, because a weight of 0 would not cancel it. The
-// rows that do see it then get NaN in `spoilt_rows`, which a kernel adds to their totals in the end.
+// rows that do see it then get NaN's bits in `spoilt_rows`, which a kernel adds to their totals in the end.
 INLINE bool must_drop(CONTEXT Tile t, int key, bool finite) {
     if (finite || !may_hide(PASS key)) return false;
     NO_UNROLL for (int r = 0; r < t.rows; r++)
-        if (!is_hidden(bias_of(PASS t, r, key))) spoilt_rows[r] = NOT_A_NUMBER;
+        if (!is_hidden(bias_of(PASS t, r, key))) RAISE(spoilt_rows[r], as_uint(NOT_A_NUMBER));
     return true;
 }
 

@@ -15,7 +15,7 @@
 #include "../conv/conv_input.h"
 #include "../include/gates.h"
 #include "../include/journal.h"
-#include "../include/quads.h"
+#include "../include/scaling.h"
 #include "state_source.h"
 
 #define QUADS (COLUMNS / 4)
@@ -24,18 +24,13 @@
 #define SUMS (2 * QUADS + 1)  // quads: S^T k, S^T q, and the products of q and k
 #define ROUNDS CEIL_DIV(2 * K + COLUMNS, GROUP)
 
-// q and k are normalised only after their products, so large ones are first made smaller by a power of two.
-// `shrinks` has a quad for each, of the factors for four ranges of size. An element sets that of its range, in
-// which all agree, and the smallest counts.
-INLINE void note_size(CONTEXT int which, float value) {
-    const int beyond = to_int(as_uint(value) >> 23 & 255u) - (127 + 13), range = beyond / 29;
-    if (beyond >= 0) QUAD_FLOAT(shrinks, which, range) = as_float(to_uint(127 - 27 - 29 * range) << 23);
-}
-
-INLINE float shrink_of(CONTEXT int which) { return NORM != 0 ? -max4(-shrinks[which]) : 1.0f; }
+// q and k are normalised only after their products, so one with an element above this is first made smaller by
+// a power of two. The shared array `sizes` has the bits of each one's largest such element, or of 1.
+#define LARGE 1e4f
+INLINE float shrink_of(CONTEXT int which) { return NORM != 0 ? power_scaling(as_float(sizes[which]), 0).x : 1.0f; }
 
 KERNEL {
-    if (LOCAL_ID == 0) EACH(which, 2) shrinks[which] = splat4(1.0f);
+    if (LOCAL_ID == 0) EACH(which, 2) sizes[which] = as_uint(1.0f);
     BARRIER();
     const int tiles = CEIL_DIV(V, COLUMNS), first_column = GROUP_ID % tiles * COLUMNS;
     const int head = GROUP_ID / tiles % p.heads, index = GROUP_ID / tiles / p.heads;
@@ -98,7 +93,7 @@ KERNEL {
             }
         }
         if (i < 2 * K + COLUMNS) qkv[i] = value;
-        if (NORM != 0 && i < 2 * K) note_size(PASS i < K ? 0 : 1, value);
+        if (NORM != 0 && i < 2 * K && fabs(value) > LARGE) RAISE(sizes[i < K ? 0 : 1], as_uint(fabs(value)));
     }
     BARRIER();
 

@@ -25,6 +25,8 @@
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 // Also orders a read of a buffer before another invocation's write to it.
 #define GLOBAL_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+// Raises an element of a shared uint array, which other invocations may be raising too.
+#define RAISE(element, value) atomic_max(&(element), value)
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define PRECISE  // OpenCL never reassociates; GLSL must be told not to

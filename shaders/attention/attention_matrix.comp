@@ -86,7 +86,7 @@ WRITES(13, partial)
 shared uint4 stage[stage_length];
 shared uint4 sources[sources_length];
 shared uint4 row_list[row_list_length];
-shared float spoilt_rows[spoilt_rows_length];
+shared uint spoilt_rows[spoilt_rows_length];
 shared float query_sizes[query_sizes_length];
 shared uint4 operand_tiles[operand_tiles_length];
 

@@ -85,7 +85,7 @@ shared float sums[sums_length];
 shared float2 stream_stats[stream_stats_length];
 shared float4 stream_acc[stream_acc_length];
 shared uint4 row_list[row_list_length];
-shared float spoilt_rows[spoilt_rows_length];
+shared uint spoilt_rows[spoilt_rows_length];
 shared float query_sizes[query_sizes_length];
 
 #include "../../kernels/attention/attention_split.cl"

@@ -84,7 +84,7 @@ shared uint4 stage[stage_length];
 shared float4 weights[weights_length];
 shared float4 by_lane[by_lane_length];
 shared uint4 row_list[row_list_length];
-shared float spoilt_rows[spoilt_rows_length];
+shared uint spoilt_rows[spoilt_rows_length];
 shared float query_sizes[query_sizes_length];
 
 #include "../../kernels/attention/attention_tiled.cl"

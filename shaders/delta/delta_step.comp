@@ -34,7 +34,7 @@ layout(constant_id = 30) const int state_type = 1;
 layout(constant_id = 31) const int qkv_length = 1;
 layout(constant_id = 32) const int partial_length = 1;
 layout(constant_id = 33) const int totals_length = 1;
-layout(constant_id = 34) const int shrinks_length = 1;
+layout(constant_id = 34) const int sizes_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
@@ -82,7 +82,7 @@ WRITES(14, state)
 shared float qkv[qkv_length];
 shared float4 partial[partial_length];
 shared float4 totals[totals_length];
-shared float4 shrinks[shrinks_length];
+shared uint sizes[sizes_length];
 
 #include "../../kernels/delta/delta_step.cl"
 KERNEL_ENTRY

@@ -48,6 +48,7 @@ layout(local_size_x_id = 0) in;
 #define GLOBAL_ID (GROUP_ID * GROUP + LOCAL_ID)
 #define BARRIER() barrier()
 #define GLOBAL_BARRIER() barrier()
+#define RAISE atomicMax
 #define UNROLL [[unroll]]
 #define NO_UNROLL [[dont_unroll]]
 #define PRECISE precise

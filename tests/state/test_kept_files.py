@@ -10,6 +10,7 @@ import pytest
 
 import linattn
 from linattn.accuracy import relative_error
+from linattn.operators.attention import reference
 
 VERSION_1 = machine.ROOT / "tests/data/state-v1.safetensors"
 # Each layer consumed the tokens 0 to 44 and 1000 to 1002, and all but "delta-plain" then rewound 2 and 0.
@@ -70,3 +71,47 @@ def test_the_optional_fields_of_version_1(backend):
 
     kept["seeded"].rewind(2)
     assert kept["seeded"].arrays()["conv_state"].ravel().tolist() == list(range(16))
+
+
+def biased(tokens):
+    inputs = {name: x[None] for name, x in hybrid.inputs("attention", tokens).items()}
+    inputs["k"][..., 5] += 60
+    inputs["q"][..., 5] /= 16
+    return inputs
+
+
+def assert_continues(cache, backend):
+    """It takes tokens that fill its last blocks and start new ones, and keeps those that it had."""
+    before, lengths = cache.arrays(), cache.lengths
+    new = {name: np.concatenate([x] * len(lengths)) for name, x in biased(range(200, 270)).items()}
+    out = linattn.run("attention", new, backend, state=cache, causal=True)["out"]
+    after = cache.arrays()
+    for row, length in enumerate(lengths):
+        held = {name: x[[row], : length + 70] for name, x in after.items()}
+        np.testing.assert_array_equal(held["k"][0, :length], before["k"][row, :length])
+        assert relative_error(held["k"][0, length:], new["k"][row]) < 0.03
+        assert (
+            relative_error(out[[row]], reference.attention(new["q"][[row]], **held, causal=True)["out"])
+            < 2e-5
+        )
+
+
+def test_a_quantised_cache_of_version_1_continues(backend):
+    assert_continues(linattn.load(VERSION_1, backend)["kv-quantised"], backend)
+
+
+def test_version_2_keeps_the_centres_of_keys(backend):
+    path = VERSION_1.with_name("state-v2.safetensors")
+    assert (
+        hashlib.sha256(path.read_bytes()).hexdigest()
+        == "d5b8dfa658ae4f0f8e2494cbb620448e4e5e94868506321baf3a3307aa39f317"
+    )
+    kept = linattn.load(path, backend)
+    # Each layer took the tokens 0 to 69, repeated that sequence, and rewound 0 and 10.
+    model = linattn.ModelState({name: kept[name] for name in ("delta", "conv", "kv")})
+    hybrid.assert_holds(model, hybrid.extend(model, backend, [range(70), range(60)], [[1], [2]]))
+    for name, most in (("kv-int8", 0.01), ("kv-fp8", 0.1)):  # these took `biased` keys
+        assert kept[name].lengths == (70, 60)
+        assert np.abs(kept[name].arrays()["k"][:, :60] - biased(range(60))["k"]).max() < most
+        assert np.abs(kept[name].arrays()["k"][0] - biased(range(70))["k"]).max() < most
+        assert_continues(kept[name], backend)

@@ -141,8 +141,8 @@ def test_no_changed_byte_goes_unnoticed(path):
 
 
 def test_a_newer_file_is_refused(path):
-    rewrite(path, version="2", manifest="whatever version 2 has here")
-    refused(path, "version 2 is newer.*upgrade")
+    rewrite(path, version="3", manifest="whatever version 3 has here")
+    refused(path, "version 3 is newer.*upgrade")
 
 
 def test_absurd_sizes_are_refused_before_anything_is_allocated(path):

@@ -27,7 +27,7 @@ _BATCH_SPLITS = 8
 # The shared arrays of key_blocks.h.
 ROW_LIST = {
     "row_list": ("uint4", "ROWS"),
-    "spoilt_rows": ("float", "ROWS"),
+    "spoilt_rows": ("uint", "ROWS"),
     "query_sizes": ("float", "ROWS * Q_INT8"),
 }
 

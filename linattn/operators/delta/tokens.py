@@ -27,7 +27,7 @@ STEP = Kernel(
         "qkv": ("float", "2 * K + COLUMNS"),
         "partial": ("float4", "2 * GROUP + 4 * GROUP // COLUMNS"),
         "totals": ("float4", "COLUMNS // 2 + 1"),
-        "shrinks": ("float4", "2"),
+        "sizes": ("uint", "2"),
     },
 )
 RECURRENT = Kernel(
