@@ -62,6 +62,8 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if bool(item.get_closest_marker("kompute")) == wanted]
     if config.getoption("quick"):
         items[:] = filter(_is_quick, items)
+    # A test of a minute or two must not be the last to start, while the other processes have nothing to do.
+    items.sort(key=lambda item: item.path.parent.name not in ("check", "vendors"))
 
 
 def pytest_collection_finish():
@@ -69,9 +71,12 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(scope="session", params=[name for name in TARGETS if name != "kompute"])
+@pytest.fixture(scope="session", params=[name for name in TARGETS if name not in ("kompute", "swiftshader")])
 def device(request):
-    """Every driver, with every family of kernels. Kompute has no kernels of its own."""
+    """Every family of kernels.
+
+    Kompute and SwiftShader have none of their own, and compile slowly. The check runs each shader there.
+    """
     return open_target(request.param)
 
 
