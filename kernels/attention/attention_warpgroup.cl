@@ -68,12 +68,20 @@ INLINE void load_sums(CONTEXT Tile t, Sums* sums) {
     }
 }
 
-// Turns a page's scores into pairs of weights.
-INLINE void weigh(CONTEXT Sums* sums, float* scores, uint* weights, int start, bool edge, float to_exponent) {
-    if (edge) EACH(side, 2) {
+// For a page of which some row may not see all. The whole group makes the call.
+INLINE void hide_unseen(CONTEXT Tile t, float* scores, int turn, int start) {
+    EACH(side, 2) {
         const int2 sight = as_int2(row_list[OWN_ROW(side)].xy) - start - COLUMN(0);
         EACH(e, PAGE / 2) if (SIDE(e) == side && (e / 4 * 8 + e % 2 < sight.x || e / 4 * 8 + e % 2 >= sight.y)) scores[e] = HIDDEN;
     }
+#define VALUE_RUN(row, index) (VALUES_AT(turn) + IN_PANELS(row, index))
+    DROP_VALUES(q_type, start, VALUE_RUN)
+    PUBLISH_STORES();
+    BARRIER();
+}
+
+// Turns a page's scores into pairs of weights.
+INLINE void weigh(CONTEXT Sums* sums, float* scores, uint* weights, float to_exponent) {
     float peak[2] = {sums->top[0], sums->top[1]};
     EACH(e, PAGE / 2) peak[SIDE(e)] = fmax(peak[SIDE(e)], scores[e]);
     if (any_lane(fmax(peak[0] - sums->top[0], peak[1] - sums->top[1]) * to_exponent > SLACK)) EACH(side, 2) {
@@ -125,12 +133,6 @@ KERNEL {
         const int next = block + p.splits, next_page = page_of_block(PASS t, next);
         float scores[PAGE / 2];
         uint weights[PAGE / 4];
-        const bool edge = is_edge(PASS block * PAGE);
-        if (edge) {
-#define VALUE_RUN(row, index) (VALUES_AT(turn) + IN_PANELS(row, index))
-            AWAIT_COPIES();
-            DROP_VALUES(q_type, block * PAGE, VALUE_RUN)
-        }
         AWAIT_COPIES();
         BARRIER();
         if (LOADS_FIRST && next * PAGE < t.end_key) load_page(PASS t, turn + 1, next, next_page);
@@ -144,7 +146,8 @@ KERNEL {
         AWAIT_PRODUCTS();
         EACH(e, PAGE / 2) PIN(scores[e]);
 
-        weigh(PASS &sums, scores, weights, block * PAGE, edge, unit * LOG2E);
+        if (is_edge(PASS block * PAGE)) hide_unseen(PASS t, scores, turn, block * PAGE);
+        weigh(PASS &sums, scores, weights, unit * LOG2E);
         EACH(pair, PAGE / 4) PIN_WORD(weights[pair]);
         EACH(e, DV / 2) PIN(sums.acc[e]);
         BEGIN_PRODUCTS();

@@ -50,5 +50,7 @@ INLINE void multiply_words(CONTEXT float* c, const uint* a, int b) {
 // Starts to copy a quad to shared memory, or zeros if it is not `wanted`.
 #define START_COPY(at, source, wanted) \
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SHARED_ADDRESS(stage, at)), "l"(source), "r"((wanted) ? 16 : 0) : "memory")
-// After this and a barrier, products see what the invocation has copied or stored.
+// After the first of these and a barrier, products see what the invocation has stored, and after the second
+// also what it has copied.
+#define PUBLISH_STORES() asm volatile("fence.proxy.async.shared::cta;" ::: "memory")
 #define AWAIT_COPIES() asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory")

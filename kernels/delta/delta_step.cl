@@ -30,8 +30,6 @@
 INLINE float shrink_of(CONTEXT int which) { return NORM != 0 ? power_scaling(as_float(sizes[which]), 0).x : 1.0f; }
 
 KERNEL {
-    if (LOCAL_ID == 0) EACH(which, 2) sizes[which] = as_uint(1.0f);
-    BARRIER();
     const int tiles = CEIL_DIV(V, COLUMNS), first_column = GROUP_ID % tiles * COLUMNS;
     const int head = GROUP_ID / tiles % p.heads, index = GROUP_ID / tiles / p.heads;
     int token = index, row = index, past_row = index * p.sides + p.side;
@@ -77,6 +75,8 @@ KERNEL {
         s[r] = LD_STATE_QUAD(p.fresh != 0, (matrix * K + i) * V + column, i < K ? V - column : 0);
     }
 
+    if (LOCAL_ID == 0) EACH(which, 2) sizes[which] = as_uint(1.0f);
+    BARRIER();
     const int entry = (row * p.ring + position) * p.entry_size;
     if (HAS(journal) && GATES == 1 && LOCAL_ID == GROUP - 1 && first_column == 0) ST(journal, entry + JOURNAL_GATES + head, gate);
     EACH(n, ROUNDS) {
