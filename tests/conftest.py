@@ -24,7 +24,7 @@ TARGETS = {
     "vulkan-matrix": lambda: machine.lavapipe(matrix=True),
     "kompute": lambda: machine.open_device("kompute"),
 }
-_PEERS = ("torch", "transformers", "onnx", "model_files")
+_PEERS = ("torch", "transformers", "onnx", "model_files", "write_performance")
 _KOMPUTE = pytest.param("kompute", marks=pytest.mark.kompute)
 
 

@@ -1,6 +1,7 @@
 """Random inputs for the recurrent layers, and the comparison with their references."""
 
 import numpy as np
+import pytest
 
 import linattn
 from linattn.accuracy import relative_error
@@ -8,6 +9,7 @@ from linattn.dtypes import TOLERANCES
 from linattn.operators.base import OPS
 
 MODES = ["recurrent", "chunked", "staged"]
+every_mode = pytest.mark.parametrize("mode", MODES)
 
 
 def gates(rng, shape):

@@ -8,6 +8,7 @@ from delta_data import (
     assert_spoilt_from,
     by_row,
     check,
+    every_mode,
     layer_inputs,
     reference,
     rule_inputs,
@@ -18,7 +19,6 @@ from delta_data import (
 
 import linattn
 
-every_mode = pytest.mark.parametrize("mode", MODES)
 FAMILY = {
     "plain": lambda inputs: (inputs, {}),
     "by_row": lambda inputs: (by_row(inputs), {}),

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from delta_data import (
-    MODES,
     assert_close,
     by_row,
     check,
+    every_mode,
     layer_inputs,
     reference,
     rule_inputs,
@@ -17,8 +17,6 @@ from delta_data import (
 
 import linattn
 from linattn.dtypes import BFLOAT16
-
-every_mode = pytest.mark.parametrize("mode", MODES)
 
 
 @every_mode
