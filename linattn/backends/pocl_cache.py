@@ -9,7 +9,7 @@ from typing import Any
 
 def _folder() -> str:
     """Where PoCL looks, in its order. It takes `~` literally."""
-    if own := os.environ.get("POCL_CACHE_DIR"):
+    if (own := os.environ.get("POCL_CACHE_DIR")) is not None:  # PoCL aborts if it is empty
         return own
     home = os.environ.get("HOME")
     caches = os.environ.get("XDG_CACHE_HOME") or (f"{home}/.cache" if home else "/tmp")

@@ -11,10 +11,11 @@ from linattn import dtypes
 from linattn.integers import ceil_div, round_up
 
 PAGE = 64  # tokens
-MAX_WIDTH = 1024
+MAX_WIDTH = 768  # of a head; the portable kernel then fits the least shared memory that Vulkan allows
 FORMATS = {"float16": dtypes.FLOAT16, "bfloat16": dtypes.BFLOAT16, "int8": dtypes.INT8, "fp8": dtypes.FP8}
 CENTRES = "k_centres"
-_PAGE_ALIGNMENT = 256
+# Oclgrind takes the whole low byte of a page's name for the segment's number, which has only three bits.
+_PAGE_ALIGNMENT = 1024
 
 
 def padded(width: int) -> int:

@@ -296,17 +296,19 @@ def test_resuming_over_spilled_pages(target, queries, groups, tmp_path):
 
 @targets(MATRIX, ("matrix", FLOAT32))
 @decode_and_prefill
-def test_int8_queries_agree_with_integer_products(target, queries):
+def test_int8_queries_agree_with_integer_products(target, queries, tmp_path):
     inputs = target.draw(queries, 150)
     inputs["q"][..., 0], inputs["k"][..., 0] = 100, 0  # coarse codes, far from the unrounded result
     inputs["q"][:, 0, 1] = 0
-    # Near a tie, two devices may round to different codes, so q and the reference's k keep clear of ties.
+    # Near a tie, two devices may round to different codes, so q keeps clear of ties.
     q, step = inputs["q"][..., 1:], 100 / 127
     q[:] = np.where(q == 0, 0, (np.rint(q.astype(np.float32) / step) + 0.3) * step)
     cache = linattn.KVCache("int8")
     out = target.run(inputs, cache, q_format="int8")
-    inputs["k"] = cache.arrays()["k"]
-    expected = linattn.run("attention", inputs, "numpy", state=linattn.KVCache("int8"), q_format="int8")
+    cache.save(tmp_path / "cache")
+    asked = inputs | {name: inputs[name][:, :0] for name in "kv"}
+    same_codes = linattn.load(tmp_path / "cache", "numpy")
+    expected = linattn.run("attention", asked, "numpy", state=same_codes, q_format="int8")
     assert relative_error(out, expected["out"]) < TOLERANCES[target.dtype]
     if target.dtype == FLOAT32 and "dot" in target.device.caps.features:
         assert any(name.endswith(("_dots", "_thirds")) for name in target.launches)

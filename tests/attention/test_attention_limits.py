@@ -24,7 +24,7 @@ def test_the_specifications_minimums(device):
     least = Capabilities("spirv")
     names = ("max_groups", "max_group_size", "max_shared_bytes", "max_push_bytes", "max_buffers")
     small = device.variant(**{name: getattr(least, name) for name in names})
-    check(small, draw(0, 20, 70, heads=3, kv_heads=1, d=1024, dv=1024), causal=True)
+    check(small, draw(0, 20, 70, heads=3, kv_heads=1, d=768, dv=768), causal=True)
     check(device.variant(max_groups=7), draw(1, 70), causal=True)
 
 

@@ -270,7 +270,7 @@ def test_forks_on_separate_threads(backend):
         (draw(0, 2, kv_heads=3), {}, linattn.StateError, "Hkv=2.*Hkv=3"),
         (draw(0, 2, dtype=np.float16), {}, linattn.StateError, "float32.*float16"),
         (draw(0, 2, heads=5), {}, linattn.InputError, "q has Hq=5"),
-        (draw(0, 2, d=1025), {}, linattn.InputError, "D=1025"),
+        (draw(0, 2, d=769), {}, linattn.InputError, "D=769"),
         ({"v": draw(0, 3)["v"]}, {}, linattn.InputError, "v has shape"),
         ({"mask": np.ones((2, 5), bool)}, {}, linattn.InputError, "mask has 5 columns; expected N=12.*Tk=2"),
         ({"mask": np.ones((3, 12), bool)}, {}, linattn.InputError, "mask has shape"),

@@ -120,7 +120,7 @@ def test_nan_survives_quantisation_unless_it_is_hidden(device, name, queries):
     assert_close(attend(device, inputs | mask, cache), exact(inputs | cache.arrays() | mask))
 
 
-@pytest.mark.parametrize(("given", "nbytes"), [(None, 1024), ("float16", 512), ("int8", 276), ("fp8", 276)])
+@pytest.mark.parametrize(("given", "nbytes"), [(None, 1024), ("float16", 512), ("int8", 280), ("fp8", 280)])
 def test_bytes_for_each_token_and_head(given, nbytes):
     device, cache = linattn.device("numpy"), linattn.KVCache(given, given)
     append(device, cache, draw(4, 0, 256, d=128, dv=128))

@@ -31,7 +31,7 @@ def test_the_benchmark_gives_rates_and_fails_if_the_models_disagree(is_faulty, m
 
 
 def test_a_narrower_cache_format_has_the_larger_error():
-    status, rows = invoke("logit_error.py", "--backend opencl --tokens 4")
+    status, rows = invoke("logit_error.py", "--backend opencl --tokens 16")
     errors = {keys: float(error) for keys, values, error, *_ in rows if keys == values}
     assert status == 0
     assert errors["float32"] < 2e-5 < errors["float16"] < errors["int8"] < errors["fp8"] < 0.2

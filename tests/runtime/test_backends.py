@@ -137,14 +137,16 @@ linattn.device("opencl")
     [
         ("XDG_CACHE_HOME", "/proc/absent", "cannot write to its cache folder /proc/absent/pocl"),
         ("POCL_CACHE_DIR", "/proc", "cannot write to its cache folder /proc "),  # PoCL still lists its device
+        ("POCL_CACHE_DIR", "", "cannot write to its cache folder  ("),
         ("POCL_DEVICES", "none", "Portable Computing Language lists no device"),
     ],
 )
-def test_a_driver_that_cannot_work_is_not_called_absent(variable, value, cause, no_drivers):
+def test_a_driver_that_cannot_work_is_not_called_absent(variable, value, cause, no_drivers, monkeypatch):
     if [info.driver[:8] for info in linattn.devices() if info.backend == "opencl"] != ["Portable"]:
         pytest.skip("PoCL is not the only OpenCL driver")
     del no_drivers["OCL_ICD_VENDORS"]
-    changes = no_drivers | {"POCL_CACHE_DIR": "", "LINATTN_BACKEND": "", variable: value}
+    monkeypatch.delenv("POCL_CACHE_DIR", raising=False)
+    changes = no_drivers | {"LINATTN_BACKEND": "", variable: value}
     done = machine.python("-c", FALLING_BACK, env=changes)
     assert done.stdout == "numpy numpy numpy\n"
     warned, raised = done.stderr.split("Traceback")

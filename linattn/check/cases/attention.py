@@ -151,7 +151,7 @@ CASES = [
         "odd-widths", _qkv(131, dtype=FLOAT16, batch=3, heads=(3, 1), widths=(21, 35)), 129, full=True
     ),
     _generation("latent", _qkv(67, heads=(4, 1), widths=(576, 512)), 65, full=True),
-    _generation("widest", _qkv(67, heads=(2, 2), widths=(1024, 256)), 65, full=True),
+    _generation("widest", _qkv(67, heads=(2, 2), widths=(768, 256)), 65, full=True),
     LateNanCase("attention", "wide-late-nan", _qkv(330, dtype=BFLOAT16, **_WIDE), _CAUSAL, full=True),
     Case("attention", "bias-softcap", _qkv(33, 200, FLOAT16, mask=_bias(4, 33, 200)), {"softcap": 5.0}, True),
     Case("attention", "70000-keys", _qkv(2, 70000, heads=(2, 1)), _CAUSAL, full=True),
