@@ -124,6 +124,7 @@ INLINE void multiply_words(CONTEXT float* c, const uint* a, int b) {
 #define BEGIN_PRODUCTS()
 #define END_PRODUCTS()
 #define AWAIT_PRODUCTS()
+#define PUBLISH_STORES()
 #define AWAIT_COPIES()
 #define PIN(x)
 #define PIN_WORD(x)
