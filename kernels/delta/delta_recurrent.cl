@@ -35,8 +35,8 @@ INLINE void sum_lanes(CONTEXT INOUT float sums[OWN], int phase) {
 #endif
 }
 
-// A part of token t's decay, for this invocation's quad r of rows.
-#define ROW_DECAY(t, r, part) row_decays[2 * ((t) * KEY_QUADS + (r) * LANES + lane) + (part)]
+// For this invocation's quad r of rows: the two parts of token t's decay, and then its key times that decay.
+#define ROW_DECAY(t, r, part) row_decays[3 * ((t) * KEY_QUADS + (r) * LANES + lane) + (part)]
 #define SHARED_QUAD(array, i) make4(array[i], array[(i) + 1], array[(i) + 2], array[(i) + 3])
 
 KERNEL {
@@ -86,7 +86,7 @@ KERNEL {
                 if (DELTA != 0) {
                     UNROLL for (int c = 0; c < OWN; c++) {
                         float4 sum = splat4(0.0f);
-                        EACH(r, DEPTH) sum = fma(s[r * OWN + c], GATES > 1 ? key[r] * (ROW_DECAY(t, r, 0) + ROW_DECAY(t, r, 1)) : key[r], sum);
+                        EACH(r, DEPTH) sum = fma(s[r * OWN + c], GATES > 1 ? ROW_DECAY(t, r, 2) : key[r], sum);
                         sums[c] = sum4(sum);
                     }
                     sum_lanes(PASS sums, 0);
@@ -139,8 +139,10 @@ KERNEL {
                 if (GATES > 1) {
                     const float4 gate = LD_QUAD(g, (span.first + t) * p.heads * GATES + head * K + row, valid);
                     const float2 a = decay_of(gate.x), b = decay_of(gate.y), c = decay_of(gate.z), d = decay_of(gate.w);
-                    row_decays[2 * i] = make4(a.x, b.x, c.x, d.x);
-                    row_decays[2 * i + 1] = make4(a.y, b.y, c.y, d.y);
+                    const float4 high = make4(a.x, b.x, c.x, d.x), low = make4(a.y, b.y, c.y, d.y);
+                    row_decays[3 * i] = high;
+                    row_decays[3 * i + 1] = low;
+                    row_decays[3 * i + 2] = next_k[n] * (high + low);
                     if (journals) ST_QUAD(journal, entry + JOURNAL_GATES + head * K + row, valid, gate);
                 }
             }

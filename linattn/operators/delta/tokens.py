@@ -41,7 +41,7 @@ RECURRENT = Kernel(
     shared={
         "queries": ("float4", "TOKENS * DEPTH * LANES"),
         "keys": ("float4", "TOKENS * DEPTH * LANES"),
-        "row_decays": ("float4", "2 * TOKENS * DEPTH * LANES * (GATES > 1)"),
+        "row_decays": ("float4", "3 * TOKENS * DEPTH * LANES * (GATES > 1)"),
         "gates": ("float4", "TOKENS"),
         "values": ("float", "TOKENS * GROUP // LANES * OWN"),
         "outputs": ("float", "TOKENS * GROUP // LANES * OWN"),
