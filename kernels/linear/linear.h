@@ -81,7 +81,7 @@ INLINE void finish(CONTEXT int row, int column, float4 y, float4 added) {
     const int own = (p.first + column) / (4 / RESULTS);
     if (PAIRS != 0) {
         if (HAS(bias)) y += LD_SOME(bias, p.first + column, p.columns - column);
-        y = make4(y.x * logistic(y.x) * y.y, y.z * logistic(y.z) * y.w, 0.0f, 0.0f);
+        y = make4(silu(y.x) * y.y, silu(y.z) * y.w, 0.0f, 0.0f);
     }
     if (HAS_EARLY) y += added;
     if (HAS(rates) && own >= p.width) {

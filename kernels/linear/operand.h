@@ -22,7 +22,7 @@ INLINE float4 weighted(CONTEXT float4 plain, int start, int k) {
     if (HAS(norm_weight)) plain *= LD_QUAD(norm_weight, HEADS > 1 ? k % HEAD : k, p.depth - k);
     if (!HAS(gate)) return plain;
     const float4 z = LD_QUAD(gate, start + source_of(k), p.depth - k);
-    return plain * (SIGMOID != 0 ? logistic4(z) : z * logistic4(z));
+    return plain * (SIGMOID != 0 ? logistic4(z) : silu4(z));
 }
 
 // The whole group makes the call.
