@@ -3,7 +3,8 @@
 // where w is what each token wrote and G the running sum of its gates, for a head or for each row.
 //
 //   journal as in journal.h;  state, initial [slots, Hv, K, V] as in state_source.h
-//   conv_state [rows, channels, W - 1], if given, gets the inputs that lie before the span's end
+//   conv_state [rows, channels, W - 1], if given, gets the inputs that lie before the span's end. Without
+//              p.fresh it is moved on in place, like `state`, and the journal has only the span's own.
 //
 // A span has p.span_groups work-groups. In the first p.state_groups of them an invocation owns 4 x 4
 // elements of S, or on a CPU a whole head. In the others it owns a channel, or on a CPU 1024.
@@ -107,9 +108,12 @@ KERNEL {
     } else if (HAS(conv_state) && span.after == 0) {
         const int first = ((group - p.state_groups) * GROUP + LOCAL_ID) * OWN_CHANNELS;
         EACH(i, W - 1) {
-            const int inputs = journal_entry(PASS span, span.count + i - (W - 1)) + JOURNAL_INPUTS;
-            for (int channel = first; channel < min(p.channels, first + OWN_CHANNELS); channel++)
-                ST(conv_state, (span.past_row * p.channels + channel) * (W - 1) + i, LD(journal, inputs + channel));
+            const int t = span.count + i - (W - 1), inputs = journal_entry(PASS span, t) + JOURNAL_INPUTS;
+            const bool is_in_state = p.fresh == 0 && span.before + t < 0;
+            for (int channel = first; channel < min(p.channels, first + OWN_CHANNELS); channel++) {
+                const int at = (span.past_row * p.channels + channel) * (W - 1) + i;
+                ST(conv_state, at, is_in_state ? LD(conv_state, at + span.before + span.count) : LD(journal, inputs + channel));
+            }
         }
     }
 }

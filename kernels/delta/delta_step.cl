@@ -9,25 +9,10 @@
 // If p.side is not negative, sequence i has token i and slot i, and its convolution state is on that one
 // of p.sides sides. The loads then need not wait for the table.
 //
-// A work-group owns COLUMNS columns of one head's S. An invocation keeps four adjacent columns of
-// every LANES-th row in registers, so a subgroup's loads are contiguous.
+// step.h says what a work-group owns.
 
-#include "../conv/conv_input.h"
-#include "../include/gates.h"
-#include "../include/journal.h"
-#include "../include/scaling.h"
 #include "state_source.h"
-
-#define QUADS (COLUMNS / 4)
-#define LANES (GROUP / QUADS)
-#define ROWS CEIL_DIV(K, LANES)
-#define SUMS (2 * QUADS + 1)  // quads: S^T k, S^T q, and the products of q and k
-#define ROUNDS CEIL_DIV(2 * K + COLUMNS, GROUP)
-
-// q and k are normalised only after their products, so one with an element above this is first made smaller by
-// a power of two. The shared array `sizes` has the bits of each one's largest such element, or of 1.
-#define LARGE 1e4f
-INLINE float shrink_of(CONTEXT int which) { return NORM != 0 ? power_scaling(as_float(sizes[which]), 0).x : 1.0f; }
+#include "step.h"
 
 KERNEL {
     const int tiles = CEIL_DIV(V, COLUMNS), first_column = GROUP_ID % tiles * COLUMNS;
@@ -47,12 +32,12 @@ KERNEL {
     const int unit = token * p.heads + head, matrix = row * p.heads + head;
 
     // Every load is issued before the first store, so that they all wait together. The few that the
-    // convolution needs go first. Item i of qkv = | q | k | this group's part of v | is one channel.
+    // convolution needs go first.
     float inputs[ROUNDS * W], taps[ROUNDS * W], biases[ROUNDS];
     int channels[ROUNDS];
     EACH(n, ROUNDS) {
         const int i = n * GROUP + LOCAL_ID;
-        const int within = i < 2 * K ? key_head * K + i % K : head * V + min(first_column + i - 2 * K, V - 1);
+        const int within = place_of(PASS i, head, key_head, first_column);
         const int channel = channels[n] = min(i / K, 2) * keys + within;
         if (HAS(conv_weight)) {
             EACH(t, W) {
@@ -92,7 +77,7 @@ KERNEL {
                 if (HAS(journal)) ST(journal, entry + JOURNAL_INPUTS + channels[n], inputs[n * W + W - 1]);
             }
         }
-        if (i < 2 * K + COLUMNS) qkv[i] = value;
+        if (i < ITEMS) qkv[i] = value;
         if (NORM != 0 && i < 2 * K && fabs(value) > LARGE) RAISE(sizes[i < K ? 0 : 1], as_uint(fabs(value)));
     }
     BARRIER();
@@ -112,19 +97,7 @@ KERNEL {
             products += make4(query * query, key * key, query * key, 0.0f);
         }
     }
-    partial[lane * SUMS + quad] = by_key;
-    partial[lane * SUMS + QUADS + quad] = by_query;
-    if (quad == 0) partial[lane * SUMS + 2 * QUADS] = products;
-    BARRIER();
-    EACH(n, CEIL_DIV(4 * SUMS, GROUP)) {
-        const int i = n * GROUP + LOCAL_ID;
-        if (i < 4 * SUMS) {
-            float4 sums = splat4(0.0f);  // four chains
-            EACH(l, LANES) sums = make4(sums.y, sums.z, sums.w, sums.x + QUAD_FLOAT(partial, l * SUMS, i));
-            QUAD_FLOAT(totals, 0, i) = sum4(sums);
-        }
-    }
-    BARRIER();
+    add_up(PASS by_key, by_query, products);
 
     by_key = totals[quad];
     products = totals[2 * QUADS];

@@ -51,7 +51,9 @@ class Footprint:
             round_up(self._slots.count(format) * parked_bytes(format), 256) for format in set(self._slots)
         )
         # The tokens that a sequence must take before it can rewind: a parked state has no journal.
-        self.lookback = max((format.shape.conv_width - 1 for format in self._slots), default=0)
+        self.lookback = max(
+            (format.shape.conv_width - 1 for format in self._slots if format.history), default=0
+        )
         self.window = max((own.window or 0 for own, _ in self._caches), default=0)  # the widest, or 0
         # Whether a new sequence can start from any length of another.
         self.can_cut = not self._slots and not self.window
@@ -234,6 +236,7 @@ class SequencePool(SequenceTable):
 
     def park(self, id: int, keeps_running: bool) -> int:
         """Parks a running sequence, or with `keeps_running` a copy of it. Returns the parked one's id."""
+        self.catch_up([id])
         work, buffers = [], []
         for kind in self._recurrent:
             ledger = kind.cell.ledger

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from linattn.api import edits, step
-from linattn.api.capture import Capture
+from linattn.api.capture import Capture, Verdicts
 from linattn.api.replay import alike
 from linattn.api.single_call import take_on_copies
 from linattn.interrupts import Assignment
@@ -23,6 +23,7 @@ from linattn.memory.slots import SlotFormat, SlotLedger, SlotStore
 from linattn.operators.call import Call
 from linattn.operators.edit import Work
 from linattn.operators.recurrent.edits import rewinding
+from linattn.operators.recurrent.tentative import catching_up
 from linattn.runtime.device import Device
 
 Format = SlotFormat | PageFormat
@@ -112,6 +113,12 @@ class SequenceTable:
     def predictor_lengths(self) -> tuple[int, ...]:
         return self.kinds[-1].cell.ledger.lengths
 
+    @property
+    def takes_doubts(self) -> bool:
+        """Whether a pass can be planned before the host knows which drafts of the last one stay."""
+        ledgers = [kind.cell.ledger for kind in self.kinds]
+        return not any(isinstance(ledger, PageLedger) and ledger.window for ledger in ledgers)
+
     def settle(self) -> None:
         """Brings the counts of pages up to date."""
         step.settle(self._stores)
@@ -129,8 +136,18 @@ class SequenceTable:
             ]
         return self._splits[numbers]
 
-    def advance(self, capture: Capture, ids: Sequence[int], calls: Sequence[LayerCalls]) -> None:
-        """Takes a pass, in which the captured calls advance the sequences `ids`. Call `settle` first."""
+    def advance(
+        self,
+        capture: Capture,
+        ids: Sequence[int],
+        calls: Sequence[LayerCalls],
+        verdicts: Verdicts | None = None,
+    ) -> None:
+        """Takes a pass, in which the captured calls advance the sequences `ids`.
+
+        Call `settle` first, and `catch_up` for those whose new tokens are not tentative. Calls with doubts
+        need the `verdicts`.
+        """
         is_all = list(ids) == list(range(len(self.lengths)))
         kinds = [kind for kind, _ in calls]
         groups = []
@@ -143,30 +160,54 @@ class SequenceTable:
             take_on_copies(capture.call_by_call(self.layers, members, groups))
             self._share([layer.held.in_use() for layer in self.layers])
             return
-        commands = capture.bind(members, groups, advances)
+        commands = capture.bind(members, groups, advances, verdicts)
         changes: list[Assignment] = []
         for kind, advance in zip(kinds, advances, strict=True):
             ledger = advance.ledger if is_all else with_rows(kind.cell.ledger, ids, advance.ledger)
             changes += step.advancing([kind.cell], ledger, kind.stores, advance.kept)
         step.commit(self.device.runtime, commands, changes, self.layers)
 
+    def catch_up(self, ids: Sequence[int]) -> None:
+        """Applies the tentative tokens of these sequences to their recurrent states."""
+        work: list[Work] = []
+        changes: list[Assignment] = []
+        for kind in self.kinds:
+            ledger = kind.cell.ledger
+            if not isinstance(ledger, SlotLedger) or not ledger.format.verifies:
+                continue
+            if lagging := [id for id in ids if ledger.bases[id] < ledger.lengths[id]]:
+                after, bucket, table = catching_up(self.device, ledger.chosen(lagging))
+                work += [Work(self.device, bucket, table, store.buffers) for store in kind.stores]
+                changes.append((kind.cell, "ledger", ledger.with_rows(lagging, after)))
+        if work:
+            edits.submit(work, changes, self.layers)
+
     def rewind(self, counts: Mapping[int, int]) -> None:
         """Drops the last tokens of some sequences. `counts` says how many, by id."""
         self._rewind(self.kinds, counts)
 
-    def rewind_predictor(self, counts: Mapping[int, int]) -> None:
-        """The same, in the predictor's cache alone."""
-        if any(counts.values()):
-            self._rewind(self.kinds[-1:], counts)
+    def resolve_doubts(self, rejected: Mapping[int, int]) -> None:
+        """Takes note of the drafts that the last pass found to be `rejected`, and has gone on without."""
+        self._rewind(self.kinds, rejected, are_earlier=True)
 
-    def _rewind(self, kinds: Sequence[LayerKind], counts: Mapping[int, int]) -> None:
+    def rewind_predictor(self, counts: Mapping[int, int]) -> None:
+        """As `rewind`, in the predictor's cache alone."""
+        self._rewind(self.kinds[-1:], counts)
+
+    def _rewind(
+        self, kinds: Sequence[LayerKind], counts: Mapping[int, int], are_earlier: bool = False
+    ) -> None:
         ids, dropped = list(counts), tuple(counts.values())
+        if not any(dropped):
+            return
         work: list[Work] = []
         changes: list[Assignment] = []
         for kind in kinds:
             before = kind.cell.ledger.chosen(ids)
             after: Ledger
-            if isinstance(before, SlotLedger):
+            if isinstance(before, SlotLedger) and before.format.verifies:
+                after = before.shortened(dropped, are_earlier)
+            elif isinstance(before, SlotLedger):
                 after, bucket, table = rewinding(self.device, before, dropped)
                 work += [Work(self.device, bucket, table, store.buffers) for store in kind.stores]
             else:

@@ -54,14 +54,18 @@ class Routed(Decoder):
         return _Routing(self)
 
     def forward(
-        self, table: SequenceTable, inputs: Sequence[PassInput], keeps_hidden: bool = False
+        self,
+        table: SequenceTable,
+        inputs: Sequence[PassInput],
+        keeps_hidden: bool = False,
+        verifies: bool = False,
     ) -> PassOutput:
         end, count = sum(each.size for each in inputs), inputs[-1].size
         if self.follows:  # making the table has traced a pass, which allocates `kept`
             for layer, rows in self.routes.items():
                 self.kept[layer][:count].write(np.stack(rows[:count]))
                 del rows[:count]
-        output = super().forward(table, inputs, keeps_hidden)
+        output = super().forward(table, inputs, keeps_hidden, verifies)
         if not self.follows:
             for layer, logits in self.kept.items():
                 self.routes.setdefault(layer, []).extend(logits[end - count : end].numpy())

@@ -21,7 +21,7 @@ Arrays = dict[str, np.ndarray]
 Maker = Callable[[np.random.Generator], Arrays]
 
 # The inputs that have a token axis, which is axis 1 of each.
-_PER_TOKEN = ("q", "k", "v", "g", "beta", "dt", "qkv", "bcx")
+PER_TOKEN = ("q", "k", "v", "g", "beta", "dt", "qkv", "bcx")
 _LATE = 3
 
 
@@ -91,7 +91,7 @@ class StatefulCase(Case):
                 state.rewind(start - stop)
                 parts = [np.concatenate(parts, axis=1)[:, :stop]]
                 continue
-            step = {name: x[:, start:stop] if name in _PER_TOKEN else x for name, x in inputs.items()}
+            step = {name: x[:, start:stop] if name in PER_TOKEN else x for name, x in inputs.items()}
             parts.append(self._call(step, device, state))
         return np.concatenate(parts, axis=1), state
 

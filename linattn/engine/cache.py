@@ -45,6 +45,9 @@ class SequenceCache(Protocol):
     def make_room(self, counts: Mapping[Sequence, int]) -> bool:
         """Prepares for each sequence's next tokens. Returns whether there is room for them."""
 
+    def make_room_ahead(self, counts: Mapping[Sequence, int]) -> bool:
+        """The same while the sequences' last tokens are in doubt. It fails if a checkpoint is due."""
+
     def release(self, sequence: Sequence, keeps: bool) -> None:
         """Takes a sequence's row back. With `keeps`, what it has computed may serve later ones."""
 
@@ -57,8 +60,8 @@ class SingleSequence:
 
     max_sequences = 1
 
-    def __init__(self, table: SequenceTable, has_history: bool) -> None:
-        self._has_history = has_history
+    def __init__(self, table: SequenceTable, verifies: bool) -> None:
+        self._verifies = verifies
         self.table = table
         self._past = table.lengths[0]
 
@@ -75,12 +78,15 @@ class SingleSequence:
         return len(sequence.tokens) - self.length(sequence)
 
     def can_rewind(self, sequence: Sequence) -> bool:
-        return self._has_history
+        return self._verifies
 
     def take_checkpoints(self) -> None:
         """It keeps none."""
 
     def make_room(self, counts: Mapping[Sequence, int]) -> bool:
+        return True
+
+    def make_room_ahead(self, counts: Mapping[Sequence, int]) -> bool:
         return True
 
     def release(self, sequence: Sequence, keeps: bool) -> None:

@@ -9,7 +9,8 @@ from linattn.engine.drafts import PacedDrafter
 from linattn.engine.prefix_cache import PrefixCache
 from linattn.engine.sampler import Draw, Record, Sampler
 from linattn.engine.sequence import Sequence
-from linattn.models.decoder import MOST_DRAFTS, Decoder, PassInput
+from linattn.models.decoder import Decoder, PassInput
+from linattn.operators.choices import MOST_DRAFTS
 
 Drawn = dict[Sequence, tuple[Record, int]]  # each sequence's token, as a record and its row there
 

@@ -1,8 +1,8 @@
 """Drafts with the model's own layer for multi-token prediction.
 
-The layer follows every pass of the model, and draws a first draft after each row that may turn out to be the
-last one accepted. So the device has work while the host learns which that is. Further drafts, and the pass
-that verifies them, take their tokens on the device.
+The layer follows every pass of the model, and drafts after the last token that the device has accepted. Its
+drafts stay on the device, from where the next pass takes them. So a whole round can be queued before the host
+has read the last one.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ from dataclasses import dataclass
 
 from linattn.engine.cache import SequenceCache
 from linattn.engine.drafts import Drafter, DrawnDrafts, Place
-from linattn.engine.sampler import Draw, Record, Sampler
+from linattn.engine.sampler import Record, Sampler
 from linattn.engine.sequence import Sequence, Share
-from linattn.models.decoder import MOST_DRAFT_ROWS, MOST_DRAFTS, MOST_DRAWS, PassInput
+from linattn.models.decoder import PassInput, draft_place
 from linattn.models.predictor import Predictor
+from linattn.operators.choices import MOST_DRAFTS
 
 _MOST_ROWS = 16  # of a pass that verifies; more cost so much that drafts do not pay
 _ROUND_COST, _DRAFT_COST = 1.15, 0.17  # in decode steps
@@ -43,6 +44,10 @@ class _Acceptance:
     def best(self) -> int:
         return max(range(1, MOST_DRAFTS + 1), key=self.speed)
 
+    @property
+    def pays(self) -> bool:
+        return self.speed(self.best) > 1
+
 
 @dataclass
 class _FirstDrafts:
@@ -51,12 +56,13 @@ class _FirstDrafts:
     after: Record
     record: Record
     vocabulary: int
-    rows: dict[tuple[Sequence, int], int]  # by the length that each follows
+    rows: dict[Sequence, int]
+    shares: abc.Mapping[Sequence, Share]  # of that pass
 
-
-def _place(depth: int) -> int:
-    """Where the drafts of a depth start among the decoder's last tokens."""
-    return MOST_DRAWS + depth * MOST_DRAFT_ROWS
+    def unread(self, sequence: Sequence) -> Share | None:
+        """A sequence's share, unless it has received those tokens."""
+        own = self.shares[sequence]
+        return own if len(sequence.tokens) == own.start + own.size else None
 
 
 class PredictorDrafts(Drafter):
@@ -79,6 +85,10 @@ class PredictorDrafts(Drafter):
     def wants(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) >= self._acceptance(sequence).resumes
 
+    def runs_ahead(self, shares: abc.Mapping[Sequence, Share]) -> bool:
+        """Not past a round that only finds out whether drafts pay."""
+        return all(self._acceptance(sequence).pays for sequence, own in shares.items() if own.drafts)
+
     def most(self, sequence: Sequence) -> int:
         return self._acceptance(sequence).best
 
@@ -86,7 +96,7 @@ class PredictorDrafts(Drafter):
         own = self._acceptance(sequence)
         own.right = _MEMORY * own.right + accepted
         own.tried = _MEMORY * own.tried + min(proposed, accepted + 1)
-        if own.speed(own.best) > 1:
+        if own.pays:
             own.pauses = 0
         elif not accepted:
             own.resumes = len(sequence.tokens) + _PAUSES[min(own.pauses, len(_PAUSES) - 1)]
@@ -111,45 +121,45 @@ class PredictorDrafts(Drafter):
             known = own.size + len(own.drafts) - len(drawn)
             tokens = sequence.tokens[own.start + 1 : own.start + 1 + known].tolist()
             tokens += [0] * (known - len(tokens))  # nothing follows a sequence that has ended
-            logit_rows = len(drawn) if sequence in drafting else 0
+            logit_rows = int(sequence in drafting)
             inputs.append(PassInput(self._cache.id(sequence), tokens, logit_rows, pending=drawn))
         vocabulary = self._draft_vocabulary(drafting)
-        output = self._predictor.forward(self._cache.table, inputs, vocabulary)
+        doubts = [own.doubt for own in shares.values()]
+        output = self._predictor.follow(self._cache.table, inputs, doubts, vocabulary)
         self._first = None
         if output.logits is None or record is None:
             return
-        rows, draws = {}, []
-        for (sequence, own), first_row in zip(shares.items(), output.first_logit_rows, strict=True):
-            for accepted in range(own.draws if sequence in drafting else 0):
-                rows[sequence, len(sequence.tokens) + accepted + 1] = first_row + accepted
-                draws.append(sequence.draft_draw(first_row + accepted, accepted + 1, own.drafts[:accepted]))
-        self._first = _FirstDrafts(
-            record, self._sampler.draw(output.logits, draws, _place(0)), vocabulary, rows
-        )
+        rows = {x: row for x, row in zip(shares, output.first_logit_rows, strict=True) if x in drafting}
+        draws = [sequence.draft_draw(row, 0, shares[sequence]) for sequence, row in rows.items()]
+        drawn_first = self._sampler.draw(output.logits, draws, draft_place(0))
+        self._first = _FirstDrafts(record, drawn_first, vocabulary, rows, shares)
 
-    def _deepen(self, last: dict[Sequence, Place], depth: int, vocabulary: int) -> dict[Sequence, Place]:
+    def _deepen(self, first: _FirstDrafts, last: dict[Sequence, Place], depth: int) -> dict[Sequence, Place]:
         """Draws the draft after each of these."""
-        inputs = [
-            PassInput(self._cache.id(x), (), logit_rows=1, pending=[own.place]) for x, own in last.items()
-        ]
+        inputs = []
+        for sequence, own in last.items():
+            unread = first.unread(sequence)
+            doubt = unread.doubt if unread else None
+            inputs.append(
+                PassInput(self._cache.id(sequence), (), logit_rows=1, pending=[own.place], doubt=doubt)
+            )
         sources = [own.row for own in last.values()]
-        output = self._predictor.forward(self._cache.table, inputs, vocabulary, depth, sources)
+        output = self._predictor.deepen(self._cache.table, inputs, sources, depth, first.vocabulary)
         assert output.logits is not None
         rows = dict(zip(last, output.first_logit_rows, strict=True))
-        draws: list[Draw] = [sequence.draft_draw(row, depth) for sequence, row in rows.items()]
-        record = self._sampler.draw(output.logits, draws, _place(depth))
+        draws = [sequence.draft_draw(row, depth, first.unread(sequence)) for sequence, row in rows.items()]
+        record = self._sampler.draw(output.logits, draws, draft_place(depth))
         return {sequence: Place(record, row) for sequence, row in rows.items()}
 
     def propose(self, counts: dict[Sequence, int]) -> dict[Sequence, abc.Sequence[int]]:
         first = self._first
         if first is None or not self._sampler.holds(first.after):
             return {}
-        rows = {sequence: first.rows.get((sequence, len(sequence.tokens))) for sequence in counts}
-        places = {x: [Place(first.record, row)] for x, row in rows.items() if row is not None}
+        places = {x: [Place(first.record, first.rows[x])] for x in counts if x in first.rows}
         for depth in range(1, MOST_DRAFTS):
             last = {sequence: own[-1] for sequence, own in places.items() if depth < counts[sequence]}
             if last:
-                for sequence, place in self._deepen(last, depth, first.vocabulary).items():
+                for sequence, place in self._deepen(first, last, depth).items():
                     places[sequence].append(place)
         # Those entries came from the layer's own results, and the model's hidden states will replace them.
         self._cache.table.rewind_predictor({self._cache.id(x): len(own) - 1 for x, own in places.items()})

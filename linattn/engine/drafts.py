@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from linattn.engine.sampler import Record
 from linattn.engine.sequence import Sequence, Share
-from linattn.models.decoder import MOST_DRAFTS
+from linattn.operators.choices import MOST_DRAFTS
 
 _VERIFIED_ROWS = 64  # of a pass's decodes and drafts, up to which a row costs little
 _PAUSES = (0, 0, 8, 64, 256)  # in tokens, by the misses in a row
@@ -72,6 +72,10 @@ class Drafter(ABC):
     @abstractmethod
     def propose(self, counts: dict[Sequence, int]) -> dict[Sequence, abc.Sequence[int]]:
         """At most so many tokens to follow each sequence's."""
+
+    def runs_ahead(self, shares: abc.Mapping[Sequence, Share]) -> bool:
+        """Whether it should be asked to `propose` before the tokens of the pass that it followed are read."""
+        return False
 
     @abstractmethod
     def note(self, sequence: Sequence, proposed: int, accepted: int) -> None: ...

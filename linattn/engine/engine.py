@@ -23,7 +23,7 @@ from linattn.engine.scheduler import Scheduler
 from linattn.engine.sequence import Sequence
 from linattn.errors import InputError, TooLongError
 from linattn.interrupts import with_signals_held
-from linattn.models.decoder import MOST_DRAFTS, MOST_DRAWS
+from linattn.models.decoder import MOST_DRAWS
 from linattn.models.prompts import Prompt
 from linattn.operators.base import Param
 from linattn.paths import user_path
@@ -41,10 +41,12 @@ def _default_limit(model: Model) -> int:
     return free * 3 // 4 if device.kind == "gpu" else free // 4
 
 
-def _footprint(model: Model, draft: str | Model | None, formats: Mapping[str, str | None]) -> Footprint:
-    history = 0 if draft is None else MOST_DRAFTS + 1
+def _footprint(
+    model: Model, draft: str | Model | None, formats: Mapping[str, str | None], role: str = "verified"
+) -> Footprint:
     has_predictor = draft == "mtp"
-    settings = [layer.settings for layer in model.new_layers(history, has_predictor, **formats)]
+    layers = model.new_layers(None if draft is None else role, has_predictor, **formats)
+    settings = [layer.settings for layer in layers]
     with model.device.runtime.lock:
         return Footprint(settings, model.decoder.formats(settings), has_predictor)
 
@@ -138,7 +140,8 @@ class Engine:
         if draft == "auto":
             draft = _best_draft(model, self._limit, formats)
         models = [model, draft] if isinstance(draft, Model) else [model]
-        footprints = [_footprint(each, draft, formats) for each in models]
+        roles = zip(models, ("verified", "made"), strict=False)
+        footprints = [_footprint(each, draft, formats, role) for each, role in roles]
         sizes = [x.slot_bytes(1) + x.cache_bytes(_TYPICAL_TOKENS, _TYPICAL_TOKENS) for x in footprints]
         caches: list[PrefixCache] = []
         for each, footprint, size in zip(models, footprints, sizes, strict=True):
@@ -202,7 +205,7 @@ class Engine:
         with self._lock:
             with_signals_held(self.scheduler.step)
             changed = list(self.scheduler.changed)
-            self.scheduler.changed = {}
+            self.scheduler.changed.clear()
         return changed
 
     def close(self) -> None:

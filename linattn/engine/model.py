@@ -22,10 +22,12 @@ from linattn.engine.sequence import Sequence
 from linattn.engine.solo import Solo, StateStream
 from linattn.errors import InputError, StateError
 from linattn.memory.layer import Layer
-from linattn.models.decoder import MOST_DRAFTS, Decoder
+from linattn.memory.slots import SlotSettings
+from linattn.models.decoder import Decoder
 from linattn.models.predictor import Predictor
 from linattn.models.prompts import Prompt, PromptEncoder
 from linattn.models.text.detokenizer import detokenize
+from linattn.operators.choices import MOST_DRAFTS
 
 _CACHE_OPTIONS = ("k_format", "v_format", "memory_limit", "spill_dir")
 
@@ -119,9 +121,16 @@ class Model:
         state.origin = Origin(self.identity)
         return state
 
-    def new_layers(self, history: int, has_predictor: bool, **cache_options: Any) -> list[Layer]:
-        """Those of `new_state(history, **cache_options)`, and with `has_predictor` that one's cache too."""
-        layers = [state.layer for state in self.new_state(history, **cache_options).values()]
+    def new_layers(self, drafts: str | None, has_predictor: bool, **cache_options: Any) -> list[Layer]:
+        """Those of `new_state(**cache_options)`, and with `has_predictor` that one's cache too.
+
+        drafts: "verified" if passes will verify drafts, or "made" if they will make them, one in each.
+        """
+        state = self.new_state(MOST_DRAFTS + 1 if drafts else 0, **cache_options)
+        layers = [each.layer for each in state.values()]
+        for index, layer in enumerate(layers):
+            if drafts == "verified" and isinstance(layer.settings, SlotSettings):
+                layers[index] = Layer(SlotSettings(history=0, verifies=True))
         if has_predictor:
             layers.append(KVCache(**self._cache_options(cache_options)).layer)
         return layers
@@ -156,7 +165,7 @@ class Model:
             layers = [state[name].layer for name in self._layer_names]
             return Solo(self.decoder, self.sampler, layers, sequence, keeps_all=True)
         predictor = self.predictor if sequence.limit > 2 else None
-        layers = self.new_layers(MOST_DRAFTS + 1 if predictor else 0, has_predictor=predictor is not None)
+        layers = self.new_layers("verified" if predictor else None, has_predictor=predictor is not None)
         return Solo(self.decoder, self.sampler, layers, sequence, keeps_all=False, predictor=predictor)
 
     def tokenize(self, prompt: Prompt, **template_options: Any) -> list[int]:

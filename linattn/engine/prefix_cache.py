@@ -276,6 +276,7 @@ class PrefixCache:
         """Returns whether it took one. Unless the sequence `keeps_running`, its own row becomes that."""
         pool = self.table
         length = own.marked = pool.lengths[own.id]
+        own.is_due = False
         if own.last is not None and own.last.length == length:
             own.last.reason = max(own.last.reason, reason)
             return False
@@ -331,14 +332,25 @@ class PrefixCache:
             return max(_IN_PROMPT, _WINDOWS_APART * self._footprint.window)
         return _IN_ANSWER if length >= own.prompt_length else _IN_PROMPT
 
+    def _is_due(self, own: Running, count: int) -> bool:
+        """Whether it needs a checkpoint before it takes so many tokens. It then does until it has had its chance."""
+        length = self.table.lengths[own.id]
+        own.is_due |= not self._footprint.can_cut and length + count - own.marked > self._interval(
+            own, length
+        )
+        return own.is_due
+
+    def make_room_ahead(self, counts: Mapping[Sequence, int]) -> bool:
+        running = {self._running[sequence]: count for sequence, count in counts.items()}
+        if any(own.planned or self._is_due(own, count) for own, count in running.items()):
+            return False
+        return self._memory.find_pages({own.id: count for own, count in running.items()})
+
     def make_room(self, counts: Mapping[Sequence, int], has_drafts: bool = False) -> bool:
         """With `has_drafts` the sequences end in tokens that may be taken back, and must not be kept."""
-        if not (has_drafts or self._footprint.can_cut):
-            for sequence, count in counts.items():
-                own = self._running[sequence]
-                length = self.table.lengths[own.id]
-                if length + count - own.marked > self._interval(own, length):
-                    self._checkpoint(own, Reason.INTERVAL)
+        for sequence, count in counts.items():
+            if not has_drafts and self._is_due(self._running[sequence], count):
+                self._checkpoint(self._running[sequence], Reason.INTERVAL)
         has_room = self._memory.find_pages(
             {self._running[sequence].id: count for sequence, count in counts.items()}
         )

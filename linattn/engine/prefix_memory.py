@@ -32,6 +32,7 @@ class Running:
     piece: int  # the most tokens of a pass
     last: Checkpoint | None  # the newest one of its text
     marked: int  # its length when it last had the chance of one
+    is_due: bool = False  # for the next one
     planned: dict[int, Reason] = field(default_factory=dict)  # checkpoints, by length
 
 

@@ -20,8 +20,9 @@ from linattn.api import step
 from linattn.api.arrays import Array
 from linattn.api.capture import Capture
 from linattn.integers import ceil_div, power_of_two
-from linattn.models.decoder import MOST_DRAFTS, MOST_DRAWS, Decoder
-from linattn.models.tracer import Controls, empty_array
+from linattn.models.decoder import MOST_DRAWS, Decoder
+from linattn.models.tracer import Choices, Controls, empty_array
+from linattn.operators.choices import MOST_DRAFTS, Choice, Doubt
 from linattn.operators.sample.logprobs import MOST_TOP
 from linattn.recent import Recent
 from linattn.runtime.device import Device
@@ -85,6 +86,8 @@ class Draw(NamedTuple):
     drafts: Sequence[int] = ()  # those of its earlier tokens that `penalties` has not seen
     banned: np.ndarray | None = None  # as in the op `penalize`; it must never change
     logprobs: int | None = None  # how many of the likeliest tokens to list
+    guess: int | None = None  # the draft that it verifies; one that is negative cannot be accepted
+    doubt: Doubt | None = None  # if `number` and `drafts` hold only when all those drafts are accepted
 
 
 class Record:
@@ -102,7 +105,7 @@ class Record:
         first_place: int,
     ) -> None:
         self.first_place = first_place
-        self._read_tokens = tokens
+        self._read_tokens = tokens  # and the counts of accepted drafts, if any were verified
         self._read_scores = scores
         self._rows = rows
         self._top = top
@@ -110,7 +113,15 @@ class Record:
     @functools.cached_property
     def tokens(self) -> list[int]:
         """A token is -1 if its logits were not finite."""
-        return self._read_tokens().view(np.int32).tolist()
+        return self._words[: self._rows].tolist()
+
+    def accepted(self, row: int) -> int:
+        """The drafts in a run, from this row's on, that were the tokens drawn."""
+        return int(self._words[MOST_DRAWS + row])
+
+    @functools.cached_property
+    def _words(self) -> np.ndarray:
+        return self._read_tokens().view(np.int32)
 
     @functools.cached_property
     def _scores(self) -> list[np.ndarray]:
@@ -167,6 +178,7 @@ class _Needs(NamedTuple):
     biases: bool
     drafts: bool
     bans: bool
+    verifies: bool
     top: int | None  # if it gives logprobs, how many of the likeliest
 
 
@@ -211,8 +223,12 @@ class Sampler:
             idle["moves"] = np.full((rows * _UPDATES, 2), -1, np.int32)
         if needs.drafts:
             idle["drafts"] = np.full((rows, MOST_DRAFTS), -1, np.int32)
-        controls = Controls(self._device, **idle)
+        if needs.verifies:
+            idle["guesses"] = np.full(rows, -1, np.int32)
+        controls = Controls(self._device, choices=rows * (1 + MOST_DRAFTS) if first_place else 0, **idle)
         given = controls.arrays
+        if first_place:
+            tracer.choose(controls, self._decoder.accepted)
         banned = empty_array(self._device, (rows, ceil_div(self._vocabulary, 32))) if needs.bans else None
 
         scores = logits
@@ -228,6 +244,9 @@ class Sampler:
             "sample", {"logits": scores, "settings": given["settings"], "seeds": given["seeds"]}
         )["out"]
         tracer.keep(tokens, self._decoder.last_tokens[first_place:])
+        if needs.verifies:
+            accepted = tracer.run("accept_drafts", {"tokens": tokens, "drafts": given["guesses"]})["out"]
+            tracer.keep(accepted, self._decoder.accepted)
         if needs.top is not None:
             outputs = tracer.run("logprobs", {"logits": logits, "ids": tokens}, top=needs.top)
             for output, start in zip(outputs.values(), _score_offsets(rows, needs.top), strict=False):
@@ -267,6 +286,9 @@ class Sampler:
             settings[6 * row : 6 * row + 4] = temperature, top_k, top_p, min_p
             seeds[3 * row : 3 * row + 3] = _signed(seed & 0xFFFFFFFF), _signed(seed >> 32), number
         controls = {"settings": settings, "seeds": seeds}
+        if needs.verifies:
+            guesses = {draw.row: draw.guess for draw in draws if draw.guess is not None}
+            controls["guesses"] = [guesses.get(row, -1) for row in range(rows)]
         if not (needs.counts or needs.biases):
             return controls
         owners: list[float] = [-1] * (2 * rows)
@@ -300,6 +322,7 @@ class Sampler:
             biases=bool(biased),
             drafts=bool(counting) and any(draw.drafts for draw in draws),
             bans=any(draw.banned is not None for draw in draws),
+            verifies=any(draw.guess is not None for draw in draws),
             top=min(max(tops), self._vocabulary) if tops else None,
         )
         rows, runtime = logits.shape[0], self._device.runtime
@@ -314,7 +337,7 @@ class Sampler:
             if updates:
                 controls["words"] = list(updates.values())
                 controls["moves"] = [index for pair in enumerate(updates) for index in pair]
-            trace.controls.write(**controls)
+            trace.controls.write(_choices(draws, needs) if first_place else None, **controls)
             if needs.bans:
                 self._write_bans(trace, draws)
             step.commit(runtime, trace.capture.bind(), ())
@@ -324,11 +347,25 @@ class Sampler:
         scores = None
         if needs.top is not None:
             scores = runtime.read_later(self._scores.buffer, 4 * _score_offsets(rows, needs.top)[-1])
-        tokens = runtime.read_later(self._decoder.last_tokens.buffer.after(4 * first_place), 4 * rows)
+        words = MOST_DRAWS + rows if needs.verifies else rows
+        tokens = runtime.read_later(self._decoder.last_tokens.buffer.after(4 * first_place), 4 * words)
         record = Record(tokens, scores, rows, needs.top or 0, first_place)
         if not first_place:
             self._last = weakref.ref(record)
         return record
+
+
+def _choices(draws: Sequence[Draw], needs: _Needs) -> Choices:
+    """What changes in the controls of draws that have a doubt, if not all its drafts are accepted."""
+    numbers, drafts = [], []
+    for draw in draws:
+        if draw.doubt is None:
+            continue
+        numbers.append(draw.doubt.choice(3 * draw.row + 2, draw.number))
+        for index, token in enumerate(draw.drafts if needs.drafts else ()):
+            values = [-1] * (index + 1) + [token]
+            drafts.append(Choice(MOST_DRAFTS * draw.row + index, draw.doubt.place, values))
+    return {"seeds": numbers, "drafts": drafts}
 
 
 def _signed(word: int) -> int:

@@ -5,12 +5,13 @@
     receive   waits for those, and gives them to their sequences
 
 The next pass is submitted before the last one's tokens are received, so the device does not wait for Python.
+With a model's own predictor that also holds for drafts: the device counts those that it accepts, and the next
+pass, which was planned as if all were, goes on from there.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections import OrderedDict, abc, deque
 from dataclasses import dataclass
 
@@ -19,10 +20,11 @@ import numpy as np
 from linattn.api.arrays import Array
 from linattn.engine.cache import Admission, SequenceCache
 from linattn.engine.drafts import Drafter, DrawnDrafts
+from linattn.engine.receiver import Receiver
 from linattn.engine.request import Request
 from linattn.engine.sampler import Record, Sampler
 from linattn.engine.sequence import Sequence, Share
-from linattn.errors import BackendError, Error, OutOfMemoryError
+from linattn.errors import OutOfMemoryError
 from linattn.models.decoder import Decoder, PassInput
 
 _BESIDE_DECODES = 4  # by this, a pass is shorter than the longest while sequences wait for its tokens
@@ -76,6 +78,7 @@ class Scheduler:
         self.waiting: OrderedDict[Request, Sequence] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # the oldest first
         self._in_flight: _Pass | None = None
+        self._receiver = Receiver(decoder.device.name, self.changed)
 
     def add(self, sequence: Sequence) -> None:
         """Any thread may call it."""
@@ -94,14 +97,17 @@ class Scheduler:
                 current = self._in_flight or self._sample(self._forward({}))
                 if current is None:
                     return
-                if self._can_run_ahead(current):
+                if following := self._next_round(current):
+                    self._receive(current, following)
+                elif self._can_run_ahead(current):
                     following = self._forward(self._awaited(current))
                     self._receive(current)
                 else:
                     self._receive(current)
                     following = self._forward({})
                 self._in_flight = self._sample(following)
-                if following and all(x.is_finished and not own.drafts for x, own in following.shares.items()):
+                if following and all(sequence.is_finished for sequence in following.shares):
+                    self._drop_drafts(following)
                     self._in_flight = None
                 if self._in_flight is None:
                     self._retire()
@@ -177,7 +183,7 @@ class Scheduler:
                 break
             elif admission is Admission.NO_ROOM:
                 message = f"{self._decoder.device.name} has no room for {len(sequence.tokens)} tokens"
-                self._finish(sequence, "error", OutOfMemoryError(message))
+                self._receiver.finish(sequence, "error", OutOfMemoryError(message))
 
     def _preempt(self) -> Sequence:
         """Sets the youngest sequence aside, to be resumed later."""
@@ -185,10 +191,6 @@ class Scheduler:
         self._release(youngest)
         self._wait_again(youngest)
         return youngest
-
-    def _finish(self, sequence: Sequence, reason: str, error: Error | None = None) -> None:
-        sequence.request.finish(reason, error)
-        self.changed[sequence.request] = None
 
     # What a pass takes
 
@@ -213,12 +215,12 @@ class Scheduler:
         may_draft = sequence.may_draft and not sequence.is_finished and self._cache.can_rewind(sequence)
         return may_draft and self.drafter is not None and self.drafter.wants(sequence)
 
-    def _draft_counts(self, counts: dict[Sequence, int]) -> dict[Sequence, int]:
-        if self.drafter is None:
+    def _draft_counts(self, decoding: dict[Sequence, int], sequences: int) -> dict[Sequence, int]:
+        """In a pass of so many sequences. `decoding` has the tokens that each of those may still generate."""
+        if self.drafter is None or not (rows := self.drafter.spare_rows(sequences)):
             return {}
-        rows = self.drafter.spare_rows(len(counts))
-        ready = [x for x in counts if rows and self._is_decoding(x) and self._wants_drafts(x)][:rows]
-        wanted = {x: min(self.drafter.most(x), rows // len(ready), x.limit - x.generated - 1) for x in ready}
+        ready = list(filter(self._wants_drafts, decoding))[:rows]
+        wanted = {x: min(self.drafter.most(x), rows // len(ready), decoding[x] - 1) for x in ready}
         return {sequence: count for sequence, count in wanted.items() if count > 0}
 
     def _drafting(self, current: _Pass) -> list[Sequence]:
@@ -240,7 +242,36 @@ class Scheduler:
             return True
         return not current.drafting and not any(own.drafts for own in current.shares.values())
 
+    def _is_steady(self, current: _Pass) -> bool:
+        """Whether the next pass is sure to have the sequences of this one, all decoding, and no others."""
+        has_places = len(self._running) < self._cache.max_sequences
+        if self._arrived or self._cancelled or (self.waiting and has_places):
+            return False
+        return current.shares.keys() == self._running.keys() and all(
+            own.draws and not x.is_finished and x.generated + own.draws < x.limit
+            for x, own in current.shares.items()
+        )
+
     # A pass
+
+    def _next_round(self, current: _Pass) -> _Pass | None:
+        """Submits the next drafts and the pass that verifies them, if that needs nothing of this one's."""
+        drafter, shares = self.drafter, current.shares
+        if not (drafter and current.drafting and current.record and self._sampler.holds(current.record)):
+            return None
+        if not (drafter.runs_ahead(shares) and self._is_steady(current) and self._cache.table.takes_doubts):
+            return None
+        left = {x: x.limit - x.generated - shares[x].draws for x in current.drafting}
+        wanted = self._draft_counts(left, len(shares))
+        if not wanted or not self._cache.make_room_ahead({x: 1 + wanted.get(x, 0) for x in shares}):
+            return None
+        drafts, inputs = drafter.propose(wanted), {}
+        for sequence, own in shares.items():
+            guessed = drafts.get(sequence, DrawnDrafts(()))
+            assert own.logit_row is not None and isinstance(guessed, DrawnDrafts)
+            pending = [own.logit_row + len(own.drafts), *guessed.places]
+            inputs[sequence] = PassInput(self._cache.id(sequence), (), len(pending), pending, own.doubt)
+        return self._submit(inputs, drafts)
 
     def _forward(self, awaited: dict[Sequence, int]) -> _Pass | None:
         self._retire()
@@ -248,7 +279,8 @@ class Scheduler:
         self._admit()
         self._cache.take_checkpoints()
         counts = self._counts(awaited)
-        wanted = self._draft_counts(counts)
+        left = {x: x.limit - x.generated for x in counts if self.drafter and self._is_decoding(x)}
+        wanted = self._draft_counts(left, len(counts))
         while counts and not self._cache.make_room({x: n + wanted.get(x, 0) for x, n in counts.items()}):
             if not wanted:
                 counts.pop(self._preempt(), None)
@@ -256,30 +288,26 @@ class Scheduler:
         if not counts:
             return None
         drafts = self.drafter.propose(wanted) if self.drafter and wanted else {}
+        inputs = {x: self._input(x, count, awaited.get(x), drafts.get(x, ())) for x, count in counts.items()}
+        return self._submit(inputs, drafts)
+
+    def _submit(self, inputs: dict[Sequence, PassInput], drafts: dict[Sequence, abc.Sequence[int]]) -> _Pass:
         # Sequences of one token come first, where attention gives them the kernel for decodes.
-        order = sorted(counts, key=lambda sequence: counts[sequence] > 1 or sequence in drafts)
+        order = sorted(inputs, key=lambda sequence: inputs[sequence].size > 1)
         starts = [self._cache.length(sequence) for sequence in order]
-        inputs = [
-            self._input(sequence, start, counts[sequence], awaited.get(sequence), drafts.get(sequence, ()))
-            for sequence, start in zip(order, starts, strict=True)
-        ]
         is_scoring = any(
             sequence.request.prompt_logprobs is not None and start < sequence.prompt_length - 1
             for sequence, start in zip(order, starts, strict=True)
         )
         keeps_hidden = is_scoring or (self.drafter is not None and self.drafter.needs_hidden)
-        output = self._decoder.forward(self._cache.table, inputs, keeps_hidden)
+        ordered = [inputs[sequence] for sequence in order]
+        output = self._decoder.forward(self._cache.table, ordered, keeps_hidden, verifies=bool(drafts))
 
         shares, first_row = {}, 0
-        for sequence, start, own, logit_row in zip(
-            order, starts, inputs, output.first_logit_rows, strict=True
-        ):
+        for sequence, start, logit_row in zip(order, starts, output.first_logit_rows, strict=True):
+            own, guessed = inputs[sequence], drafts.get(sequence, ())
             shares[sequence] = Share(
-                start,
-                counts[sequence],
-                drafts.get(sequence, ()),
-                first_row,
-                logit_row if own.logit_rows else None,
+                start, own.size - len(guessed), guessed, first_row, logit_row if own.logit_rows else None
             )
             first_row += own.size
         scores = None
@@ -288,8 +316,9 @@ class Scheduler:
         return _Pass(shares, output.logits, scores)
 
     def _input(
-        self, sequence: Sequence, start: int, count: int, awaited: int | None, drafts: abc.Sequence[int]
+        self, sequence: Sequence, count: int, awaited: int | None, drafts: abc.Sequence[int]
     ) -> PassInput:
+        start = self._cache.length(sequence)
         ahead = 0 if awaited is None else 1
         is_level = start + count == len(sequence.tokens) + ahead
         draws = is_level and not sequence.is_finished and sequence.generated + ahead < sequence.limit
@@ -318,66 +347,48 @@ class Scheduler:
             self.drafter.follow(current.shares, current.record, current.drafting)
         return current
 
-    def _receive(self, current: _Pass) -> None:
-        """Gives the sequences their tokens, and takes back the drafts that were wrong."""
-        scores = current.scores() if current.scores else None
-        wrong = {}
+    def _receive(self, current: _Pass, following: _Pass | None = None) -> None:
+        """Gives the sequences their tokens, and takes back the drafts that were wrong.
+
+        `following` is the next round, if the device has gone on to that by itself.
+        """
+        scores, record = current.scores() if current.scores else None, current.record
+        rejected = {}
         for sequence, own in current.shares.items():
-            before = len(sequence.tokens)
             if scores is not None:
-                self._add_scores(sequence, own, scores)
-            if current.record is not None and own.logit_row is not None:
-                self._add_tokens(sequence, own.logit_row, own.drafts, current.record)
-            elif not sequence.limit and not sequence.is_finished and own.start + own.size == before:
-                self._finish(sequence, "length")
+                self._receiver.add_scores(sequence, own, scores)
+            if record is None or own.logit_row is None:
+                if not (sequence.limit or sequence.is_finished) and own.start + own.size == len(
+                    sequence.tokens
+                ):
+                    self._receiver.finish(sequence, "length")
+                continue
+            accepted = record.accepted(own.logit_row) if own.drafts else 0
+            rows, before = range(own.logit_row, own.logit_row + 1 + accepted), len(sequence.tokens)
+            self._receiver.add_tokens(sequence, record, rows)
             if own.drafts and self.drafter:
-                self.drafter.note(sequence, len(own.drafts), max(0, len(sequence.tokens) - before - 1))
-                if count := self._cache.length(sequence) - (len(sequence.tokens) - 1):
-                    wrong[self._cache.id(sequence)] = count
-        if wrong:
-            self._cache.table.rewind(wrong)
-
-    def _add_scores(self, sequence: Sequence, own: Share, scores: np.ndarray) -> None:
-        known = sequence.request.prompt_logprobs
-        if known is None or sequence.is_finished:
-            return
-        end = min(own.start + own.size, sequence.prompt_length - 1)
-        new = scores[own.first_row : own.first_row + max(0, end - own.start)][
-            len(known) - own.start :
-        ].tolist()
-        if any(map(math.isnan, new)):
-            self._fail(sequence, "the prompt")
+                self.drafter.note(sequence, len(own.drafts), accepted)
+                sequence.may_draft &= min(own.drafts) >= 0  # else the drafter's logits were not finite
+            if following:
+                # The states have taken them all, even if the answer has ended at an earlier one.
+                sequence.tokens.extend(record.tokens[row] for row in rows[len(sequence.tokens) - before :])
+                rejected[self._cache.id(sequence)] = count = len(own.drafts) - accepted
+                share = following.shares[sequence]
+                following.shares[sequence] = share._replace(start=share.start - count)
+        if following:
+            self._cache.table.resolve_doubts(rejected)
         else:
-            known += new
+            self._drop_drafts(current)
 
-    def _add_tokens(
-        self, sequence: Sequence, first_row: int, drafts: abc.Sequence[int], record: Record
-    ) -> None:
-        tokens = record.tokens[first_row : first_row + 1 + len(drafts)]
-        if drafts and min(tokens) < 0:  # a draft may be the cause
-            sequence.may_draft = False
-            return
-        count = sequence.options.logprobs
-        for row, (token, draft) in enumerate(itertools.zip_longest(tokens, drafts), first_row):
-            if token < 0 and sequence.guide and sequence.guide.error:
-                self._finish(sequence, "error", sequence.guide.error)
-                return
-            if token < 0:
-                self._fail(sequence, f"token {sequence.generated + 1}")
-                return
-            if not sequence.is_finished:
-                self.changed[sequence.request] = None
-            sequence.append(token, None if count is None else record.logprobs(row, count))
-            if token != draft or sequence.is_finished:
-                return
-
-    def _fail(self, sequence: Sequence, what: str) -> None:
-        message = (
-            f"the logits of {what} are not finite on {self._decoder.device.name}: unless the options ban "
-            "every token, the weights or the driver are at fault, and `linattn-check --model` tells which"
-        )
-        sequence.is_spoilt = True
-        self._finish(sequence, "error", BackendError(message))
+    def _drop_drafts(self, current: _Pass) -> None:
+        """Rewinds those of a pass that have not become tokens."""
+        counts = {
+            self._cache.id(sequence): self._cache.length(sequence) - (len(sequence.tokens) - 1)
+            for sequence, own in current.shares.items()
+            if own.drafts
+        }
+        if counts:
+            self._cache.table.rewind(counts)
 
 
 def _next_ids(shares: dict[Sequence, Share], rows: int) -> list[int]:

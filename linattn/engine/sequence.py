@@ -12,6 +12,7 @@ from linattn.engine.request import Request
 from linattn.engine.sampler import Draw, Penalties
 from linattn.errors import InputError
 from linattn.models.prompts import EncodedPrompt, PromptEncoder
+from linattn.operators.choices import Doubt
 
 
 class Share(NamedTuple):
@@ -26,6 +27,11 @@ class Share(NamedTuple):
     @property
     def draws(self) -> int:
         return 0 if self.logit_row is None else 1 + len(self.drafts)
+
+    @property
+    def doubt(self) -> Doubt | None:
+        """Its drafts, for as long as the host has not read how many were accepted."""
+        return Doubt(self.logit_row, len(self.drafts)) if self.drafts and self.logit_row is not None else None
 
 
 class Sequence:
@@ -89,6 +95,8 @@ class Sequence:
             masks = self.guide.masks(drafts, banned)
         else:
             masks = [ban_mask(ids, self._vocabulary) if ids else None for ids in banned]
+        # Nothing may be accepted after the answer's end, so that token counts as drawn and not as guessed.
+        guesses = [-1 if draft in options.ends else draft for draft in drafts]
         return [
             Draw(
                 row=first_row + count,
@@ -98,13 +106,22 @@ class Sequence:
                 drafts=drafts[:count],
                 banned=masks[count],
                 logprobs=options.logprobs,
+                guess=guesses[count] if count < len(drafts) else None,
             )
             for count in counts
         ]
 
-    def draft_draw(self, row: int, ahead: int, drafts: abc.Sequence[int] = ()) -> Draw:
-        """For a guess at the token so many places after its next one, with that token's random numbers."""
-        return Draw(row, self.options.sampling, self.generated + ahead, self._penalties, drafts)
+    def draft_draw(self, row: int, depth: int, unread: Share | None) -> Draw:
+        """For a guess at the token `depth` places after its next one, with that token's random numbers.
+
+        `unread` is its share of a pass whose tokens come before those, and have not been received.
+        """
+        draw = Draw(row, self.options.sampling, self.generated + depth, self._penalties)
+        if unread is None:
+            return draw
+        return draw._replace(
+            number=draw.number + unread.draws, drafts=list(unread.drafts), doubt=unread.doubt
+        )
 
     def append(self, token: int, logprobs: tuple[float, dict[int, float]] | None = None) -> None:
         self.tokens.append(token)

@@ -24,7 +24,7 @@ _FALLBACK_TOKENS = 64  # the most that a stream has to compute again after an er
 class Solo:
     """Advances a state's `layers`. With `keeps_all`, they also take the answer's last token.
 
-    With a `predictor` it drafts. The layers must then have a history, and end with that one's.
+    With a `predictor` it drafts. The layers must then be able to verify, and end with that one's.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Solo:
     ) -> None:
         with decoder.device.runtime.lock:
             self.table = decoder.table(layers)
-        cache = SingleSequence(self.table, has_history=predictor is not None)
+        cache = SingleSequence(self.table, verifies=predictor is not None)
         drafter = (
             PredictorDrafts(predictor, sampler, cache, decoder.network.vocabulary) if predictor else None
         )

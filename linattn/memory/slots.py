@@ -4,6 +4,9 @@ To rewind, a slot also keeps a checkpoint, which is an earlier copy of the matri
 the tokens since: each one's key, gate and what it wrote along the key. Replaying those is the rule
 without its correction, S = exp(g) S + k ⊗ w, and needs neither weights nor parameters. When the journal
 is full, its oldest tokens are replayed into the checkpoint.
+
+A slot that `verifies` drafts has a short journal and no checkpoint. Its matrices lag behind by the
+tentative tokens of its last step, and only those can be rewound.
 """
 
 from __future__ import annotations
@@ -25,13 +28,16 @@ from linattn.memory.layer import AnyHolding, Holding, Store, with_items, within_
 from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
 
+MOST_TENTATIVE = 8  # tokens of a sequence in one step
+
 
 class SlotSettings(NamedTuple):
     history: int
+    verifies: bool = False  # only without a history, and in a model's own table
 
     def kind(self) -> tuple[str, dict[str, Any]]:
         """What a snapshot or a file keeps."""
-        return "RecurrentState", self._asdict()
+        return "RecurrentState", {"history": self.history}
 
 
 class LayerShape(NamedTuple):
@@ -59,6 +65,7 @@ class SlotFormat:
 
     shape: LayerShape
     history: int
+    verifies: bool
     gates: int  # in the journal, for each head
     interval: int  # tokens by which the checkpoint moves
     ring: int  # entries in the journal; the token at position n is in entry n % ring
@@ -70,23 +77,25 @@ class SlotFormat:
 
 
 @functools.cache
-def _slot_format(shape: LayerShape, history: int, gates: int) -> SlotFormat:
+def _slot_format(shape: LayerShape, history: int, verifies: bool, gates: int) -> SlotFormat:
     channels, width, key_heads, heads, key_dim, value_dim = shape
     interval = 64 if history >= 64 else 16
     # The entries beyond the history also hold the inputs that the convolution needs.
-    ring = round_up(history, interval) + interval if history else 0
+    ring = round_up(history, interval) + interval if history else 2 * MOST_TENTATIVE * verifies
     ends = [0, *itertools.accumulate((key_heads * key_dim, heads * value_dim, heads * gates))]
     size = round_up(ends[-1] + channels, 4)  # keeps the keys of every entry aligned
     entry = dict(zip(("k", "written", "g"), itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
     entry["conv"] = slice(size - channels, size)
     sizes = {"conv": 2 * channels * (width - 1), "state": heads * key_dim * value_dim}
+    if ring:
+        sizes["journal"] = ring * size
     if history:
-        sizes |= {"journal": ring * size, "checkpoint": sizes["state"]}
-    return SlotFormat(shape, history, gates, interval, ring, entry, size, sizes)
+        sizes["checkpoint"] = sizes["state"]
+    return SlotFormat(shape, history, verifies, gates, interval, ring, entry, size, sizes)
 
 
-def slot_format(shape: LayerShape, history: int, gates: int) -> SlotFormat:
-    return _slot_format(shape, history, gates if history else 0)
+def slot_format(shape: LayerShape, history: int, gates: int, verifies: bool = False) -> SlotFormat:
+    return _slot_format(shape, history, verifies, gates if history or verifies else 0)
 
 
 class SlotStore(Store):
@@ -131,7 +140,7 @@ class SlotLedger(NamedTuple):
     # The next four have an item for each sequence.
     lengths: tuple[int, ...]
     places: tuple[int, ...]  # twice its slot, plus the side that holds its convolution state
-    bases: tuple[int, ...]  # its length at its checkpoint
+    bases: tuple[int, ...]  # its length at its checkpoint, or before its tentative tokens
     peaks: tuple[int, ...]  # the longest that it was before a rewind
     is_fresh: bool = False  # whether the store has only just been allocated, and its first step must clear it
 
@@ -143,6 +152,18 @@ class SlotLedger(NamedTuple):
     @property
     def slots(self) -> list[int]:
         return [place >> 1 for place in self.places]
+
+    @property
+    def lags(self) -> list[int]:
+        """The tentative tokens of each sequence, if the format `verifies`."""
+        return list(map(operator.sub, self.lengths, self.bases))
+
+    def shortened(self, counts: Sequence[int], are_earlier: bool) -> SlotLedger:
+        """Without so many tentative tokens: of the last step, or of the one before if they `are_earlier`."""
+        lengths = tuple(map(operator.sub, self.lengths, counts))
+        bases = tuple(map(operator.sub, self.bases, counts)) if are_earlier else self.bases
+        assert all(map(operator.ge, lengths, bases))
+        return self._replace(lengths=lengths, bases=bases)
 
     def check(self, format: SlotFormat, sequences: int, other: str = "the call") -> None:
         """Refuses a call, or another state, of other sizes."""

@@ -3,35 +3,42 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from linattn import dtypes
 from linattn.api import step
 from linattn.api.arrays import Array
-from linattn.api.capture import Capture
+from linattn.api.capture import MOST_VERDICTS, Capture, Verdicts
 from linattn.api.recording import refuse
 from linattn.api.sequence_table import Format, LayerCalls, SequenceTable
 from linattn.integers import bucket_size, power_of_two, round_up
 from linattn.memory.layer import Layer, LayerSettings
+from linattn.memory.slots import MOST_TENTATIVE
 from linattn.models.forward import Precision
 from linattn.models.network import Network
 from linattn.models.tracer import Controls, Site, Tracer, empty_array
 from linattn.operators.attention.calls import CachedCall
 from linattn.operators.call import Call
+from linattn.operators.choices import MOST_DRAFTS, Choice, Doubt
 from linattn.operators.recurrent.call import RecurrentCall
 from linattn.recent import Recent
 from linattn.runtime.device import Device
 
-MOST_DRAWS = 256  # in a pass
-MOST_DRAFTS = 7  # of one sequence in a pass
+MOST_DRAWS = MOST_VERDICTS  # in a pass
 MOST_DRAFT_ROWS = 64  # of a predictor's logits
 _TRACES = 64
 _GPU_ROWS, _CPU_ROWS = 2048, 384  # of a pass, which bounds the scratch
 _LOGITS_BYTES = 2**26  # that go to the host at once
 _SCORED_BYTES = 2**28  # of logits that exist at once while a text is scored
+
+
+def draft_place(depth: int) -> int:
+    """Where the drafts of a depth start in `Decoder.last_tokens`."""
+    return 2 * MOST_DRAWS + depth * MOST_DRAFT_ROWS
 
 
 class PassInput(NamedTuple):
@@ -40,6 +47,8 @@ class PassInput(NamedTuple):
     logit_rows: int = 0  # how many of its last tokens get logits
     # Further tokens, by their places in `Decoder.last_tokens`, so that a pass need not wait for the host.
     pending: Sequence[int] = ()
+    # Drafts at the end of the sequence, which its length counts, though the device may have rejected some.
+    doubt: Doubt | None = None
 
     @property
     def size(self) -> int:
@@ -52,6 +61,7 @@ class PassRows(NamedTuple):
     padded: int  # their number, rounded up to that of a trace
     padded_logits: int  # the same, of the rows that get logits
     controls: dict[str, list[int]]
+    choices: dict[str, list[Choice]]
     sequences: list[int]
     sizes: tuple[int, ...]
     first_logit_rows: list[int]
@@ -94,8 +104,10 @@ class Decoder:
         self.device = device
         self.precision = precision
         self.most_rows = _GPU_ROWS if device.kind == "gpu" else _CPU_ROWS
-        # The sampler writes them: a pass's draws, and then a predictor's drafts of each depth.
-        self.last_tokens = empty_array(device, (MOST_DRAWS + MOST_DRAFTS * MOST_DRAFT_ROWS,))
+        # The sampler writes them: a pass's draws, the drafts accepted from each of those rows on, and then a
+        # predictor's drafts of each depth.
+        self.last_tokens = empty_array(device, (draft_place(MOST_DRAFTS),))
+        self.accepted = self.last_tokens[MOST_DRAWS : 2 * MOST_DRAWS]
         self._outputs: dict[tuple[str, int], Array] = {}
         self._traces: Recent[Trace] = Recent(_TRACES)
         self._scorings: Recent[_Scoring] = Recent(_TRACES)
@@ -111,10 +123,13 @@ class Decoder:
             self._outputs[key] = empty_array(self.device, (key[1], width), dtypes.FLOAT32)
         return self._outputs[key]
 
-    def start_trace(self, rows: int, logit_rows: int, **more: np.ndarray) -> tuple[Tracer, Controls]:
+    def start_trace(
+        self, rows: int, logit_rows: int, chooses: bool = False, **more: np.ndarray
+    ) -> tuple[Tracer, Controls]:
         """A tracer that has put the pending tokens among a pass's ids, and the controls of that pass."""
         controls = Controls(
             self.device,
+            choices=2 * min(rows, MOST_DRAWS) if chooses else 0,
             ids=np.zeros(rows, np.int32),
             positions=np.zeros(rows, np.int32),
             moves=np.full((min(rows, MOST_DRAWS), 2), -1, np.int32),
@@ -122,12 +137,14 @@ class Decoder:
             **more,
         )
         tracer = self.tracer()
+        if chooses:
+            tracer.choose(controls, self.accepted)
         tracer.scatter(self.last_tokens, controls.arrays["moves"], controls.arrays["ids"])
         return tracer, controls
 
-    def _new_trace(self, rows: int, logit_rows: int, keeps_hidden: bool) -> Trace:
+    def _new_trace(self, rows: int, logit_rows: int, keeps_hidden: bool, verifies: bool) -> Trace:
         network = self.network
-        tracer, controls = self.start_trace(rows, logit_rows)
+        tracer, controls = self.start_trace(rows, logit_rows, chooses=verifies)
         given = controls.arrays
         hidden = tracer.evaluate(network.body, ids=given["ids"], positions=given["positions"])
         logits = kept = None
@@ -139,13 +156,14 @@ class Decoder:
             kept = tracer.keep(hidden, self.output("hidden", rows, network.width))
         return Trace.of(tracer, controls, logits, kept)
 
-    def _trace(self, rows: int, logit_rows: int, keeps_hidden: bool = False) -> Trace:
-        key = (rows, logit_rows, keeps_hidden)
+    def _trace(self, rows: int, logit_rows: int, keeps_hidden: bool = False, verifies: bool = False) -> Trace:
+        key = (rows, logit_rows, keeps_hidden, verifies)
         return self._traces.get(key) or self._traces.put(key, self._new_trace(*key))
 
-    def _call(self, site: Site, settings: LayerSettings, counts: tuple[int, ...], room: int) -> Call:
-        key = (site, settings, counts, room)
-        return self._calls.get(key) or self._calls.put(key, site.call(self.device, settings, counts, room))
+    def _call(self, site: Site, *form: Any) -> Call:
+        """`form` has the other arguments of `Site.call`."""
+        key = (site, *form)
+        return self._calls.get(key) or self._calls.put(key, site.call(self.device, *form))
 
     @functools.cached_property
     def _sites(self) -> dict[int, Site]:
@@ -183,20 +201,27 @@ class Decoder:
         is_mixed = count > 64 and 1 < sequences < count
         return max(bucket_size(count), round_up(count, 128) if is_mixed else 0)
 
-    def arrange(self, inputs: Sequence[PassInput], lengths: Sequence[int], shift: int = 0) -> PassRows:
+    def arrange(
+        self, inputs: Sequence[PassInput], lengths: Sequence[int], shift: int = 0, always_picks: bool = False
+    ) -> PassRows:
         """The rows of a pass, whose sequences have these lengths, by id. `shift` is added to positions."""
         ids: list[int] = []
         positions: list[int] = []
         moves: list[int] = []  # pairs of a place in `last_tokens` and a row
         picked: list[int] = []  # the rows that get logits
+        doubtful: list[Choice] = []  # the positions that depend on the accepted drafts
         sizes, among_all, among_picked = [], [], []
-        for sequence, tokens, logit_rows, pending in inputs:
+        for sequence, tokens, logit_rows, pending, doubt in inputs:
             ids += tokens
             for place in pending:
                 moves += (place, len(ids))
                 ids.append(0)
             sizes.append(len(ids) - len(positions))
             positions += range(lengths[sequence] + shift, lengths[sequence] + shift + sizes[-1])
+            if doubt:
+                doubtful += [
+                    doubt.choice(row, positions[row]) for row in range(len(ids) - sizes[-1], len(ids))
+                ]
             among_all.append(len(ids) - logit_rows)
             among_picked.append(len(picked))
             picked += range(len(ids) - logit_rows, len(ids))
@@ -206,31 +231,66 @@ class Decoder:
             count,
             logit_count,
             controls={"ids": ids, "positions": positions, "moves": moves, "picked": picked},
+            choices={"positions": doubtful},
             sequences=[each.sequence for each in inputs],
             sizes=tuple(sizes),
-            first_logit_rows=among_all if logit_count == count else among_picked,
+            first_logit_rows=among_all if logit_count == count and not always_picks else among_picked,
         )
 
-    def take(self, trace: Trace, table: SequenceTable, rows: PassRows, **more: Sequence[int]) -> PassOutput:
-        """Submits a trace for these rows, with `more` controls, and advances the layers that it serves."""
-        trace.controls.write(**rows.controls, **more)
+    def take(
+        self,
+        trace: Trace,
+        table: SequenceTable,
+        rows: PassRows,
+        doubts: Sequence[Doubt | None] | None = None,
+        **more: Sequence[int],
+    ) -> PassOutput:
+        """Submits a trace for these rows, with `more` controls, and advances the layers that it serves.
+
+        With `doubts`, one for each sequence, its tokens are tentative.
+        """
+        trace.controls.write(rows.choices, **rows.controls, **more)
         room = rows.padded if rows.padded > 1 else 0
+        drafts = verdicts = None
+        if doubts is not None:
+            drafts = tuple([doubt.drafts if doubt else 0 for doubt in doubts])
+            verdicts = Verdicts(self.accepted.buffer, [doubt.place if doubt else 0 for doubt in doubts])
         calls = [
-            LayerCalls(kind, self._call(site, table.layers[kind.numbers[0]].settings, rows.sizes, room))
+            LayerCalls(
+                kind, self._call(site, table.layers[kind.numbers[0]].settings, rows.sizes, room, drafts)
+            )
             for site, layers in trace.sites
             for kind in table.by_kind(layers)
         ]
-        table.advance(trace.capture, rows.sequences, calls)
+        table.advance(trace.capture, rows.sequences, calls, verdicts)
         return PassOutput(trace.logits, rows.first_logit_rows, trace.hidden)
 
     def forward(
-        self, table: SequenceTable, inputs: Sequence[PassInput], keeps_hidden: bool = False
+        self,
+        table: SequenceTable,
+        inputs: Sequence[PassInput],
+        keeps_hidden: bool = False,
+        verifies: bool = False,
     ) -> PassOutput:
-        """Advances each input's sequence by its tokens, in one pass. It does not wait for the device."""
+        """Advances each input's sequence by its tokens, in one pass. It does not wait for the device.
+
+        Only a pass that `verifies` drafts takes inputs with a doubt. The first pending token of such an
+        input is the one after all those drafts, and the device takes that after the last accepted instead.
+        """
         refuse("a model takes its own steps, which cannot be recorded: call it outside record()")
         table.settle()
+        table.catch_up([each.sequence for each in inputs if not verifies or each.size > MOST_TENTATIVE])
         rows = self.arrange(inputs, table.lengths)
-        return self.take(self._trace(rows.padded, rows.padded_logits, keeps_hidden), table, rows)
+        trace = self._trace(rows.padded, rows.padded_logits, keeps_hidden, verifies)
+        if not verifies:
+            return self.take(trace, table, rows)
+        first_moves = itertools.accumulate((2 * len(each.pending) for each in inputs), initial=0)
+        rows.choices["moves"] = [
+            each.doubt.choice(word, each.pending[0])
+            for each, word in zip(inputs, first_moves, strict=False)
+            if each.doubt
+        ]
+        return self.take(trace, table, rows, [each.doubt for each in inputs])
 
     def _new_scoring(self, hidden: Array) -> _Scoring:
         rows, tracer = hidden.shape[0], self.tracer()

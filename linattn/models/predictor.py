@@ -12,9 +12,10 @@ import numpy as np
 
 from linattn import dtypes
 from linattn.api.sequence_table import SequenceTable
-from linattn.models.decoder import MOST_DRAFT_ROWS, Decoder, PassInput, PassOutput, Trace
+from linattn.models.decoder import MOST_DRAFT_ROWS, Decoder, PassInput, PassOutput, PassRows, Trace
 from linattn.models.network import PredictorGraphs
 from linattn.models.tracer import empty_array
+from linattn.operators.choices import Doubt
 from linattn.recent import Recent
 
 _TRACES = 64
@@ -34,7 +35,9 @@ class Predictor:
     def _new_trace(self, rows: int, logit_rows: int, side: int | None, vocabulary: int) -> Trace:
         """It reads `_results[side]`, or with no side the model's hidden state."""
         decoder, graphs = self._decoder, self._graphs
-        tracer, controls = decoder.start_trace(rows, logit_rows, sources=np.zeros(rows, np.int32))
+        tracer, controls = decoder.start_trace(
+            rows, logit_rows, chooses=logit_rows > 0, sources=np.zeros(rows, np.int32)
+        )
         given = controls.arrays
         if side is None:
             stream = decoder.output("hidden", rows, decoder.network.width)[:rows]
@@ -46,30 +49,48 @@ class Predictor:
             tracer.evaluate(graphs.up_to_cache, **inputs)
             return Trace.of(tracer, controls)
         results = tracer.evaluate(graphs.layer, **inputs)
-        if logit_rows < rows:
+        if side is None:
             results = tracer.pick(results, given["picked"])
         results = tracer.keep(results, self._results[0 if side is None else 1 - side])
         logits = tracer.evaluate(graphs.head_of(vocabulary), hidden=results)
         logits = tracer.keep(logits, decoder.output("logits", logit_rows, decoder.network.vocabulary))
         return Trace.of(tracer, controls, logits)
 
-    def forward(
+    def _trace(self, rows: PassRows, side: int | None, vocabulary: int) -> Trace:
+        key = (rows.padded, rows.padded_logits, side, vocabulary if rows.padded_logits else 0)
+        return self._traces.fetch(key, lambda: self._new_trace(*key))
+
+    def follow(
         self,
         table: SequenceTable,
         inputs: Sequence[PassInput],
+        doubts: Sequence[Doubt | None],
         vocabulary: int,
-        depth: int = 0,
-        sources: Sequence[int] = (),
     ) -> PassOutput:
-        """One pass, which gives the logits of the first `vocabulary` ids. It does not wait for the device.
+        """Follows a pass of the model that kept its hidden state. Each row has the token after that pass's.
 
-        At a `depth` of 0 it follows a pass of the model that kept its hidden state, and each row has the
-        token after that pass's. At a greater one each input has one token, which was drawn from the logits
-        of the row `sources[i]` of the pass before.
+        An input may have one row of logits, of the first `vocabulary` ids. It is that of the last token, or
+        with a doubt that of the last one accepted. The call does not wait for the device.
         """
         table.settle()
+        rows = self._decoder.arrange(inputs, table.predictor_lengths, shift=1, always_picks=True)
+        rows.choices["picked"] = [
+            doubt.choice(row, rows.controls["picked"][row])
+            for each, doubt, row in zip(inputs, doubts, rows.first_logit_rows, strict=True)
+            if doubt and each.logit_rows
+        ]
+        return self._decoder.take(self._trace(rows, None, vocabulary), table, rows)
+
+    def deepen(
+        self,
+        table: SequenceTable,
+        inputs: Sequence[PassInput],
+        sources: Sequence[int],
+        depth: int,
+        vocabulary: int,
+    ) -> PassOutput:
+        """Each input has one token, drawn from the row `sources[i]` of its pass at the `depth` before."""
+        table.settle()
         rows = self._decoder.arrange(inputs, table.predictor_lengths, shift=1)
-        side = (depth - 1) % 2 if depth else None
-        key = (rows.padded, rows.padded_logits, side, vocabulary if rows.padded_logits else 0)
-        trace = self._traces.fetch(key, lambda: self._new_trace(*key))
-        return self._decoder.take(trace, table, rows, sources=sources)
+        trace = self._trace(rows, (depth - 1) % 2, vocabulary)
+        return self._decoder.take(trace, table, rows, [each.doubt for each in inputs], sources=sources)

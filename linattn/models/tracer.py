@@ -18,10 +18,13 @@ from linattn.memory.slots import SlotSettings
 from linattn.models.forward import Forward, Precision
 from linattn.operators.base import OPS, Signature, Spec
 from linattn.operators.call import Call, CopyRequest, Exact, StepPlan, Tensors
+from linattn.operators.choices import Choice, add_choices, choice_table, choice_words
 from linattn.operators.copy import add_row_copies
 from linattn.runtime.buffers import Buffer, Memory
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Graph
+
+Choices = Mapping[str, Sequence[Choice]]  # by the name of the control whose words they count
 
 
 def empty_array(device: Device, shape: tuple[int, ...], dtype: np.dtype = dtypes.INT32) -> Array:
@@ -33,26 +36,36 @@ class Controls:
     """The small inputs of a program, which the host writes with one copy before each run.
 
     `idle` has each one's values for the rows that a run does not use. They are int32 or float32.
+    There is room for so many `choices`, which `Tracer.choose` makes.
     """
 
-    def __init__(self, device: Device, **idle: np.ndarray) -> None:
+    def __init__(self, device: Device, choices: int = 0, **idle: np.ndarray) -> None:
         self._runtime = device.runtime
         self._parts: dict[str, slice] = {}
         size = 0
         for name, values in idle.items():
             self._parts[name] = slice(size, size + values.size)
             size += round_up(values.size, 4)
-        self._buffer = empty_array(device, (size,)).buffer
-        self._idle = np.zeros(size, np.int32)
+        self.first_choice = size
+        self._idle = np.zeros(size + (choice_words(choices) if choices else 0), np.int32)
+        self.words = empty_array(device, self._idle.shape)
+        self._buffer = self.words.buffer
         self.arrays: dict[str, Array] = {}
         for name, values in idle.items():
             part = self._parts[name]
             self._idle[part] = values.ravel().view(np.int32)
             self.arrays[name] = Array(device, self._buffer.after(4 * part.start), values.shape, values.dtype)
 
-    def write(self, **given: Sequence[float] | np.ndarray) -> None:
+    def write(self, choices: Choices | None = None, /, **given: Sequence[float] | np.ndarray) -> None:
         """Each input starts with these values, and is idle after them."""
         words = self._idle.copy()
+        if room := words.size - self.first_choice:
+            listed = [
+                Choice(self._parts[name].start + word, place, values)
+                for name, own in (choices or {}).items()
+                for word, place, values in own
+            ]
+            words[self.first_choice :] = choice_table(listed, room)
         for name, values in given.items():
             words[self._parts[name]].view(self.arrays[name].dtype)[: len(values)] = values
         self._runtime.write(self._buffer, words)
@@ -67,9 +80,14 @@ class Site:
     params: tuple[tuple[str, Any], ...]
 
     def call(
-        self, device: Device, settings: LayerSettings | None, counts: tuple[int, ...] = (), room: int = 0
+        self,
+        device: Device,
+        settings: LayerSettings | None,
+        counts: tuple[int, ...] = (),
+        room: int = 0,
+        doubts: tuple[int, ...] | None = None,
     ) -> Call:
-        """The call for sequences with these `counts` of tokens, whose launches have `room` for so many."""
+        """The call for sequences with these `counts` of tokens. The rest is as in a `Signature`."""
         specs = dict(self.specs)
         offsets = None
         if counts:
@@ -78,7 +96,7 @@ class Site:
                 if len(spec.shape) > 2:  # the others are weights
                     specs[name] = spec._replace(shape=(1, sum(counts), *spec.shape[2:]))
         op = OPS[self.op]
-        return op.check(Signature(op, device, specs, dict(self.params), offsets, settings, room))
+        return op.check(Signature(op, device, specs, dict(self.params), offsets, settings, room, doubts))
 
 
 def _scatter(graph: Graph, tensors: Tensors) -> None:
@@ -124,6 +142,15 @@ class Tracer(Forward):
         arrays = {"source": source, "moves": moves, "target": target}
         specs = {name: x.spec for name, x in arrays.items()}
         self.note(Call(CopyRequest(self.device, specs), {}, StepPlan(Exact(_scatter))), list(arrays.values()))
+
+    def choose(self, controls: Controls, accepted: Array) -> None:
+        """Makes the choices that were written with the controls, by the counts of `accepted` drafts."""
+
+        def launch(graph: Graph, tensors: Tensors) -> None:
+            add_choices(graph, tensors["words"], controls.first_choice, tensors["accepted"])
+
+        request = CopyRequest(self.device, {"accepted": accepted.spec, "words": controls.words.spec})
+        self.note(Call(request, {}, StepPlan(Exact(launch))), [accepted, controls.words])
 
     def pick(self, matrix: Array, rows: Array) -> Array:
         """The rows of a matrix that have these numbers."""

@@ -17,6 +17,8 @@ for _module in (
     "sample.op",
     "sample.penalize",
     "sample.logprobs",
+    "sample.accept",
+    "choices",
     "probes",
 ):
     importlib.import_module(f"{__name__}.{_module}")

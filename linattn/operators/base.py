@@ -182,12 +182,15 @@ class Signature:
         offsets: np.ndarray | None,
         settings: Any = None,
         room: int = 0,
+        doubts: tuple[int, ...] | None = None,
     ) -> None:
         self.op = op
         self.device = device
         self.specs = specs
         self.settings = settings  # of the call's state, if it has one
         self.room = room  # if not 0, launches have room for this many tokens, however sequences share them
+        # If given, the call's tokens are tentative, and so many of each sequence's last ones may be rejected.
+        self.doubts = doubts
         self.dims: dict[str, int] = {}  # axis sizes, as `match` finds them
         self._offsets = offsets
         _refuse_unknown(op, "input", specs, op.inputs)

@@ -17,6 +17,7 @@ from linattn.integers import bucket_size, power_of_four, power_of_two
 from linattn.memory.layer import Layer, Ledger, OpenHolding, Unused
 from linattn.memory.pages import Usage
 from linattn.operators.base import Spec
+from linattn.operators.choices import Choice
 from linattn.operators.copy import add_view_copy, densified
 from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
@@ -55,6 +56,7 @@ class StepPlan(NamedTuple):
     ledger: Ledger = Unused()
     taken: Usage | None = None  # if the step takes or frees pages: the store's usage during it
     kept: Usage | None = None  # and after it, unless that leaves a segment empty
+    choices: Sequence[Choice] = ()  # the words of the table that depend on a `Signature`'s doubts
 
 
 def bucket_work(work: float, max_work: float) -> float:

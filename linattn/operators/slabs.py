@@ -199,6 +199,12 @@ class Schedule:
             self._rows += [(0,) * 7] * (size - len(listed))
         self.slabs.append(slab)
 
+    def rows_of(self, role: str) -> list[tuple[int, int]]:
+        """The rows of the table in the first list of each slab with this role, each with its sequence."""
+        slabs = (slab for slab in self.slabs if slab.role == role)
+        rows = (row for slab in slabs for row in range(slab.at, slab.at + slab.sizes[0]))
+        return [(row, self._rows[row][6]) for row in rows if self._rows[row][5]]
+
     def table(self, places: Sequence[tuple[int, int, int, int]]) -> bytes:
         """`places` has each sequence's `row`, `cursor`, `past_row` and `next_row`."""
         if not self._rows:

@@ -47,34 +47,39 @@ def plain(model, prompts, **options):
 
 def assert_drafts_as_transformers(monkeypatch, model, reference, prompt):
     """Every round has three drafts, and follows one in which some were rejected."""
-    passes, checked = [], []
-    forward, propose = Predictor.forward, PredictorDrafts.propose
+    passes, proposed, propose = [], [], PredictorDrafts.propose
 
-    def reading(self, *arguments):
-        output = forward(self, *arguments)
-        passes.append(output.logits and output.logits.numpy())
-        return output
+    def reading(method):
+        def read(self, *arguments):
+            output = method(self, *arguments)
+            passes.append(output.logits and output.logits.numpy()[0])
+            return output
 
-    def checking(self, counts):
+        return read
+
+    def noting(self, counts):
         ((sequence, _),) = counts.items()
-        first = passes[-1][self._first.rows[sequence, len(sequence.tokens)]]
         drafts = propose(self, {sequence: 3})
-        want = predictor_files.draft_logits(*reference, sequence.tokens.tolist(), list(drafts[sequence]))
-        for got, exact in zip([first, passes[-2][0], passes[-1][0]], want, strict=True):
-            np.testing.assert_allclose(got, exact[: len(got)], atol=1e-4)
-        checked.append(len(first))
+        proposed.append((passes[-3:], list(drafts[sequence])))
         return drafts
 
-    monkeypatch.setattr(Predictor, "forward", reading)
-    monkeypatch.setattr(PredictorDrafts, "propose", checking)
+    for name in ("follow", "deepen"):
+        monkeypatch.setattr(Predictor, name, reading(getattr(Predictor, name)))
+    monkeypatch.setattr(PredictorDrafts, "propose", noting)
     monkeypatch.setattr(PredictorDrafts, "most", lambda *_: 3)
     monkeypatch.setattr(PredictorDrafts, "note", lambda *_: None)
     engine = Engine(model, draft="mtp")
     request = engine.submit(prompt, max_tokens=40, ignore_eos=True)
-    while len(checked) < 4:
+    widths = []
+    while len(widths) < 4:
         assert request.finish_reason is None
         engine.step()
-    return checked
+        for logits, drafts in proposed[len(widths) :]:
+            want = predictor_files.draft_logits(*reference, prompt + request.tokens, drafts)
+            for got, exact in zip(logits, want, strict=True):
+                np.testing.assert_allclose(got, exact[: len(got)], atol=1e-4)
+            widths.append(len(logits[0]))
+    return widths
 
 
 @pytest.mark.quick
@@ -143,6 +148,40 @@ def test_a_reused_prefix_still_drafts(load, rounds):
     (second,) = engine.generate([prompt], max_tokens=30)
     assert second.reused >= 109 and second.tokens == plain(load(0), [prompt], max_tokens=30)[0].tokens
     assert sum(accepted for _, accepted in rounds) == sum(proposed for proposed, _ in rounds) > 20
+
+
+@pytest.mark.parametrize("length", range(20, 29))
+@pytest.mark.parametrize("end", ["stop_token_ids", "stop"])
+def test_an_answer_that_ends_among_accepted_drafts_leaves_a_sound_prefix(load, length, end):
+    model = load(0)
+    (whole,) = plain(model, [ids(30)], max_tokens=length, ignore_eos=True)
+    last = whole.tokens[-1:]
+    options = {"max_tokens": 60, "ignore_eos": True, end: last if end != "stop" else model.detokenize(last)}
+    engine = Engine(model)
+    (first,) = engine.generate([ids(30)], **options)
+    assert first.tokens == plain(model, [ids(30)], **options)[0].tokens
+    prompt = ids(30) + first.tokens + ids(9, 1)
+    (second,) = engine.generate([prompt], max_tokens=9, logprobs=0)
+    np.testing.assert_allclose(
+        second.logprobs, plain(model, [prompt], max_tokens=9, logprobs=0)[0].logprobs, atol=1e-4
+    )
+    assert end == "stop" or second.reused >= 29 + len(first.tokens)
+
+
+def test_nearly_every_round_is_queued_before_the_last_is_read(load, monkeypatch):
+    are_ahead, propose = [], PredictorDrafts.propose
+
+    def noting(self, counts):
+        are_ahead.append(all(map(self._first.unread, counts)))
+        return propose(self, counts)
+
+    monkeypatch.setattr(PredictorDrafts, "propose", noting)
+    prompts, options = [ids(50), ids(7, 1)], {"max_tokens": 150, "ignore_eos": True, "logprobs": 0}
+    for got, want in zip(
+        Engine(load()).generate(prompts, **options), plain(load(), prompts, **options), strict=True
+    ):
+        np.testing.assert_allclose(got.logprobs, want.logprobs, atol=1e-4)
+    assert np.mean(are_ahead) > 0.75
 
 
 def test_the_number_of_drafts_follows_the_acceptance_and_the_load(load, rounds):

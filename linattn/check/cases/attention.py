@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from linattn.check.case import Arrays, Case, EngineCase, LateNanCase, Maker, StatefulCase
+from linattn.check.drafted import DraftedCase
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from linattn.operators.attention import reference
 from linattn.runtime.device import Device
@@ -135,6 +136,7 @@ CASES = [
     ),
     _generation("int8-scores", _whole_queries(FLOAT32), 68, **_INT8_SCORES),
     StatefulCase("attention", "rewind", _qkv(67), _CAUSAL, steps=(66, -4, 5)),
+    DraftedCase("attention", "drafts", _qkv(68), _CAUSAL, prompt=58, rounds=((1, 6), (0, 0), (1, 3), (2, 1))),
     EngineCase(
         "attention", "engine", _qkv(132, batch=2), {"window": 20}, steps=(130, 1, 1), settings={"window": 20}
     ),

@@ -169,6 +169,11 @@ class _BanningCase(Case):
         return {"out": np.maximum(super().expected(inputs, outputs)["out"], -100)}
 
 
+def _drafts(rng: np.random.Generator) -> Arrays:
+    tokens = rng.integers(-1, 9, 200, dtype=np.int32)
+    return {"tokens": tokens, "drafts": tokens + (rng.random(200) < 0.2).astype(np.int32)}
+
+
 def _scored(tokens: int) -> Maker:
     def make(rng: np.random.Generator) -> Arrays:
         logits = 3 * rng.standard_normal((4, tokens), np.float32)
@@ -247,6 +252,7 @@ CASES = [
     _ExactCase("sample", "248320-tokens", _logits(248320), full=True),
     _BanningCase("penalize", "every-input", _penalties(1001)),
     _BanningCase("penalize", "248320-tokens", _penalties(248320), full=True),
+    _ExactCase("accept_drafts", "runs", _drafts),
     _ListingCase("logprobs", "top-20", _scored(1001), {"top": 20}),
     _ListingCase("logprobs", "248320-tokens", _scored(248320), {"top": 5}, full=True),
 ]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from linattn.check.case import Arrays, Case, EngineCase, LateNanCase, Maker, StatefulCase
+from linattn.check.drafted import DraftedCase
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from linattn.operators.base import OPS
 from linattn.operators.delta.reference import l2_norm
@@ -92,7 +93,7 @@ def _layer(
     channel_gates: bool = False,
     **more: Any,
 ) -> Case:
-    """A case of `linear_attention`. With `steps` it goes through a state; otherwise it is given one."""
+    """A case of `linear_attention`. Unless it goes through a state, it is given the state's arrays."""
     channels, rows = 2 * heads[0] * widths[0] + heads[1] * widths[1], len(offsets[1:]) or batch
     params = {"num_k_heads": heads[0], "head_k_dim": widths[0], **(params or {})}
 
@@ -100,7 +101,7 @@ def _layer(
         qkv = (batch, channels, tokens) if params.get("channels_first") else (batch, tokens, channels)
         inputs = _normal(rng, dtype, qkv=qkv, conv_weight=(channels, taps), conv_bias=(channels,))
         inputs["qkv"] *= dtype.type(size)
-        if "steps" not in more:
+        if not more.keys() & {"steps", "rounds"}:
             inputs |= _normal(
                 rng, conv_state=(rows, channels, taps - 1), initial_state=(rows, heads[1], *widths)
             )
@@ -115,13 +116,15 @@ def _layer(
     )
 
 
-def _convolution(name: str, parts: int, tokens: int, dtype: np.dtype = FLOAT32, **inputs: bool) -> Maker:
+def _convolution(
+    name: str, parts: int, tokens: int, dtype: np.dtype = FLOAT32, batch: int = 2, **inputs: bool
+) -> Maker:
     """`name` has `parts` of 40 channels each. Other inputs are there unless set to False."""
     shapes = {
-        name: (2, tokens, 40 * parts),
+        name: (batch, tokens, 40 * parts),
         "conv_weight": (40, _TAPS),
         "conv_bias": (40,),
-        "conv_state": (2, 40, _TAPS - 1),
+        "conv_state": (batch, 40, _TAPS - 1),
     }
     return lambda rng: _normal(rng, dtype, **{key: shapes[key] for key in shapes if inputs.get(key, True)})
 
@@ -153,6 +156,11 @@ _MODES = {"recurrent": _RECURRENT, "chunked": _CHUNKED, "staged": _STAGED}
 _MAMBA = {"delta": False, "use_qk_l2norm": False}
 # A prompt that fits the history, a rewind into one of its chunks, more tokens and a decode step.
 _REWOUND: dict[str, Any] = {"steps": (40, -19, 18, 1), "settings": {"history": 48}}
+_DRAFTED: dict[str, Any] = {
+    "kind": DraftedCase,
+    "prompt": 2,
+    "rounds": ((0, 1), (7, 0), (1, 2), (0, 7), (2, 1)),
+}
 _WIDE: dict[str, Any] = {"heads": (2, 4), "widths": (128, 128), "full": True}
 
 CASES = [
@@ -162,6 +170,13 @@ CASES = [
     *map(_stage, _CHUNK_STAGES + _SCAN_STAGES),
     Case("short_conv", "f16", _convolution("bcx", 3, 37, FLOAT16)),
     StatefulCase("short_conv", "generate", _convolution("bcx", 3, 4, conv_state=False), steps=(2, 1, 1)),
+    DraftedCase(
+        "short_conv",
+        "drafts",
+        _convolution("bcx", 3, 8, batch=1, conv_state=False),
+        prompt=1,
+        rounds=((0, 2), (3, 1), (0, 1)),
+    ),
     Case(_RULE, "recurrent", _rule(37, batch=2), _RECURRENT),
     Case(_RULE, "chunked", _rule(150, batch=2), _CHUNKED),
     Case(_RULE, "staged", _rule(70), _STAGED),
@@ -181,6 +196,11 @@ CASES = [
         for name in ("f32", "f16")
     ),
     _layer("mamba", 40, FLOAT16, heads=(1, 3), params=_MAMBA, **_REWOUND),
+    _layer("drafts", 19, **_DRAFTED),
+    _layer("huge-drafts", 19, size=1e20, channel_gates=True, full=True, **_DRAFTED),
+    _layer("odd-drafts", 19, BFLOAT16, heads=(2, 6), widths=(21, 35), taps=16, full=True, **_DRAFTED),
+    _layer("mamba-drafts", 19, FLOAT16, heads=(1, 3), params=_MAMBA, full=True, **_DRAFTED),
+    _layer("wide-drafts", 19, BFLOAT16, heads=(2, 4), widths=(128, 128), full=True, **_DRAFTED),
     _layer("engine", 38, FLOAT16, batch=2, kind=EngineCase, steps=(30, 7, -4, 4, 1), settings={"history": 8}),
     *(
         _layer(f"wide-{name}", 332, dtype, steps=(330, 1, 1), params=_CHUNKED, **_WIDE)

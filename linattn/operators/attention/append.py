@@ -9,12 +9,13 @@ import numpy as np
 
 from linattn import dtypes
 from linattn.integers import bucket_size, ceil_div, power_of_two
-from linattn.memory.page_format import PAGE, PageFormat
+from linattn.memory.page_format import PAGE, PageFormat, page_count
 from linattn.memory.pages import PageLedger, Usage, numbers
 from linattn.operators.attention import host
-from linattn.operators.attention.segments import SEGMENTS, Context, page_arguments, segment_slots
+from linattn.operators.attention.segments import SEGMENTS, Context, Tabled, page_arguments, segment_slots
 from linattn.operators.base import Spec
 from linattn.operators.call import room_for
+from linattn.operators.choices import Choice, by_accepted
 from linattn.operators.copy import add_row_copies, row_table
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Graph
@@ -42,6 +43,7 @@ class Run(NamedTuple):
     slot: int
     token: int  # the first, in the call's arrays
     tokens: int
+    outcomes: tuple[Run, ...] = ()  # what it is for each count of accepted drafts, if that is in doubt
 
 
 def _lanes(device: Device, format: PageFormat, longest: int) -> int:
@@ -119,38 +121,58 @@ class Transfer:
                 yield Run(sequence, page, slot, token, count)
                 token, position = token + count, position + count
 
-    def moves(self, runs: Iterable[Run], ledger: PageLedger, usage: Usage) -> list[tuple[Move, bytes]]:
+    def doubtful_runs(self, positions: Sequence[int], doubts: Sequence[int]) -> Iterator[Run]:
+        """As `runs`, for a few tokens, when so many of the last ones in each cache may be rejected.
+
+        There is one for each page that a sequence may reach.
+        """
+        for sequence, (position, doubt) in enumerate(zip(positions, doubts, strict=True)):
+            token, count = self._offsets[sequence], self.counts[sequence]
+            for page in range((position - doubt) // PAGE, page_count(position + count)):
+                outcomes = []
+                for start in by_accepted(position - page * PAGE, doubt):
+                    slot, end = max(start, 0), min(start + count, PAGE)
+                    outcomes.append(
+                        Run(sequence, page, slot % PAGE, token + slot - start, max(0, end - slot))
+                    )
+                yield outcomes[-1]._replace(outcomes=tuple(outcomes))
+
+    def moves(self, runs: Iterable[Run], ledger: PageLedger, usage: Usage) -> list[Tabled]:
         """The launches and their tables for runs whose pages are on the device: one, if it binds all."""
         runs, slots, (homes, rows) = list(runs), segment_slots(self._device), usage.locate()
         pages = numbers(*[ledger.between(run.sequence, run.page, run.page + 1) for run in runs])
         touched, words = homes.take(pages).tolist(), (rows.take(pages) * (usage.page_bytes // 4)).tolist()
         is_whole = len(usage.segments) <= slots
         segments = list(range(len(usage.segments))) if is_whole else sorted(set(touched))
-        tables: dict[tuple[int, int], list[int]] = {}
+        bunches: dict[tuple[int, int], list[tuple[Run, int]]] = {}  # runs, each with the name of its page
         for run, home, word in zip(runs, touched, words, strict=True):
             bunch, slot = divmod(segments.index(home), slots)
-            window, token = divmod(run.token, self._window)
-            tables.setdefault((window, bunch), []).extend((token, run.tokens, word + slot, run.slot))
+            bunches.setdefault((run.token // self._window, bunch), []).append((run, word + slot))
         moves = []
-        for (window, bunch), table in sorted(tables.items()):
+        for (window, bunch), listed in sorted(bunches.items()):
             bound = tuple(segments[bunch * slots : (bunch + 1) * slots])
-            for first in range(0, len(table), 4 * self._launch_runs):
-                part = table[first : first + 4 * self._launch_runs]
-                # A few runs of a long call, as with a memory limit, get a small launch.
-                count = len(part) // 4
-                is_near = self._has_room or self._most_runs <= max(64, 2 * count)
-                count = self._most_runs if is_near and count <= self._most_runs else bucket_size(count)
-                move = Move(
-                    self._kernel,
-                    self._names,
-                    window * self._window,
-                    self._window,
-                    bound,
-                    count,
-                    self._longest,
+            for first in range(0, len(listed), self._launch_runs):
+                moves.append(
+                    self._move(window * self._window, bound, listed[first : first + self._launch_runs])
                 )
-                moves.append((move, np.array(part, np.int32).tobytes().ljust(16 * count, b"\0")))
         return moves
+
+    def _move(self, first: int, segments: tuple[int, ...], listed: Sequence[tuple[Run, int]]) -> Tabled:
+        # A few runs of a long call, as with a memory limit, get a small launch.
+        is_near = self._has_room or self._most_runs <= max(64, 2 * len(listed))
+        count = self._most_runs if is_near and len(listed) <= self._most_runs else bucket_size(len(listed))
+        table: list[int] = []
+        choices = []
+        for run, page in listed:
+            if run.outcomes:
+                choices += [
+                    Choice(len(table), run.sequence, [each.token - first for each in run.outcomes]),
+                    Choice(len(table) + 1, run.sequence, [each.tokens for each in run.outcomes]),
+                    Choice(len(table) + 3, run.sequence, [each.slot for each in run.outcomes]),
+                ]
+            table += (run.token - first, run.tokens, page, run.slot)
+        move = Move(self._kernel, self._names, first, self._window, segments, count, self._longest)
+        return Tabled(move, np.array(table, np.int32).tobytes().ljust(16 * count, b"\0"), choices)
 
 
 class PageCopy(NamedTuple):
@@ -167,11 +189,11 @@ class PageCopy(NamedTuple):
 
 def page_copies(
     pairs: Sequence[tuple[int, int]], sources: Usage, targets: Usage, first_source: int = 0
-) -> list[tuple[PageCopy, bytes]]:
+) -> list[Tabled]:
     """The launches for pairs of pages (source, target). The sources' segments count from `first_source`."""
     (source_homes, source_rows), (target_homes, target_rows) = sources.locate(), targets.locate()
     rows: dict[PageCopy, list[tuple[int, int]]] = {}
     for source, target in pairs:
         copy = PageCopy(first_source + int(source_homes[source]), int(target_homes[target]))
         rows.setdefault(copy, []).append((source_rows[source], target_rows[target]))
-    return [(copy, row_table(listed)) for copy, listed in sorted(rows.items())]
+    return [Tabled(copy, row_table(listed)) for copy, listed in sorted(rows.items())]

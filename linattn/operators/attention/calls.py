@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from linattn.memory.page_store import PageHolding, PageStore, has_pages, reserve
 from linattn.memory.pages import CacheSettings, PageLedger, Usage, grow, numbers, segment_pages
 from linattn.operators.attention.append import KV_CACHE_UPDATE, Run, Transfer, page_copies
 from linattn.operators.attention.passes import PassPlanner, Query, planners
-from linattn.operators.attention.segments import PageLaunch, paged
+from linattn.operators.attention.segments import Tabled, joined_choices, paged
 from linattn.operators.base import Signature, Spec
 from linattn.operators.call import Call, StepPlan
 from linattn.runtime.buffers import Buffer
@@ -60,10 +60,12 @@ class CachedCall(Call):
         self._append = Transfer(
             device, KV_CACHE_UPDATE, format, {name: specs[name] for name in "kv"}, offsets, signature.room
         )
-        self._query = query and query(format)
+        self._doubts = signature.doubts if signature.doubts and any(signature.doubts) else ()
+        self._query = query and query(format)._replace(doubts=self._doubts)
         self._planners = planners(device, self._query, signature.room) if self._query else []
         problem = self._query.problem if self._query else None
-        self._may_stride = problem is None or (problem.queries == self._append.counts and not problem.window)
+        is_even = problem is None or (problem.queries == self._append.counts and not problem.window)
+        self._may_stride = is_even and not self._doubts
         self._stride: _Stride | None = None
 
     def open(self, layer: Layer) -> PageHolding:
@@ -79,7 +81,7 @@ class CachedCall(Call):
             raise StateError("state was made with a larger binding limit than this call's device has")
         if self._query is None:
             return
-        problem, _, scoring, _ = self._query
+        problem, scoring = self._query.problem, self._query.scoring
         if scoring.mask:
             scoring.mask.check(max(map(sum, zip(ledger.lengths, counts, strict=True)), default=0), self._keys)
         if not ledger.window:
@@ -127,19 +129,26 @@ class CachedCall(Call):
         if growth is None:
             return None
         grown, taken, copies = growth
-        launches: list[tuple[PageLaunch, bytes]] = [*page_copies(copies, taken, taken)] if copies else []
+        launches: list[Tabled] = [*page_copies(copies, taken, taken)] if copies else []
         if not any(planner.appends for planner in self._planners):
-            launches += self._append.moves(self._append.runs(ledger.lengths), grown, taken)
+            launches += self._append.moves(self._runs(ledger), grown, taken)
         for planner in self._planners:
-            launches += [planned[:2] for planned in planner.passes(grown, taken)]
+            launches += [planned.tabled for planned in planner.passes(grown, taken)]
         after, dropped = grown.trimmed()
+        planned = StepPlan(*paged(self.format, launches), after, choices=joined_choices(launches))
         if taken is usage and not dropped:
-            return StepPlan(*paged(self.format, launches), after)
+            return planned
         kept = taken.counted(np.array([*numbers(dropped), *(source for source, _ in copies)], np.int32), -1)
         is_tight = not (dropped or copies) or kept.occupied() == kept.segments
-        return StepPlan(*paged(self.format, launches), after, taken, kept if is_tight else None)
+        return planned._replace(taken=taken, kept=kept if is_tight else None)
 
-    def _run(self, launches: Sequence[tuple[PageLaunch, bytes]], buffers: list[Buffer]) -> None:
+    def _runs(self, ledger: PageLedger) -> Iterator[Run]:
+        if not self._doubts:
+            return self._append.runs(ledger.lengths)
+        assert not ledger.window  # whose first page would be in doubt too
+        return self._append.doubtful_runs(ledger.lengths, self._doubts)
+
+    def _run(self, launches: Sequence[Tabled], buffers: list[Buffer]) -> None:
         planned = StepPlan(*paged(self.format, launches))
         self.device.runtime.run(self.program(planned, len(buffers)), buffers, planned.table)
 
@@ -152,12 +161,12 @@ class CachedCall(Call):
         for planner in self._planners:
             pages = max(1, min(limit, _STAGING_BYTES // self.format.nbytes, self._segment_pages))
             staging, partial = runtime.pool.take(pages * self.format.nbytes), runtime.absent
-            for launch, table, spilled in planner.passes(copy.ledger, store.usage, pages):
+            for launch, table, spilled, _ in planner.passes(copy.ledger, store.usage, pages):
                 if not launch.resume:
                     partial = runtime.pool.take(4 * launch.partial_floats)
                 if spilled:
                     runtime.write(staging, np.stack([store.read(page) for page in spilled]))
-                self._run([(launch, table)], [*buffers, *store.buffers, staging, partial])
+                self._run([Tabled(launch, table)], [*buffers, *store.buffers, staging, partial])
         copy.cell.ledger, _ = copy.ledger.trimmed()
 
     def _stream_keys(self, buffers: Sequence[Buffer], copy: PageHolding, runs: list[Run]) -> None:
@@ -188,7 +197,7 @@ class ScratchPages:
         growth = grow(empty, Usage.empty(device, format), lengths, grows_ahead=False)
         assert growth is not None
         self.ledger, self.usage, _ = growth
-        self.launches: list[tuple[PageLaunch, bytes]] = []
+        self.launches: list[Tabled] = []
 
     def transfer(self, transfer: Transfer, position: int = 0) -> None:
         """Moves tokens, which start at this position of each sequence."""
@@ -210,9 +219,9 @@ def uncached(
     if mask := attend.query.scoring.mask:
         mask.check(specs["k"].shape[1], specs["k"].shape[1])
     if attend.reads_in_place:
-        return StepPlan(*paged(format, [planned[:2] for planned in attend.passes_in_place()]))
+        return StepPlan(*paged(format, [planned.tabled for planned in attend.passes_in_place()]))
     append = Transfer(device, KV_CACHE_UPDATE, format, {name: specs[name] for name in "kv"}, offsets)
     pages = ScratchPages(device, format, append.counts)
     pages.transfer(append)
-    pages.launches += [planned[:2] for planned in attend.passes(pages.ledger, pages.usage)]
+    pages.launches += [planned.tabled for planned in attend.passes(pages.ledger, pages.usage)]
     return pages.plan()

@@ -21,9 +21,10 @@ from linattn.memory.page_format import PAGE, padded, page_count
 from linattn.memory.pages import PageLedger, Usage, numbers
 from linattn.operators.attention import cpu, gpu, portable
 from linattn.operators.attention.launches import NO_WINDOW, Block, Keys, Pass, Scoring
-from linattn.operators.attention.segments import segment_slots
+from linattn.operators.attention.segments import Tabled, segment_slots
 from linattn.operators.attention.tiling import Problem, Tiling
 from linattn.operators.call import bucket_work, room_for
+from linattn.operators.choices import Choice, by_accepted
 from linattn.runtime.device import Device
 
 _STAGED_PAGES = 4  # in a pass of mode="staged"
@@ -40,6 +41,7 @@ class Query(NamedTuple):
     added: tuple[int, ...]  # each sequence's new keys
     scoring: Scoring
     resume: bool = False  # whether the running softmaxes come from an earlier call
+    doubts: tuple[int, ...] = ()  # as in a `Signature`
 
 
 class _Piece(NamedTuple):
@@ -54,6 +56,11 @@ class Planned(NamedTuple):
     launch: Pass
     table: bytes
     spilled: list[int]  # the pages that must be in the staging segment, in order
+    choices: list[Choice]
+
+    @property
+    def tabled(self) -> Tabled:
+        return Tabled(self.launch, self.table, self.choices)
 
 
 class _Listed(NamedTuple):
@@ -80,7 +87,8 @@ class PassPlanner:
         """
         self.query = query
         self._device, self._skipped = device, skipped
-        self._problem, _, self._scoring, _ = problem, _, scoring, _ = query
+        self._problem = problem = query.problem
+        self._scoring = scoring = query.scoring
         own = problem.queries[skipped:]
         self._sequences = room_for(len(own), sum(own), room)
         # With a room, launches are chosen and sized for the largest call that they serve.
@@ -223,8 +231,16 @@ class PassPlanner:
                     most_work = block.tokens * power_of_two(max(longest, 4 * PAGE)) * self._pair_work
                     rounded = max(rounded, min(bucket_work(most_work, caps.max_work), caps.max_work))
                 launch = Pass(block, splits, segments, rounded, resume, is_last, is_alone, keys)
-                yield Planned(launch, tiles + table, spilled)
+                yield Planned(launch, tiles + table, spilled, self._choices(pieces, lengths, len(tiles) // 4))
                 resume = True
+
+    def _choices(self, pieces: Sequence[_Piece], lengths: Sequence[int], first_word: int) -> list[Choice]:
+        """For each piece's length before the call."""
+        added, doubts = self.query.added, self.query.doubts
+        return [
+            Choice(first_word + 4 * index, s, by_accepted(lengths[s] - added[s], doubts[s]))
+            for index, (s, _, _) in enumerate(pieces if doubts else ())
+        ]
 
     def _own_keys(self, pieces: Sequence[_Piece], sights: list[tuple[int, int]], most: int) -> _Listed:
         """As `_pages`, for keys that stay in the call's arrays."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from linattn import dtypes
 from linattn.memory.page_format import PageFormat
 from linattn.operators.call import Tensors
+from linattn.operators.choices import Choice
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Graph
 from linattn.runtime.tensor import Tensor
@@ -65,7 +66,24 @@ class PagedBucket(NamedTuple):
             at += words
 
 
-def paged(format: PageFormat, planned: Iterable[tuple[PageLaunch, bytes]]) -> tuple[PagedBucket, bytes]:
-    """The bucket and the table of launches, each of which comes with its own table."""
-    launches, tables = tuple(zip(*planned, strict=True)) or ((), ())
+class Tabled(NamedTuple):
+    """A launch with its own table."""
+
+    launch: PageLaunch
+    table: bytes
+    choices: Sequence[Choice] = ()
+
+
+def joined_choices(planned: Iterable[Tabled]) -> list[Choice]:
+    """Those of the table that `paged` makes."""
+    choices, first = [], 0
+    for _, table, own in planned:
+        choices += [Choice(first + word, sequence, values) for word, sequence, values in own]
+        first += len(table) // 4
+    return choices
+
+
+def paged(format: PageFormat, planned: Iterable[Tabled]) -> tuple[PagedBucket, bytes]:
+    """The bucket and the table of some launches."""
+    launches, tables, _ = tuple(zip(*planned, strict=True)) or ((), (), ())
     return PagedBucket(format, launches, tuple([len(table) // 4 for table in tables])), b"".join(tables)

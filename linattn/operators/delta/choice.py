@@ -47,6 +47,11 @@ class Methods:
             return self._get(cpu.on_cpu, cpu.TOKENS)
         return self._get(tokens.stepping, side)
 
+    def for_verifying(self) -> Method | None:
+        """For tentative tokens, if the device has one kernel for all that those need."""
+        is_gpu_like = self._device.caps.language != "host" and "cpu" not in self._device.caps.features
+        return self._get(tokens.verifying) if is_gpu_like and self._rule.convolves else None
+
     def for_parts(self, parts: Sequence[TokenSpan], journals: bool) -> Method:
         device, mode = self._device, self._mode
         counts = [part.end - part.start for part in parts]

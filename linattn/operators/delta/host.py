@@ -81,10 +81,13 @@ def delta_replay(a: Any) -> None:
             )
             host_row(a.state, span.row, a.heads, a.K, a.V)[:] = _dithered(state, g, k, span)
         if a.conv_state is not None and not span.after:
-            last = host_journal(a, span._replace(before=span.before + span.length - a.W + 1, length=a.W - 1))[
-                1
-            ]
-            host_row(a.conv_state, span.past_row, a.channels, a.W - 1)[:] = journal[last, -a.channels :].T
+            taken, past = (
+                span.before + span.length,
+                host_row(a.conv_state, span.past_row, a.channels, a.W - 1)[0],
+            )
+            count = a.W - 1 if a.fresh else min(taken, a.W - 1)  # the inputs that come from the journal
+            _, last = host_journal(a, span._replace(before=taken - count, length=count))
+            past[:] = np.concatenate([past[:, count:], journal[last, -a.channels :].T], axis=1)
 
 
 class _Chunk:

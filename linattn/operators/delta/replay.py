@@ -1,4 +1,4 @@
-"""Replays a journal: to rewind a state from its checkpoint, or to move the checkpoint on."""
+"""Replays a journal: to rewind from a checkpoint, to move that on, or to apply tentative tokens."""
 
 from __future__ import annotations
 
@@ -17,8 +17,7 @@ from linattn.runtime.tensor import Tensor
 REPLAY = Kernel(
     "delta_replay",
     reads="journal initial spans",
-    writes="conv_state",
-    updates="state",
+    updates="conv_state state",
     ints=f"key_heads heads channels fresh state_groups span_groups {JOURNAL_INTS}",
     constants="K V W GATES ALIGNED",
     uses="cpu",

@@ -1,10 +1,11 @@
-"""The GPU kernels that go token by token: one launch for a decode step, and a prefill in registers."""
+"""The GPU kernels that go token by token: for a decode step, for drafts, and for a prefill."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from linattn.integers import ceil_div, power_of_two
+from linattn.memory.slots import MOST_TENTATIVE
 from linattn.operators.conv.launches import INPUT_BUFFERS, INPUT_CONSTANTS, INPUT_INTS, run_tokens
 from linattn.operators.delta import host, prepare, staged
 from linattn.operators.delta.rule import Rule
@@ -15,6 +16,10 @@ from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
 from linattn.runtime.tuning import Knob
 
+_STEP_SUMS = {
+    "partial": ("float4", "2 * GROUP + 4 * GROUP // COLUMNS"),
+    "totals": ("float4", "COLUMNS // 2 + 1"),
+}
 STEP = Kernel(
     "delta_step",
     reads=f"{INPUT_BUFFERS} conv_weight conv_bias k v g beta skip initial spans",
@@ -23,11 +28,21 @@ STEP = Kernel(
     ints=f"{INPUT_INTS} key_heads heads fresh sides side {JOURNAL_INTS}",
     floats="scale",
     constants=f"{INPUT_CONSTANTS} K V NORM GATES DELTA COLUMNS",
+    shared={"qkv": ("float", "2 * K + COLUMNS"), **_STEP_SUMS, "sizes": ("uint", "2")},
+)
+VERIFY = Kernel(
+    "delta_verify",
+    reads=f"{INPUT_BUFFERS} conv_weight conv_bias g beta skip spans",
+    writes="result next_state",
+    updates="state journal",
+    ints=f"{INPUT_INTS} key_heads heads {JOURNAL_INTS}",
+    floats="scale",
+    constants=f"{INPUT_CONSTANTS} K V NORM GATES DELTA COLUMNS TOKENS",
     shared={
-        "qkv": ("float", "2 * K + COLUMNS"),
-        "partial": ("float4", "2 * GROUP + 4 * GROUP // COLUMNS"),
-        "totals": ("float4", "COLUMNS // 2 + 1"),
-        "sizes": ("uint", "2"),
+        "qkv": ("float", "TOKENS * (2 * K + COLUMNS)"),
+        **_STEP_SUMS,
+        "gates": ("float2", "TOKENS"),
+        "sizes": ("uint", "2 * TOKENS"),
     },
 )
 RECURRENT = Kernel(
@@ -67,22 +82,46 @@ UNROLLED = 2  # tokens of the loop
 _PREPARED_CHUNK = 16
 
 
+def _step_shape(device: Device, rule: Rule, kernel: Kernel, sequences: int) -> tuple[int, int]:
+    """The size of a work-group, and its columns."""
+    many = sequences * rule.heads >= _MANY_HEADS
+    columns = min(device.knob(BATCH_COLUMNS) if many else STEP_COLUMNS, max(4, power_of_two(rule.V)))
+    group = device.group_size(min(GROUP, max(MOST_TENTATIVE, columns // 4 * power_of_two(rule.K))))
+    while not _fits(device, rule, kernel, group, columns) and group > max(MOST_TENTATIVE, columns // 4):
+        group //= 2
+    return group, columns
+
+
+def _fits(device: Device, rule: Rule, kernel: Kernel, group: int, columns: int) -> bool:
+    return device.fits(kernel, group, K=rule.K, COLUMNS=columns, TOKENS=MOST_TENTATIVE)
+
+
+def _add_steps(graph: Graph, kernel: Kernel, rule: Rule, slab: Slab, **more: int) -> None:
+    group, columns = _step_shape(graph.device, rule, kernel, slab.sizes[0])
+    given = rule.inputs(slab) | rule.recurrence(slab) | more
+    declared = {name: value for name, value in given.items() if name in kernel.arguments}
+    groups = slab.sizes[0] * rule.heads * ceil_div(rule.V, columns)
+    graph.launch(kernel, groups, group, slab.work, COLUMNS=columns, **declared)
+
+
 def stepping(device: Device, rule: Rule, side: int = -1) -> Method:
     """For sequences of one token. With a `side`, sequence i has token i, slot i and that side."""
 
     def add(graph: Graph, rule: Rule, slab: Slab) -> None:
-        device, count = graph.device, slab.sizes[0]
-        many = count * rule.heads >= _MANY_HEADS
-        columns = min(device.knob(BATCH_COLUMNS) if many else STEP_COLUMNS, max(4, power_of_two(rule.V)))
-        wanted = min(GROUP, columns // 4 * power_of_two(rule.K))
-        group = device.group_size(wanted)
-        while not device.fits(STEP, group, K=rule.K, COLUMNS=columns) and group > columns // 4:
-            group //= 2
-        given = rule.inputs(slab) | rule.recurrence(slab) | {"sides": rule.front.sides, "side": side}
-        groups = count * rule.heads * ceil_div(rule.V, columns)
-        graph.launch(STEP, groups, group, slab.work, COLUMNS=columns, **given)
+        _add_steps(graph, STEP, rule, slab, sides=rule.front.sides, side=side)
 
     return Method(rule.cost(device, exact=side >= 0), add, moves_conv_state=True)
+
+
+def verifying(device: Device, rule: Rule) -> Method | None:
+    """For tentative tokens, if a work-group has room for them."""
+
+    def add(graph: Graph, rule: Rule, slab: Slab) -> None:
+        _add_steps(graph, VERIFY, rule, slab, TOKENS=MOST_TENTATIVE)
+
+    if not _fits(device, rule, VERIFY, *_step_shape(device, rule, VERIFY, _MANY_HEADS)):
+        return None
+    return Method(rule.cost(device, chunk=MOST_TENTATIVE), add, moves_conv_state=True)
 
 
 def _geometry(device: Device, rule: Rule, journals: bool) -> tuple[int, dict[str, int]]:

@@ -16,6 +16,7 @@ from linattn.operators.conv.launches import Conv
 from linattn.operators.delta.rule import Rule
 from linattn.operators.recurrent.launches import Recurrence, RecurrentBucket
 from linattn.operators.recurrent.slots import places, replay_table
+from linattn.operators.recurrent.tentative import plan_tentative
 from linattn.operators.slabs import Schedule
 from linattn.recent import Recent
 
@@ -32,7 +33,9 @@ class RecurrentCall(Call):
             *((conv.channels, conv.width) if convolves else (0, 1)),
             *((rule.key_heads, rule.heads, rule.K, rule.V) if rule else (0, 0, 0, 0)),
         )
-        self.format = slot_format(shape, settings.history if settings else 0, rule.gates if rule else 0)
+        history, verifies = settings or (0, False)
+        self.format = slot_format(shape, history, rule.gates if rule else 0, verifies)
+        self._doubts = signature.doubts if verifies else None
         form = (x, conv, rule, signature.params.get("mode", "auto"), self.format, settings is not None)
         self._layer: Recurrence = device.choices.fetch(form, lambda: Recurrence(device, *form))
         self._offsets, self._room = offsets, signature.room
@@ -60,8 +63,9 @@ class RecurrentCall(Call):
         rows, first = self._layer.bank_rows, own[0]
         banks = tuple([(place >> 1) // rows for place in own]) if max(own) >> 1 >= rows else ()
         side = first if first < 2 and own == tuple(range(first, 2 * len(own), 2)) else -1
+        is_tentative = self._doubts is not None
         return self._schedules.fetch(
-            (banks, side), lambda: self._layer.schedule(self._offsets, banks, side, self._room)
+            (banks, side), lambda: self._layer.schedule(self._offsets, banks, side, self._room, is_tentative)
         )
 
     def open(self, layer: Layer) -> SlotHolding:
@@ -81,7 +85,13 @@ class RecurrentCall(Call):
             raise InputError(f"{self._seeds[0]} is given together with a state in use, which holds its own")
         if format is not self.format or len(before) != len(self._counts):
             ledger.check(self.format, len(self._counts))
+        if self._doubts is not None:
+            assert not is_fresh
+            return plan_tentative(self._layer, self._schedule(own), ledger, self._counts, self._doubts)
         lengths = tuple(map(operator.add, before, self._counts))
+        if format.verifies:
+            assert bases == before
+            bases = lengths
         # Without a history the table does not depend on the lengths, so a decode finds it here.
         known = None if format.history else self._plans.get(own)
         if known is None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from linattn.memory.slots import SlotFormat
+from linattn.memory.slots import MOST_TENTATIVE, SlotFormat
 from linattn.operators.call import OUTPUT, Tensors
 from linattn.operators.conv.launches import Conv, convolving, state_updating, tails
 from linattn.operators.conv.stage_ops import with_inputs
@@ -42,16 +42,23 @@ class Recurrence:
         self._rule = rule and replace(rule, front=self._conv)
         self._methods = Methods(device, self._rule, mode) if self._rule else None
         self._convolving, self._updating = convolving(device, self._conv), state_updating(device, self._conv)
+        self._verifying = self._methods.for_verifying() if self._methods and format.verifies else None
+        self.verifies_at_once = self._verifying is not None
         self.bank_rows = slot_rows(device, format)
 
-    def schedule(self, offsets: Sequence[int], banks: Sequence[int], side: int, room: int) -> Schedule:
+    def schedule(
+        self, offsets: Sequence[int], banks: Sequence[int], side: int, room: int, is_tentative: bool = False
+    ) -> Schedule:
         """`side` is -1 unless sequence i is in slot i, and all have their convolution state on that side."""
         schedule, sequences = Schedule(self._device, self.bank_rows, banks, room), whole_sequences(offsets)
         # A state's empty sequences stay as they are, but without a state they are copied to the outputs.
         parts = [part for part in sequences if part.end > part.start] if self._stateful else sequences
+        if is_tentative:
+            self._schedule_tentative(schedule, [x for x in parts if x.end - x.start <= MOST_TENTATIVE])
+            parts = [x for x in parts if x.end - x.start > MOST_TENTATIVE]
         if self._methods is None:
             schedule.add(self._convolving, parts, "conv")
-            parts = tails(parts, self.format.ring)
+            parts = tails(parts, self._journaled_inputs)
         else:
             steps = [part for part in parts if part.end == part.start + 1]
             is_in_order = len(steps) == len(sequences) and not banks and not room
@@ -65,6 +72,23 @@ class Recurrence:
         if self.format.sizes["conv"]:
             schedule.add(self._updating, parts, "conv")
         return schedule
+
+    @property
+    def _journaled_inputs(self) -> int:
+        return self.format.ring if self.format.history else 0
+
+    def _schedule_tentative(self, schedule: Schedule, parts: list[TokenSpan]) -> None:
+        """The roles are those of `tentative.py`."""
+        if not parts:
+            return
+        if self._verifying:
+            return schedule.add(self._verifying, parts, "verify")
+        kept = [TokenSpan(part.sequence, 0, MOST_TENTATIVE) for part in parts]
+        schedule.add(replaying(self.format), kept, "catch up")
+        method = self._methods.for_parts(parts, journals=True) if self._methods else self._convolving
+        schedule.add(method, parts, "tentative rule" if self._methods else "conv")
+        if not method.moves_conv_state and self.format.sizes["conv"]:
+            schedule.add(self._updating, parts, "tentative conv")
 
     def _schedule_rule(self, schedule: Schedule, methods: Methods, parts: list[TokenSpan]) -> list[TokenSpan]:
         """Returns the tokens whose inputs the convolution state or the journal still lack."""
@@ -83,7 +107,7 @@ class Recurrence:
         method = methods.for_parts(journaled, journals=history > 0)
         schedule.add(method, journaled, "rule")
         if not method.moves_conv_state:
-            return tails(parts, self.format.ring)
+            return tails(parts, self._journaled_inputs)
         # A rewind to the checkpoint needs the inputs just before it.
         return tails(heads, self._conv.width - 1) + [part for part in parts if part.start == part.end]
 

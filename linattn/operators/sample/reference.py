@@ -118,3 +118,11 @@ def logprobs(logits: Any, ids: Any, top: int = 0) -> Outputs:
         outputs["top_ids"] = np.where(np.isfinite(largest), order, -1).astype(np.int32)
         outputs["top_logprobs"] = np.take_along_axis(every, order, axis=1)
     return outputs
+
+
+def accept_drafts(tokens: Any, drafts: Any) -> Outputs:
+    counts = np.zeros(len(tokens) + 1, np.int32)
+    for row in reversed(range(len(tokens))):
+        if 0 <= drafts[row] == tokens[row]:
+            counts[row] = 1 + counts[row + 1]
+    return {"out": counts[:-1]}
