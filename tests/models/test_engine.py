@@ -13,7 +13,7 @@ import linattn
 from linattn import Engine
 from linattn.api.sequence_pool import PagedKind
 from linattn.engine import drafts
-from linattn.engine.scheduler import Scheduler
+from linattn.engine.receiver import Receiver
 from linattn.errors import OutOfMemoryError
 from linattn.models.forward import Precision
 from linattn.models.tracer import Tracer
@@ -206,7 +206,7 @@ def test_an_engine_that_was_once_out_of_memory_recovers(model, monkeypatch, fail
 
 def test_busy_answers_during_a_step_and_a_cancelled_request_stays_so(model, monkeypatch):
     engine, seen = Engine(model), []
-    request, add_tokens = engine.submit(ids(5), max_tokens=1), Scheduler._add_tokens
+    request, add_tokens = engine.submit(ids(5), max_tokens=1), Receiver.add_tokens
 
     def meanwhile():
         seen.append(engine.busy)
@@ -219,7 +219,7 @@ def test_busy_answers_during_a_step_and_a_cancelled_request_stays_so(model, monk
         thread.join(30)
         add_tokens(*arguments)
 
-    monkeypatch.setattr(Scheduler, "_add_tokens", adding)
+    monkeypatch.setattr(Receiver, "add_tokens", adding)
     assert engine.step() == [request]
     assert (seen, request.finish_reason, request.tokens) == ([True, False], "cancelled", [])
 

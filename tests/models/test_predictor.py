@@ -168,7 +168,7 @@ def test_an_answer_that_ends_among_accepted_drafts_leaves_a_sound_prefix(load, l
     assert end == "stop" or second.reused >= 29 + len(first.tokens)
 
 
-def test_nearly_every_round_is_queued_before_the_last_is_read(load, monkeypatch):
+def test_between_checkpoints_a_round_is_queued_before_the_last_is_read(load, monkeypatch):
     are_ahead, propose = [], PredictorDrafts.propose
 
     def noting(self, counts):
@@ -181,7 +181,7 @@ def test_nearly_every_round_is_queued_before_the_last_is_read(load, monkeypatch)
         Engine(load()).generate(prompts, **options), plain(load(), prompts, **options), strict=True
     ):
         np.testing.assert_allclose(got.logprobs, want.logprobs, atol=1e-4)
-    assert np.mean(are_ahead) > 0.75
+    assert are_ahead.count(False) <= 6 < are_ahead.count(True)  # each takes three checkpoints
 
 
 def test_the_number_of_drafts_follows_the_acceptance_and_the_load(load, rounds):
