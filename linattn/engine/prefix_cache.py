@@ -333,7 +333,7 @@ class PrefixCache:
         return _IN_ANSWER if length >= own.prompt_length else _IN_PROMPT
 
     def _is_due(self, own: Running, count: int) -> bool:
-        """Whether it needs a checkpoint before so many tokens. That then holds until it has had its chance."""
+        """Whether it needs a checkpoint before so many tokens. That holds until it has had its chance."""
         length = self.table.lengths[own.id]
         own.is_due |= not self._footprint.can_cut and length + count - own.marked > self._interval(
             own, length
