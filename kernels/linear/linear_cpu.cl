@@ -2,8 +2,8 @@
 //
 // A panel of weights is decoded and transposed into the L1 cache, and vectors run along the columns.
 
+#include "cpu_finish.h"
 #include "cpu_weights.h"
-#include "linear.h"
 
 #define PANEL 128  // deep
 #ifdef __AVX512F__
@@ -46,14 +46,5 @@ KERNEL {
             EACH(i, TOGETHER) EACH(band, 2) sums[m + i][band] += acc[i][band];
         }
     }
-    if (PAIRS != 0 && !HAS(bias) && !HAS(residual) && t.first_column + 32 <= p.columns) {
-        NO_UNROLL for (int m = 0; m < count; m++) {
-            const float16 a = (float16)(sums[m][0].even, sums[m][1].even), b = (float16)(sums[m][0].odd, sums[m][1].odd);
-            const float16 power = -1.4426950408889634f * (a < 0.0f ? -a : a), small = power > -125.0f ? power_of_two16(power) : 0.0f;
-            ST16(result, result_row(PASS t, m) * p.width + (p.first + t.first_column) / 2, 16, a * ((a < 0.0f ? small : 1.0f) / (1.0f + small)) * b);
-        }
-        return;
-    }
-    NO_UNROLL for (int m = 0; m < count; m++) NO_UNROLL for (int n = 0; n < 32; n += 4)
-        finish_in_tile(PASS t, m, n, vload4(0, (const float*)sums[m] + n), early_in_tile(PASS t, m, n));
+    NO_UNROLL for (int m = 0; m < count; m++) finish32(PASS t, m, 0, sums[m]);
 }

@@ -5,13 +5,11 @@
 // weights) of four items: lane 4 i + j has the four bytes of item i's quad j. x is staged in that order too.
 // What is left of a row goes item by item.
 
+#include "cpu_few.h"
 #include "cpu_weights.h"
-#include "linear.h"
-#include "normed.h"
 
 #define PANEL (ROWS == 1 ? 4096 : 1024)
 #define RUN 512
-#define AHEAD 2048  // bytes that are prefetched
 
 #define WORDS16(at) as_uint16(READ16((__global const float*)(at)))
 
@@ -111,10 +109,10 @@ KERNEL {
     if (t.first_weight < 0) return;
     const int columns = min(COLUMNS, p.columns - t.first_column);
     float16 staged[PANEL / 16][ROWS], sums[PANEL / 64][ROWS], squares[ROWS];
-    float y[ROWS][COLUMNS];
+    float16 y[ROWS][COLUMNS / 16];
     EACH(m, ROWS) {
         squares[m] = 0.0f;
-        for (int n = 0; n < COLUMNS; n++) y[m][n] = 0.0f;
+        for (int n = 0; n < COLUMNS / 16; n++) y[m][n] = 0.0f;
     }
     NO_UNROLL for (int first = 0; first < p.depth; first += PANEL) {
         const int depth = min(PANEL, p.depth - first), in_runs = QUANTISED ? depth / RUN * RUN : 0;
@@ -142,14 +140,8 @@ KERNEL {
                 decode32(PASS row, (first + k) / 32, weights);
                 EACH(m, ROWS) EACH(side, 2) acc[m][side] += weights[side] * staged[k / 16 + side][m];
             }
-            EACH(m, ROWS) y[m][n] += sum16(acc[m][0] + acc[m][1]);
+            EACH(m, ROWS) ((float*)y[m])[n] += sum16(acc[m][0] + acc[m][1]);
         }
     }
-    NO_UNROLL for (int m = 0; m < ROWS; m++) {
-        const float total = sum16(squares[m]);
-        NO_UNROLL for (int n = 0; n < columns; n += 4) {
-            const float4 own = vload4(0, y[m] + n);
-            finish_in_tile(PASS t, m, n, HAS(norm_weight) ? normed(PASS own, total, x_start(PASS t, m)) : own, early_in_tile(PASS t, m, n));
-        }
-    }
+    NO_UNROLL for (int m = 0; m < ROWS; m++) finish_row(PASS t, m, y[m], sum16(squares[m]));
 }

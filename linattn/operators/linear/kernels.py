@@ -76,6 +76,7 @@ DIRECT = _on_matrix_units(
 )
 CPU = _kernel("linear_cpu", "WHOLE", needs="cpu")
 CPU_ROWS = _kernel("linear_cpu_rows", "WHOLE", "norm_weight", needs="cpu")
+CPU_DOTS = _kernel("linear_cpu_dots", "WHOLE", "norm_weight", needs="cpu")
 FINISH = _kernel("linear_finish", host=host.linear_finish)
 PREPARE = Kernel(
     "linear_prepare",

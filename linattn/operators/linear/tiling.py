@@ -9,6 +9,7 @@ from linattn.integers import ceil_div, power_of_two, round_up
 from linattn.operators import matrix
 from linattn.operators.linear.kernels import (
     CPU,
+    CPU_DOTS,
     CPU_ROWS,
     DIRECT,
     DOTS,
@@ -45,6 +46,7 @@ USES_DIRECT = Knob("linear_direct", 1, (0, 1), _FEW + _MANY, "matrix")
 MOST_HEADS = 64  # of a norm that a kernel applies to x on its way
 STRETCH = 256  # a depth is split at multiples of this
 _CPU_TILE = 192
+_CPU_RUN = 256  # the weights that linear_cpu_dots takes at a time
 _DIRECT_SHAPES = ((8, 2, 1, 8, 1), (4, 2, 1, 8, 1), (4, 2, 1, 4, 2), (4, 1, 1, 4, 2), (2, 1, 1, 4, 4))
 _RESIDENT = 512  # invocations of linear_few on a core
 _MOST_IN_TEAMS = 8  # rows, where there are matrix units
@@ -262,16 +264,23 @@ def _in_float16(device: Device, rows: int, columns: int, weights: Matrix) -> Ite
         yield Tiling(PACKED, 128, min(power_of_two(rows), most), 64, {}, 4).filling(device, rows, columns)
 
 
+def _on_a_cpu(rows: int, columns: int, weights: Matrix, may_round: bool) -> Tiling:
+    whole: dict[str, int] = {"WHOLE": weights.depth % 32 == 0}
+    if rows > 12:
+        return Tiling(CPU, 1, _CPU_TILE, 32, whole)
+    own_columns = 128 if columns > 2048 else 64
+    if may_round and weights.layout.low and weights.depth >= _CPU_RUN:
+        return Tiling(CPU_DOTS, 1, ceil_div(rows, ceil_div(rows, 8)), own_columns, whole)
+    return Tiling(CPU_ROWS, 1, min(power_of_two(rows), 4), own_columns, whole)
+
+
 def choose(device: Device, rows: int, columns: int, weights: Matrix, may_round: bool) -> Tiling:
     """For `rows` of x that share weights. With `may_round` x may become float16 or 16-bit integers."""
     features = device.caps.features
     if device.caps.language == "host":
         return Tiling(ROWS, 32, 8 if rows > 1 else 1, 4, {"ALONG": 8, "OWN": 1, "STAGE": 256})
     if "cpu" in features:
-        whole: dict[str, int] = {"WHOLE": weights.depth % 32 == 0}
-        if rows > 12:
-            return Tiling(CPU, 1, _CPU_TILE, 32, whole)
-        return Tiling(CPU_ROWS, 1, min(power_of_two(rows), 4), 128 if columns > 2048 else 32, whole)
+        return _on_a_cpu(rows, columns, weights, may_round)
     families: list[Iterable[Tiling]] = []
     if may_round and rows > 1 and (layout := matrix.layout(device)):
         is_ready = weights.has_units or weights.is_plain_halves
