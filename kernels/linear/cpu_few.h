@@ -4,6 +4,36 @@
 #include "normed.h"
 
 #define AHEAD 2048  // bytes of weights that are prefetched
+#define STREAMS 2
+
+// A core reads memory faster in several streams, so a tile's columns take turns from STREAMS equal parts of it.
+// Turns past the last are the next tile's, which the same thread usually runs next.
+INLINE int column_in_turn(uint turn) {
+    const uint own = turn % COLUMNS;
+    return turn - own + own % STREAMS * (COLUMNS / STREAMS) + own / STREAMS;
+}
+
+INLINE __global const uchar* row_in_turn(CONTEXT Tile t, int turn) {
+    return ADDRESS(weight, weight_row(PASS t, column_in_turn(turn)) * p.weight_stride);
+}
+
+// By how many turns prefetches lead, if each reads this many bytes.
+INLINE int lead_of(int bytes) { return (1 + AHEAD / (bytes * STREAMS)) * STREAMS; }
+
+INLINE void clear_rows(float16 (*y)[COLUMNS / 16], float16* squares) {
+    EACH(m, ROWS) {
+        squares[m] = 0.0f;
+        for (int n = 0; n < COLUMNS / 16; n++) y[m][n] = 0.0f;
+    }
+}
+
+// 16 values from k on of the row of x at `start`, times the norm's weight. Their squares are added to `squares`.
+INLINE float16 weighted16(CONTEXT int start, int k, int valid, float16* squares) {
+    const float16 values = LD16(x, start + k, valid);
+    if (!HAS(norm_weight)) return values;
+    *squares += values * values;
+    return values * LD16(norm_weight, k, valid);
+}
 
 // The tile's row m. `squares` is the sum over its row of x.
 INLINE void finish_row(CONTEXT Tile t, int m, float16* y, float squares) {

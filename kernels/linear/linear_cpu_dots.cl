@@ -26,11 +26,8 @@ INLINE float16 round_run(CONTEXT int start, int first, int skipped, Rounded* out
         uint4 quads[8 * RUN_ITEMS];
     } given;
     float16 squares = 0.0f;
-    NO_UNROLL for (int i = 0; i < 2 * RUN_ITEMS; i++) {
-        const float16 values = i < 2 * skipped ? 0.0f : LD16(x, start + 32 * first + 16 * i, 16);
-        squares += values * values;
-        given.sides[i] = HAS(norm_weight) ? values * LD16(norm_weight, 32 * first + 16 * i, 16) : values;
-    }
+    NO_UNROLL for (int i = 0; i < 2 * RUN_ITEMS; i++)
+        given.sides[i] = i < 2 * skipped ? 0.0f : weighted16(PASS start, 32 * first + 16 * i, 16, &squares);
     // Magnitudes are compared by their bits, so that NaN is the largest. The least, 2^-110, has a finite reciprocal.
     uint8 values[8][4], largest = 17u << 23;
     NO_UNROLL for (int q = 0; q < 8; q++) {
@@ -81,33 +78,29 @@ INLINE int first_item(CONTEXT int run) { return min(run * RUN_ITEMS, p.depth / 3
 KERNEL {
     const Tile t = find_tile(PASS_ONLY);
     if (t.first_weight < 0) return;
-    const int columns = min(COLUMNS, p.columns - t.first_column), runs = (p.depth / 32 + RUN_ITEMS - 1) / RUN_ITEMS;
-    const int rows_ahead = 1 + AHEAD / (min(runs, PANEL) * RUN_ITEMS * 4 * (LOW + HIGH));
-    const size_t ahead = (size_t)rows_ahead * 4 * p.weight_stride;
+    const int runs = (p.depth / 32 + RUN_ITEMS - 1) / RUN_ITEMS;
+    const int lead = lead_of(min(runs, PANEL) * RUN_ITEMS * 4 * (LOW + HIGH));
     Rounded rounded[PANEL][ROWS];
     float16 y[ROWS][COLUMNS / 16], squares[ROWS];
-    EACH(m, ROWS) {
-        squares[m] = 0.0f;
-        for (int n = 0; n < COLUMNS / 16; n++) y[m][n] = 0.0f;
-    }
+    clear_rows(y, squares);
     NO_UNROLL for (int panel = 0; panel < runs; panel += PANEL) {
         const int count = min(PANEL, runs - panel);
         NO_UNROLL for (int m = 0; m < ROWS; m++) NO_UNROLL for (int r = 0; r < count; r++) {
             const int first = first_item(PASS panel + r);
             squares[m] += round_run(PASS x_start(PASS t, m), first, (panel + r) * RUN_ITEMS - first, &rounded[r][m]);
         }
-        NO_UNROLL for (int n = 0; n < columns; n++) {
-            __global const uchar* row = ADDRESS(weight, (t.first_weight + t.first_column + n) * p.weight_stride);
+        NO_UNROLL for (int turn = 0; turn < COLUMNS; turn++) {
+            __global const uchar *row = row_in_turn(PASS t, turn), *ahead = row_in_turn(PASS t, turn + lead);
             float8 sums[ROWS];
             EACH(m, ROWS) sums[m] = 0.0f;
             NO_UNROLL for (int r = 0; r < count; r++) {
                 const uint first = first_item(PASS panel + r);
                 Run run;
-                prefetch_run(row + ahead, p.depth / 32, first);
+                prefetch_run(ahead, p.depth / 32, first);
                 load_run(row, p.depth / 32, first, &run);
                 add_run(&run, rounded[r], sums);
             }
-            EACH(m, ROWS) ((float*)y[m])[n] += sum8(sums[m]);
+            EACH(m, ROWS) ((float*)y[m])[column_in_turn(turn)] += sum8(sums[m]);
         }
     }
     NO_UNROLL for (int m = 0; m < ROWS; m++) finish_row(PASS t, m, y[m], sum16(squares[m]));

@@ -1,7 +1,7 @@
-// `linear` (linear.h) for a few rows on a CPU. A work-item owns a tile, and reads its weights in the order in
-// which they lie in memory. Vectors run along the depth, of which x is staged a PANEL at a time.
+// `linear` (linear.h) for a few rows and quantised weights on a CPU, in float32. A work-item owns a tile, and reads
+// its weights in the order in which they lie in memory. Vectors run along the depth, of which x is staged a PANEL at a time.
 //
-// Quantised weights go in runs of 16 items, whose scales fill a vector. A vector of codes is one side (16
+// Weights go in runs of 16 items, whose scales fill a vector. A vector of codes is one side (16
 // weights) of four items: lane 4 i + j has the four bytes of item i's quad j. x is staged in that order too.
 // What is left of a row goes item by item.
 
@@ -110,20 +110,12 @@ KERNEL {
     const int columns = min(COLUMNS, p.columns - t.first_column);
     float16 staged[PANEL / 16][ROWS], sums[PANEL / 64][ROWS], squares[ROWS];
     float16 y[ROWS][COLUMNS / 16];
-    EACH(m, ROWS) {
-        squares[m] = 0.0f;
-        for (int n = 0; n < COLUMNS / 16; n++) y[m][n] = 0.0f;
-    }
+    clear_rows(y, squares);
     NO_UNROLL for (int first = 0; first < p.depth; first += PANEL) {
-        const int depth = min(PANEL, p.depth - first), in_runs = QUANTISED ? depth / RUN * RUN : 0;
+        const int depth = min(PANEL, p.depth - first), in_runs = depth / RUN * RUN;
         NO_UNROLL for (int m = 0; m < ROWS; m++) {
-            const int start = x_start(PASS t, m) + first;
-            NO_UNROLL for (int k = 0; k < ((depth + 31) & -32); k += 16) {
-                const int valid = WHOLE ? 16 : depth - k;
-                const float16 values = LD16(x, start + k, valid);
-                if (HAS(norm_weight)) squares[m] += values * values;
-                staged[k / 16][m] = HAS(norm_weight) ? values * LD16(norm_weight, first + k, valid) : values;
-            }
+            const int start = x_start(PASS t, m);
+            NO_UNROLL for (int k = 0; k < depth; k += 16) staged[k / 16][m] = weighted16(PASS start, first + k, 16, squares + m);
             NO_UNROLL for (int k = 0; k < in_runs; k += 128) reorder(staged + k / 16, sums + k / 64, m);
         }
         NO_UNROLL for (int n = 0; n < columns; n++) {
@@ -136,7 +128,7 @@ KERNEL {
                 add_run(PASS row, (first + k) / 32, staged + k / 16, sums + k / 64, acc);
             }
             NO_UNROLL for (int k = in_runs; k < depth; k += 32) {
-                PREFETCH(ahead + (first + k) / 32 * (QUANTISED ? 4 * (LOW + HIGH + 1) : 32 * TYPE_BYTES(weight_type)));
+                PREFETCH(ahead + (first + k) / 32 * 4 * (LOW + HIGH + 1));
                 decode32(PASS row, (first + k) / 32, weights);
                 EACH(m, ROWS) EACH(side, 2) acc[m][side] += weights[side] * staged[k / 16 + side][m];
             }

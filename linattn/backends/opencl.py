@@ -143,6 +143,7 @@ class OpenCLDriver(Driver):
         self._clock: Clock | None = None
         self._writes: list[Any] = []
         self._poller = Poller() if kind == "cpu" else None
+        self._has_launched = False  # since the last wait
 
     def allocate(self, nbytes: int) -> Any:
         """Drivers allocate on first use, but a shortage must surface before a launch changes a state."""
@@ -218,6 +219,7 @@ class OpenCLDriver(Driver):
         return self._launcher.prepare(dispatches)
 
     def submit(self, batches: Sequence[LaunchList], then: Sequence[Action] = ()) -> None:
+        self._has_launched = True
         self._launcher.enqueue(batches, then)
         try:
             self.queue.flush()
@@ -262,10 +264,10 @@ class OpenCLDriver(Driver):
             raise failure("waiting for an array's events", error) from error
 
     def synchronize(self) -> None:
-        events = self._launcher.last
         try:
-            if self._poller and events:
-                event = events.pop()
+            if self._poller and self._has_launched:
+                self._has_launched = False
+                event = self.mark()
                 self._poller.poll(lambda: event.command_execution_status > 0)
             self.queue.finish()
         except cl.Error as error:

@@ -148,6 +148,7 @@ class NativeLauncher(Launcher):
 
     pyopencl asks for an event with every launch, which costs NVIDIA's GPUs 2 microseconds. And each
     launch here has a kernel object of its own that keeps its arguments; pyopencl takes 0.4 ms to make one.
+    On a CPU, the host's time for a launch is taken from the driver's threads.
     """
 
     def __init__(self, queue: Any) -> None:
@@ -193,8 +194,12 @@ class NativeLauncher(Launcher):
             pipeline.spare_kernels.append(kernel)
 
 
+def _is_nvidia(queue: Any) -> bool:
+    return "NVIDIA" in queue.device.platform.name
+
+
 def launcher(queue: Any) -> Launcher:
-    if "NVIDIA" in queue.device.platform.name:
+    if _is_nvidia(queue) or queue.device.platform.name == "Portable Computing Language":
         # Windows does not look a name up in a library's dependencies.
         with contextlib.suppress(OSError, AttributeError):
             return NativeLauncher(queue)
@@ -207,7 +212,8 @@ class Clock:
     def __init__(self, queue: Any) -> None:
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self._queue = cl.CommandQueue(queue.context, queue.device, profiling)
-        self._stamped, self._plain = Launcher(self._queue), launcher(self._queue)
+        self._stamped = Launcher(self._queue)
+        self._plain = launcher(self._queue) if _is_nvidia(queue) else self._stamped
         if isinstance(self._plain, NativeLauncher):
             self._sink = cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, 4)
             self._hold = Pipeline(queue, _HOLD, "hold", 1).kernel

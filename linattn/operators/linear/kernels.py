@@ -77,6 +77,8 @@ DIRECT = _on_matrix_units(
 CPU = _kernel("linear_cpu", "WHOLE", needs="cpu")
 CPU_ROWS = _kernel("linear_cpu_rows", "WHOLE", "norm_weight", needs="cpu")
 CPU_DOTS = _kernel("linear_cpu_dots", "WHOLE", "norm_weight", needs="cpu")
+CPU_FLOATS = _kernel("linear_cpu_floats", "WHOLE", "norm_weight", needs="cpu")
+CPU_FEW = (CPU_ROWS, CPU_DOTS, CPU_FLOATS)
 FINISH = _kernel("linear_finish", host=host.linear_finish)
 PREPARE = Kernel(
     "linear_prepare",

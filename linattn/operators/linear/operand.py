@@ -8,7 +8,7 @@ from linattn import dtypes
 from linattn.integers import ceil_div, power_of_two, round_up
 from linattn.operators.activation.launches import add_elementwise
 from linattn.operators.copy import add_view_copy
-from linattn.operators.linear.kernels import CPU, CPU_DOTS, CPU_ROWS, DIRECT, IN_TEAMS, MATRIX, PACKED, PREPARE
+from linattn.operators.linear.kernels import CPU, CPU_FEW, DIRECT, IN_TEAMS, MATRIX, PACKED, PREPARE
 from linattn.operators.linear.tiling import MOST_HEADS, Tiling
 from linattn.operators.norm.op import add_rms_norm
 from linattn.operators.teams import rows_of, whole_team
@@ -100,7 +100,7 @@ class Operand(NamedTuple):
             )
         if kernel in IN_TEAMS and tiling.rows > _MOST_GATED_ROWS and self.heads > 1:
             return self.applied(graph)
-        if kernel in (CPU_ROWS, CPU_DOTS) and self.heads == 1 and not self.gate:
+        if kernel in CPU_FEW and self.heads == 1 and not self.gate:
             return self
         own = self if is_simple and "gate" in kernel.reads else self.applied(graph)
         if kernel is CPU and own.x.dtype != dtypes.FLOAT32:

@@ -10,6 +10,7 @@ from linattn.operators import matrix
 from linattn.operators.linear.kernels import (
     CPU,
     CPU_DOTS,
+    CPU_FLOATS,
     CPU_ROWS,
     DIRECT,
     DOTS,
@@ -268,9 +269,13 @@ def _on_a_cpu(rows: int, columns: int, weights: Matrix, may_round: bool) -> Tili
     whole: dict[str, int] = {"WHOLE": weights.depth % 32 == 0}
     if rows > 12:
         return Tiling(CPU, 1, _CPU_TILE, 32, whole)
-    own_columns = 128 if columns > 2048 else 64
-    if may_round and weights.layout.low and weights.depth >= _CPU_RUN:
-        return Tiling(CPU_DOTS, 1, ceil_div(rows, ceil_div(rows, 8)), own_columns, whole)
+    own_rows = ceil_div(rows, ceil_div(rows, 8))
+    own_columns = 128 if columns > 2048 else 32
+    if not weights.layout.low:
+        return Tiling(CPU_FLOATS, 1, own_rows, own_columns, whole)
+    if may_round and weights.depth >= _CPU_RUN:
+        # Each tile rounds x anew, so it is wider.
+        return Tiling(CPU_DOTS, 1, own_rows, max(own_columns, 64), whole)
     return Tiling(CPU_ROWS, 1, min(power_of_two(rows), 4), own_columns, whole)
 
 
