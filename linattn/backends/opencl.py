@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from linattn.backends import advice, headroom, pocl_cache
+from linattn.backends import advice, headroom, huge_pages, pocl_cache
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, Code, DeviceInfo, Dispatch, Driver
 from linattn.backends.opencl_launch import Clock, LaunchList, Pipeline, cl, failure, launcher
 from linattn.backends.pinning import native_threads, pin_workers
@@ -149,13 +149,24 @@ class OpenCLDriver(Driver):
         """Drivers allocate on first use, but a shortage must surface before a launch changes a state."""
         try:
             if self.shares_host_memory:
-                headroom.for_buffer(nbytes)
-                # PoCL allocates at once with this flag. On first use it would abort instead of failing.
-                return cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+                return self._allocate_on_host(nbytes)
             handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
             cl.enqueue_fill_buffer(self.queue, handle, np.zeros(1, np.uint32), 0, 4)
         except cl.Error as error:
             raise failure(f"allocating {nbytes} bytes", error) from error
+        return handle
+
+    def _allocate_on_host(self, nbytes: int) -> Any:
+        headroom.for_buffer(nbytes)
+        # PoCL allocates at once with this flag. On first use it would abort instead of failing.
+        handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+        if huge_pages.would_help(nbytes):
+            # Only the address is wanted, which is known without waiting for the queue.
+            mapped, _ = cl.enqueue_map_buffer(
+                self.queue, handle, cl.map_flags.READ, 0, (nbytes,), np.uint8, is_blocking=False
+            )
+            huge_pages.request(mapped.ctypes.data, nbytes)
+            mapped.base.release(self.queue)
         return handle
 
     def free(self, handle: Any) -> None:

@@ -15,7 +15,7 @@ from linattn.operators.linear.formats import random_blocks
 LIKE_GPUS = ["opencl-portable", "vulkan", "vulkan-portable", "vulkan-matrix"]
 
 
-@pytest.mark.parametrize("device", LIKE_GPUS, indirect=True)
+@pytest.mark.parametrize("device", [*LIKE_GPUS, "opencl"], indirect=True)
 @pytest.mark.parametrize("name", ["eight-q4_k", "eight-f16", "five-wide", "few-fused"])
 def test_a_product_is_one_launch_that_reads_the_weights_once(device, name):
     case = next(case for case in CASES if (case.op, case.name) == ("linear", name))
@@ -23,7 +23,7 @@ def test_a_product_is_one_launch_that_reads_the_weights_once(device, name):
     assert product.scalars[product.kernel.ints.index("tiles")] == 1
 
 
-@pytest.mark.parametrize("device", LIKE_GPUS, indirect=True)
+@pytest.mark.parametrize("device", [*LIKE_GPUS, "opencl"], indirect=True)
 def test_rows_do_not_affect_each_other(device):
     rng = np.random.default_rng(0)
     weight = linattn.asarray(random_blocks(rng, "q6_k", 45, 1280), device, format="q6_k")

@@ -267,7 +267,7 @@ def test_kompute_refuses_an_array_that_one_binding_cannot_hold():
 
 
 def test_launches_straight_through_the_opencl_loader():
-    """NVIDIA's driver gets this launcher, which works on any."""
+    """NVIDIA's driver and PoCL get this launcher, which works on any."""
     device = reopened(machine.open_device("opencl"))
     driver = device.runtime.driver
     driver._launcher = importlib.import_module("linattn.backends.opencl_launch").NativeLauncher(driver.queue)

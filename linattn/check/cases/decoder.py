@@ -227,6 +227,8 @@ CASES = [
         round_x=True,
         full=True,
     ),
+    _linear("three-ragged", 3, "q5_0", depth=2848, extras=True, activation="silu", round_x=True),
+    _linear("five-deep", 5, "f16", depth=1000, extras=True, full=True),
     _linear("few-odd", 2, None, BFLOAT16, columns=9, depth=77, extras=True),
     *(_linear(f"many-{format}", 70, format, full=format != "q4_k", **_MANY) for format in FORMATS),
     *(
