@@ -6,7 +6,7 @@
 #define RUN_ITEMS 8
 
 #if defined(__clang__) && defined(__AVX2__)
-typedef char __attribute__((ext_vector_type(32))) Bytes32;
+typedef char __attribute__((__ext_vector_type__(32))) Bytes32;
 
 // Has a vector in a register at this point. LLVM would otherwise merge shuffles into many more, and reorder sums
 // until they spill.
