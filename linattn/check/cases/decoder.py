@@ -245,6 +245,7 @@ CASES = [
     experts_case("one", 1, normalize=False, apart=True),
     experts_case("few", 8, round_x=True),
     experts_case("many", 70, round_x=True),
+    experts_case("many-exact", 48),
     _ExactCase("sample", "filters", _logits(1001)),
     _ExactCase("sample", "248320-tokens", _logits(248320), full=True),
     _BanningCase("penalize", "every-input", _penalties(1001)),

@@ -47,6 +47,9 @@ USES_DIRECT = Knob("linear_direct", 1, (0, 1), _FEW + _MANY, "matrix")
 MOST_HEADS = 64  # of a norm that a kernel applies to x on its way
 STRETCH = 256  # a depth is split at multiples of this
 _CPU_TILE = 192
+_MOST_CPU_FLOATS = 32  # rows, as are the next two
+_MOST_CPU_DOTS = 64
+_MOST_CPU_ROWS = 12
 _CPU_RUN = 256  # the weights that linear_cpu_dots takes at a time
 _DIRECT_SHAPES = ((8, 2, 1, 8, 1), (4, 2, 1, 8, 1), (4, 2, 1, 4, 2), (4, 1, 1, 4, 2), (2, 1, 1, 4, 4))
 _RESIDENT = 512  # invocations of linear_few on a core
@@ -267,16 +270,16 @@ def _in_float16(device: Device, rows: int, columns: int, weights: Matrix) -> Ite
 
 def _on_a_cpu(rows: int, columns: int, weights: Matrix, may_round: bool) -> Tiling:
     whole: dict[str, int] = {"WHOLE": weights.depth % 32 == 0}
-    if rows > 12:
-        return Tiling(CPU, 1, _CPU_TILE, 32, whole)
     own_rows = ceil_div(rows, ceil_div(rows, 8))
     own_columns = 128 if columns > 2048 else 32
-    if not weights.layout.low:
+    if not weights.layout.low and rows <= _MOST_CPU_FLOATS:
         return Tiling(CPU_FLOATS, 1, own_rows, own_columns, whole)
-    if may_round and weights.depth >= _CPU_RUN:
+    if weights.layout.low and may_round and weights.depth >= _CPU_RUN and rows <= _MOST_CPU_DOTS:
         # Each tile rounds x anew, so it is wider.
         return Tiling(CPU_DOTS, 1, own_rows, max(own_columns, 64), whole)
-    return Tiling(CPU_ROWS, 1, min(power_of_two(rows), 4), own_columns, whole)
+    if rows <= _MOST_CPU_ROWS:
+        return Tiling(CPU_ROWS, 1, min(power_of_two(rows), 4), own_columns, whole)
+    return Tiling(CPU, 1, _CPU_TILE, 32, whole)
 
 
 def choose(device: Device, rows: int, columns: int, weights: Matrix, may_round: bool) -> Tiling:
