@@ -162,9 +162,10 @@ class OpenCLDriver(Driver):
         handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
         if huge_pages.would_help(nbytes):
             # Only the address is wanted, which is known without waiting for the queue.
-            mapped, _ = cl.enqueue_map_buffer(
-                self.queue, handle, cl.map_flags.READ, 0, (nbytes,), np.uint8, is_blocking=False
+            mapping: Any = cl.enqueue_map_buffer(
+                self.queue, handle, cl.map_flags.READ, 0, (nbytes,), np.dtype(np.uint8), is_blocking=False
             )
+            mapped, _ = mapping  # pyopencl's annotation leaves the event out
             huge_pages.request(mapped.ctypes.data, nbytes)
             mapped.base.release(self.queue)
         return handle
