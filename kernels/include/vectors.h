@@ -13,12 +13,11 @@ typedef union {
     float lanes[16];
 } Lanes;
 
-INLINE float sum8(float8 a) {
-    const float4 b = a.lo + a.hi;
-    return (b.x + b.z) + (b.y + b.w);
+INLINE float sum16(float16 a) {
+    const float8 b = a.lo + a.hi;
+    const float4 c = b.lo + b.hi;
+    return (c.x + c.z) + (c.y + c.w);
 }
-
-INLINE float sum16(float16 a) { return sum8(a.lo + a.hi); }
 
 // Where either is NaN, the result is b.
 INLINE float16 larger16(float16 a, float16 b) { return a > b ? a : b; }

@@ -20,6 +20,11 @@ INLINE __global const uchar* row_in_turn(CONTEXT Tile t, int turn) {
 // By how many turns prefetches lead, if each reads this many bytes.
 INLINE int lead_of(int bytes) { return (1 + AHEAD / (bytes * STREAMS)) * STREAMS; }
 
+INLINE float sum8(float8 a) {
+    const float4 b = a.lo + a.hi;
+    return (b.x + b.z) + (b.y + b.w);
+}
+
 INLINE void clear_rows(float16 (*y)[COLUMNS / 16], float16* squares) {
     EACH(m, ROWS) {
         squares[m] = 0.0f;
