@@ -232,6 +232,8 @@ CASES = [
         round_x=True,
         full=True,
     ),
+    _linear("three-ragged", 3, "q5_0", depth=2848, extras=True, activation="silu", round_x=True),
+    _linear("five-deep", 5, "f16", depth=1000, extras=True, full=True),
     _linear("few-odd", 2, None, BFLOAT16, columns=9, depth=77, extras=True),
     *(_linear(f"many-{format}", 70, format, full=format != "q4_k", **_MANY) for format in FORMATS),
     *(
@@ -248,6 +250,7 @@ CASES = [
     experts_case("one", 1, normalize=False, apart=True),
     experts_case("few", 8, round_x=True),
     experts_case("many", 70, round_x=True),
+    experts_case("many-exact", 48),
     _ExactCase("sample", "filters", _logits(1001)),
     _ExactCase("sample", "248320-tokens", _logits(248320), full=True),
     _BanningCase("penalize", "every-input", _penalties(1001)),
