@@ -28,6 +28,8 @@ class Precision(NamedTuple):
     @classmethod
     def of(cls, dtype: str | None, device: Device) -> Precision:
         has_matrix_units = bool(matrix.layout(device))
+        if dtype is None and "cpu" in device.caps.features:
+            return cls("float32", "float32", rounds=True)  # there, only to 16-bit integers
         dtype = dtype or ("bfloat16" if device.kind == "gpu" or has_matrix_units else "float32")
         rounds = dtype != "float32"
         return cls(dtype, "bfloat16" if rounds and has_matrix_units else "float32", rounds)

@@ -18,7 +18,7 @@ from linattn.bench.workloads import DeltaLayer, Workload
 from linattn.check.variants import Planner
 from linattn.engine.model import Model
 from linattn.families import family
-from linattn.models.decoder import Decoder
+from linattn.models.decoder import Decoder, PassInput
 from linattn.models.files.checkpoint import ModelFiles, Settings
 from linattn.models.forward import Precision
 from linattn.models.weights import Rows, Weights
@@ -26,7 +26,7 @@ from linattn.runtime.device import Device
 from linattn.runtime.graph import Launch
 
 _NONE: Any = None
-_WORKS = ("decode", "context-4096", "prompt-5", "prompt-512", "batch-32")
+_WORKS = ("decode", "context-4096", "prompt-2", "prompt-5", "prompt-8", "prompt-512", "batch-32")
 
 
 def _qwen(width: int, inner: int, heads: int, kv_heads: int, value_heads: int) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def _unwritten(device: Device, weight: Rows | np.ndarray) -> Array:
 
 
 def launches(name: str, device: Device) -> Iterator[Launch]:
-    """Those of decodes, batches and prompts."""
+    """Those of decodes, batches, prompts and drafts."""
     planner = Planner(device)
     if name in LAYERS:
         for layer in LAYERS[name]:
@@ -110,7 +110,11 @@ def launches(name: str, device: Device) -> Iterator[Launch]:
     network = family(weights.config).build(weights).network
     network.place(planner, upload=_unwritten)
     decoder = Decoder(network, planner, Precision.of(_DTYPES.get(name), planner))
-    bench = ModelBench(Model(name, decoder, _NONE, _NONE, Identity(dict), "", None))
+    model = Model(name, decoder, _NONE, _NONE, Identity(dict), "", None)
+    bench = ModelBench(model)
     for work in _WORKS:
         bench.rehearse(work_of(work, "gpu"))
+    table = decoder.table(model.new_layers("verified", has_predictor=False))
+    decoder.feed(table, [0])
+    decoder.forward(table, [PassInput(0, [0] * 4, logit_rows=4)], verifies=True)
     return iter(planner.runtime.launches)
