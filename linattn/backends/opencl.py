@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from linattn.backends import advice, headroom, pocl_cache
+from linattn.backends import advice, headroom, huge_pages, pocl_cache
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, Code, DeviceInfo, Dispatch, Driver
 from linattn.backends.opencl_launch import Clock, LaunchList, Pipeline, cl, failure, launcher
 from linattn.backends.pinning import native_threads, pin_workers
@@ -143,18 +143,31 @@ class OpenCLDriver(Driver):
         self._clock: Clock | None = None
         self._writes: list[Any] = []
         self._poller = Poller() if kind == "cpu" else None
+        self._has_launched = False  # since the last wait
 
     def allocate(self, nbytes: int) -> Any:
         """Drivers allocate on first use, but a shortage must surface before a launch changes a state."""
         try:
             if self.shares_host_memory:
-                headroom.for_buffer(nbytes)
-                # PoCL allocates at once with this flag. On first use it would abort instead of failing.
-                return cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+                return self._allocate_on_host(nbytes)
             handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
             cl.enqueue_fill_buffer(self.queue, handle, np.zeros(1, np.uint32), 0, 4)
         except cl.Error as error:
             raise failure(f"allocating {nbytes} bytes", error) from error
+        return handle
+
+    def _allocate_on_host(self, nbytes: int) -> Any:
+        headroom.for_buffer(nbytes)
+        # PoCL allocates at once with this flag. On first use it would abort instead of failing.
+        handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+        if huge_pages.would_help(nbytes):
+            # Only the address is wanted, which is known without waiting for the queue.
+            mapping: Any = cl.enqueue_map_buffer(
+                self.queue, handle, cl.map_flags.READ, 0, (nbytes,), np.dtype(np.uint8), is_blocking=False
+            )
+            mapped, _ = mapping  # pyopencl's annotation leaves the event out
+            huge_pages.request(mapped.ctypes.data, nbytes)
+            mapped.base.release(self.queue)
         return handle
 
     def free(self, handle: Any) -> None:
@@ -218,6 +231,7 @@ class OpenCLDriver(Driver):
         return self._launcher.prepare(dispatches)
 
     def submit(self, batches: Sequence[LaunchList], then: Sequence[Action] = ()) -> None:
+        self._has_launched = True
         self._launcher.enqueue(batches, then)
         try:
             self.queue.flush()
@@ -262,10 +276,10 @@ class OpenCLDriver(Driver):
             raise failure("waiting for an array's events", error) from error
 
     def synchronize(self) -> None:
-        events = self._launcher.last
         try:
-            if self._poller and events:
-                event = events.pop()
+            if self._poller and self._has_launched:
+                self._has_launched = False
+                event = self.mark()
                 self._poller.poll(lambda: event.command_execution_status > 0)
             self.queue.finish()
         except cl.Error as error:
