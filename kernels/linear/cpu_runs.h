@@ -71,12 +71,39 @@ INLINE void load_plane(__global const uchar* plane, int bits, uint8* words) {
 }
 
 typedef struct {
-    uint8 low[8], high[2];
+    uint8 low[8], high[2];  // with a codebook: high[0] has the signs, and high[1] the extra bits
     float8 scales[2], offsets[2];  // of each side: the first and the second 16 weights of an item
 } Run;
 
+// The 4, 8 or 16 bits that each item of a run has, from item `first` on.
+INLINE uint8 load_fields(__global const uchar* at, int bits, size_t first) {
+    if (bits == 4) return (uint8)(((__global const uint*)at)[first / 8]) >> (uint8)(0, 4, 8, 12, 16, 20, 24, 28) & 15u;
+    return bits == 8 ? convert_uint8(vload8(0, at + first)) : convert_uint8(vload8(0, (__global const ushort*)at + first));
+}
+
+// As `scaling_of`, for the formats with a codebook or with 4-bit floats.
+INLINE void load_small_scalings(__global const uchar* at, size_t items, size_t first, Run* run) {
+    const uint8 own = load_fields(at, 32 >> SCALES_SHIFT, first);
+    __global const uint* blocks = (__global const uint*)at + (items >> SCALES_SHIFT);
+    EACH(side, 2) {
+        const uint8 bits = own >> (SCALED_IN_HALVES ? side * (16 >> SCALES_SHIFT) : 0);
+        if (SCALES == EXPONENT) {
+            run->scales[side] = as_float8(bits < 2u ? 0x200000u + (bits << 21) : bits - 1u << 23);
+        } else if (SCALES == TWO_FLOAT8) {
+            const float8 normal = as_float8(((bits & 127u) << 20) + (119u << 23)), tiny = convert_float8(bits & 7u) * 0x1p-10f;
+            run->scales[side] = ((bits & 255u) == 127u ? (float8)(0.0f) : (bits & 127u) < 8u ? tiny : normal) * as_float(*blocks);
+        } else {
+            run->scales[side] = unpack_halves(blocks[first / 8]).x / SCALE_DIVISOR * convert_float8(as_int8(bits << 1 & 30u | 1u));
+        }
+    }
+}
+
 INLINE void load_scalings(__global const uchar* at, size_t items, size_t first, Run* run) {
     __global const half* halves = (__global const half*)at;
+    if (TABLE > IQ4) {
+        load_small_scalings(at, items, first, run);
+        return;
+    }
     if (SCALES == HALF_SCALE) {
         run->scales[0] = run->scales[1] = vload_half8(0, halves + first);
         return;
@@ -101,17 +128,24 @@ INLINE void load_scalings(__global const uchar* at, size_t items, size_t first, 
 INLINE void load_run(__global const uchar* row, size_t items, size_t first, Run* run) {
     load_plane(row + 4 * LOW * first, LOW, run->low);
     load_plane(row + 4 * LOW * items + 4 * HIGH * first, HIGH, run->high);
-    load_scalings(row + 4 * (LOW + HIGH) * items, items, first, run);
+    if (EXTRA_BITS != 0) run->high[1] = load_fields(row + 4 * (LOW + HIGH) * items, ITEM_EXTRA_BITS, first);
+    load_scalings(row + 4 * (LOW + HIGH) * items + items * ITEM_EXTRA_BITS / 8, items, first, run);
 }
 
 INLINE void prefetch_run(__global const uchar* row, size_t items, size_t first) {
     EACH(line, (LOW + 1) / 2) PREFETCH(row + 4 * LOW * first + 64 * line);
     if (HIGH != 0) PREFETCH(row + 4 * LOW * items + 4 * HIGH * first);
-    PREFETCH(row + 4 * (LOW + HIGH) * items + (SCALES == HALF_SCALE_AND_OFFSET ? 4 : 2) * first);
+    PREFETCH(row + 4 * (LOW + HIGH) * items + (4 * first >> SCALES_SHIFT));
 }
 
 // Quad q of each item, as bytes that are ZERO too large. It is `item_bytes` for a run.
-INLINE uint8 run_bytes(const Run* run, int q) {
+INLINE uint8 run_bytes(CONTEXT const Run* run, int q) {
+    if (HAS_CODEBOOK) {
+        __global const uint* book = (__global const uint*)ADDRESS(codebook, 0);
+        const uint8 extras = EXTRA_BITS != 0 ? run->high[1] : (uint8)(0u), at = ENTRY_OF(run->low[INDEX_OF(q) / 4], extras, q);
+        const uint8 words = (uint8)(book[at.s0], book[at.s1], book[at.s2], book[at.s3], book[at.s4], book[at.s5], book[at.s6], book[at.s7]);
+        return TABLE == IQ1 ? IQ1_BYTES(words, extras, q) : SIGNED_BYTES(words, PLANE_QUAD(run->high[0], 1, q));
+    }
     const int high = HIGH != 0 ? HIGH : 1;
     uint8 bytes = PLANE_QUAD(run->low[q % LOW], LOW, q);
     if (HIGH != 0) bytes |= PLANE_QUAD(run->high[q % high], high, q) << LOW;

@@ -26,12 +26,19 @@ INLINE void decode32(CONTEXT int row, int index, float16* out) {
         EACH(side, 2) out[side] = LD16(weight, start + 32 * index + 16 * side, WHOLE ? 16 : left - 16 * side);
         return;
     }
-    const uint2 scales = load_scales(PASS start, index);
+    const Item item = load_item(PASS row, index);
     EACH(side, 2) {
-        int16 codes = plane16(ADDRESS(weight, start + LOW * index), LOW, side);
-        if (HIGH != 0) codes |= plane16(ADDRESS(weight, start + p.depth / 32 * LOW + HIGH * index), HIGH, side) << LOW;
-        if (TABLE != 0) codes = levels16(codes);
-        const float2 scaling = scaling_of(scales.x, scales.y, index, side);
+        int16 codes;
+        if (HAS_CODEBOOK) {
+            uint quads[4];
+            EACH(q, 4) quads[q] = item_bytes(PASS item, 4 * side + q);
+            codes = CONVERT16(int, as_uchar16((uint4)(quads[0], quads[1], quads[2], quads[3])));
+        } else {
+            codes = plane16(ADDRESS(weight, start + LOW * index), LOW, side);
+            if (HIGH != 0) codes |= plane16(ADDRESS(weight, start + p.depth / 32 * LOW + HIGH * index), HIGH, side) << LOW;
+            if (TABLE != 0) codes = levels16(codes);
+        }
+        const float2 scaling = item_scaling(item, index, side);
         const float offset = HAS_OFFSETS ? scaling.y : -scaling.x * ZERO;
         out[side] = CONVERT16(float, codes) * scaling.x + offset;
     }

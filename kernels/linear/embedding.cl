@@ -12,6 +12,6 @@ KERNEL {
     const Item item = load_item(PASS is_known ? id - p.first : 0, index);
     EACH(q, ITEM_QUADS) {
         const int k = index * ITEM + 4 * q;
-        ST_QUAD(result, token * p.depth + k, p.depth - k, is_known ? p.scale * item_weights(item, index, q) : splat4(NOT_A_NUMBER));
+        ST_QUAD(result, token * p.depth + k, p.depth - k, is_known ? p.scale * item_weights(PASS item, index, q) : splat4(NOT_A_NUMBER));
     }
 }

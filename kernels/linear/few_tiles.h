@@ -23,7 +23,6 @@ CONSTANT(OWN_SUMS, OWN * LANE_ROWS)
 // Where every 256 weights have a scale, a round takes its unit from that, and decoding is shorter. The
 // bits of a code are then read as a subnormal float16, code * 2^-24, and one multiply-add makes the weight.
 // The unit lets the scales of items reach the top of float16's range, so that all but tiny weights are normal numbers.
-#define IN_BLOCKS (SCALES >= BYTE_SCALE_AND_MINIMUM)
 #define SUBNORMAL (1.0f / 16777216.0f)
 #define BLOCK_SCALE (SCALES == TWO_NIBBLE_PAIRS ? 4096.0f : SCALES == TWO_BYTE_SCALES ? 256.0f : 1024.0f)
 #define HAS_NIBBLES (LOW == 4 && HIGH == 0 && TABLE == 0)  // the upper ones stay in place, 16 times too large
@@ -54,7 +53,7 @@ INLINE float2 unit_of(CONTEXT Item item, int column) {
         return make2(unit, inverse_of_unit(unit));
     }
     const float2 sizes = fabs(unpack_halves(item.block));
-    const float size = fmax(fmax(sizes.x, sizes.y), SUBNORMAL), unit = size * (1.0f / (BLOCK_SCALE * SUBNORMAL));
+    const float size = fmax(HAS_CODEBOOK ? sizes.x : fmax(sizes.x, sizes.y), SUBNORMAL), unit = size * (1.0f / (BLOCK_SCALE * SUBNORMAL));
     return make2(unit, fast_recip(unit));
 }
 
@@ -68,17 +67,17 @@ INLINE uint2 scaling_in_unit(Item item, int index, int side, float factor) {
 }
 
 // As item_halves.
-INLINE uint2 halves_in_unit(Item item, int q, uint2 scaling, float factor) {
-    if (!IN_BLOCKS) return item_halves(item, q, scaling, factor);
-    const uint bytes = HAS_NIBBLES && q >= 4 ? word_of(item.first, q % 4) & 0xf0f0f0f0u : item_bytes(item, q);
+INLINE uint2 halves_in_unit(CONTEXT Item item, int q, uint2 scaling, float factor) {
+    if (!IN_BLOCKS) return item_halves(PASS item, q, scaling, factor);
+    const uint bytes = HAS_NIBBLES && q >= 4 ? word_of(item.first, q % 4) & 0xf0f0f0f0u : item_bytes(PASS item, q);
     return make_uint2(fma_halves(bytes & 0x00ff00ffu, scaling.x, scaling.y), fma_halves(bytes >> 8 & 0x00ff00ffu, scaling.x, scaling.y));
 }
 
 // The A operand of a step.
-INLINE MatrixA weights_of(Item items[OWN_LOADS], int step, uint2 scalings[2], float2 units[2]) {
+INLINE MatrixA weights_of(CONTEXT Item items[OWN_LOADS], int step, uint2 scalings[2], float2 units[2]) {
     const int load = QUANTISED ? 0 : step / 2, q = QUANTISED ? step : step % 2;
-    const uint2 top = halves_in_unit(items[2 * load], q, scalings[0], units[0].y);
-    const uint2 bottom = halves_in_unit(items[2 * load + 1], q, scalings[1], units[1].y);
+    const uint2 top = halves_in_unit(PASS items[2 * load], q, scalings[0], units[0].y);
+    const uint2 bottom = halves_in_unit(PASS items[2 * load + 1], q, scalings[1], units[1].y);
     return matrix_of_words(make_uint4(top.x, bottom.x, top.y, bottom.y));
 }
 
@@ -95,8 +94,8 @@ INLINE void add_round(CONTEXT Item items[OWN_LOADS], int first, int k, INOUT flo
         EACH(pair, 2) {
             const int step = 4 * side + 2 * pair;
             LOAD_B_T(b, stage, AREA + step, PITCH);
-            even = matrix_mad(weights_of(items, step, scalings, units), b, even);
-            odd = matrix_mad(weights_of(items, step + 1, scalings, units), b, odd);
+            even = matrix_mad(weights_of(PASS items, step, scalings, units), b, even);
+            odd = matrix_mad(weights_of(PASS items, step + 1, scalings, units), b, odd);
         }
     }
     EACH(n, 2) EACH(j, LANE_ROWS) {

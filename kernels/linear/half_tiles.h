@@ -16,9 +16,9 @@ INLINE uint2 in_order(uint2 pairs) {
     return QUANTISED ? make_uint2((pairs.x & 0xffffu) | pairs.y << 16, pairs.x >> 16 | (pairs.y & 0xffff0000u)) : pairs;
 }
 
-INLINE uint4 as_operands(Item item, int index, int eighth, float factor) {
+INLINE uint4 as_operands(CONTEXT Item item, int index, int eighth, float factor) {
     const uint2 scaling = half_scaling(item, index, eighth / 2, factor);
-    const uint2 a = in_order(item_halves(item, 2 * eighth, scaling, factor)), b = in_order(item_halves(item, 2 * eighth + 1, scaling, factor));
+    const uint2 a = in_order(item_halves(PASS item, 2 * eighth, scaling, factor)), b = in_order(item_halves(PASS item, 2 * eighth + 1, scaling, factor));
     return make_uint4(a.x, a.y, b.x, b.y);
 }
 
@@ -27,6 +27,7 @@ INLINE uint4 as_operands(Item item, int index, int eighth, float factor) {
     Item items[WEIGHT_LOADS];                                                                     \
     int starts[X_LOADS], rows[WEIGHT_LOADS];                                                      \
     float factors[WEIGHT_LOADS];                                                                  \
+    share_codebook(PASS_ONLY);                                                                    \
     EACH(i, X_LOADS) starts[i] = x_start(PASS t, min((i * GROUP + LOCAL_ID) / QUADS, ROWS - 1));  \
     EACH(i, WEIGHT_LOADS) rows[i] = weight_row(PASS t, (i * GROUP + LOCAL_ID) / ROW_ITEMS);       \
     EACH(i, WEIGHT_LOADS) factors[i] = weight_factor(PASS rows[i])
@@ -45,5 +46,5 @@ INLINE uint4 as_operands(Item item, int index, int eighth, float factor) {
     EACH(i, WEIGHT_LOADS) {                                                                       \
         const int at = i * GROUP + LOCAL_ID, place = LINE_OF(at / ROW_ITEMS) * PITCH + at % ROW_ITEMS * (ITEM / 8); \
         if (COLUMNS * ROW_ITEMS % GROUP == 0 || at < COLUMNS * ROW_ITEMS)                         \
-            EACH(eighth, ITEM / 8) stage[place + eighth] = changed(as_operands(items[i], index, eighth, factors[i]), false); \
+            EACH(eighth, ITEM / 8) stage[place + eighth] = changed(as_operands(PASS items[i], index, eighth, factors[i]), false); \
     }

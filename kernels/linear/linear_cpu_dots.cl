@@ -53,13 +53,13 @@ INLINE float16 round_run(CONTEXT int start, int first, int skipped, Rounded* out
 }
 
 // `rounded` and `sums` have an element for each row.
-INLINE void add_run(const Run* run, const Rounded* rounded, float8* sums) {
+INLINE void add_run(CONTEXT const Run* run, const Rounded* rounded, float8* sums) {
     EACH(side, SIDES) {
         int8 products[ROWS];
         EACH(m, ROWS) products[m] = ZERO != 0 ? rounded[m].start[side] : 0;
         EACH(i, 8 / SIDES) {
             const int q = 4 * side + i;
-            const uint8 bytes = run_bytes(run, q);
+            const uint8 bytes = run_bytes(PASS run, q);
             const uint8 codes[2] = {bytes & 0x00ff00ffu, as_uint8(as_ushort16(bytes) >> (ushort)8)};
             EACH(j, 2) EACH(m, ROWS) {
                 products[m] += dot_pairs(codes[j], rounded[m].pairs[q][j]);
@@ -98,7 +98,7 @@ KERNEL {
                 Run run;
                 prefetch_run(ahead, p.depth / 32, first);
                 load_run(row, p.depth / 32, first, &run);
-                add_run(&run, rounded[r], sums);
+                add_run(PASS &run, rounded[r], sums);
             }
             EACH(m, ROWS) ((float*)y[m])[column_in_turn(turn)] += sum8(sums[m]);
         }

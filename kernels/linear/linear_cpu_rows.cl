@@ -3,7 +3,7 @@
 //
 // Weights go in runs of 16 items, whose scales fill a vector. A vector of codes is one side (16
 // weights) of four items: lane 4 i + j has the four bytes of item i's quad j. x is staged in that order too.
-// What is left of a row goes item by item.
+// What is left of a row goes item by item, and so does all of it in the smallest formats.
 
 #include "cpu_few.h"
 #include "cpu_weights.h"
@@ -112,7 +112,7 @@ KERNEL {
     float16 y[ROWS][COLUMNS / 16];
     clear_rows(y, squares);
     NO_UNROLL for (int first = 0; first < p.depth; first += PANEL) {
-        const int depth = min(PANEL, p.depth - first), in_runs = depth / RUN * RUN;
+        const int depth = min(PANEL, p.depth - first), in_runs = TABLE > IQ4 ? 0 : depth / RUN * RUN;
         NO_UNROLL for (int m = 0; m < ROWS; m++) {
             const int start = x_start(PASS t, m);
             NO_UNROLL for (int k = 0; k < depth; k += 16) staged[k / 16][m] = weighted16(PASS start, first + k, 16, squares + m);

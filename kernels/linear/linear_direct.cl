@@ -63,8 +63,8 @@
             if (q == 0 || (q == 4 && SCALED_IN_HALVES)) EACH(i, LINES) scalings[i] = half_scaling(items[i * LOADS], INDEX(k), q / 4, factors[i]); \
             MatrixA a[OWN_COLUMNS];                                                                        \
             EACH(n, OWN_COLUMNS) {                                                                         \
-                const uint2 top = item_halves(items[2 * n * LOADS + load], q, scalings[2 * n], factors[2 * n]); \
-                const uint2 bottom = item_halves(items[(2 * n + 1) * LOADS + load], q, scalings[2 * n + 1], factors[2 * n + 1]); \
+                const uint2 top = item_halves(PASS items[2 * n * LOADS + load], q, scalings[2 * n], factors[2 * n]); \
+                const uint2 bottom = item_halves(PASS items[(2 * n + 1) * LOADS + load], q, scalings[2 * n + 1], factors[2 * n + 1]); \
                 a[n] = matrix_of_words(make_uint4(top.x, bottom.x, top.y, bottom.y));                      \
             }                                                                                              \
             EACH(m, OWN_ROWS) {                                                                            \
@@ -99,6 +99,7 @@ KERNEL {
     int current = ROWS * PITCH;  // the buffer that is being read; x goes to the other
     FETCH_X(first, 0)
     LOAD_WEIGHTS(first)
+    share_codebook(PASS_ONLY);
     EACH(i, LINES) factors[i] = weight_factor(PASS rows[i]);
     if (LOADS_EARLY) TAKE_WEIGHTS(first)
     LAND_X()

@@ -102,6 +102,8 @@ KERNEL {
     float sums[COLUMNS / 8 * LANE_ROWS];  // they rotate, so that those of the batch in hand come first
     Item next[SETS * OWN_LOADS];
     EACH(set, SETS) LOAD_SET(TEAM * ROUND, 0, set)
+    share_codebook(PASS_ONLY);
+    if (SHARED_WORDS != 0) BARRIER();
     begin_team(PASS t);
     EACH(turn, TURNS) squares[turn] = 0.0f;
     EACH(i, BATCHES * BATCH_SUMS) sums[i] = 0.0f;

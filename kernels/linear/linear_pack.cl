@@ -6,9 +6,9 @@
 // serves every format. Places in a block are in bytes. A work-group is one team, and owns a row.
 
 #include "../include/team.h"
+#include "layouts.h"
 
-// The values of p.scales and of p.packing that need naming.
-#define HALF_SCALE_AND_OFFSET 2
+// The values of p.packing.
 #define SIX_BIT_PAIRS 1
 #define SIX_BIT_SIGNED 2
 #define SIX_BIT_SINGLES 3

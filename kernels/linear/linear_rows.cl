@@ -68,6 +68,7 @@ KERNEL {
     EACH(load, LOADS) EACH(n, OWN) next[load * OWN + n] = load_item(                                  \
         PASS weight_row(PASS t, ((batch) * SETS + set) * OWN + n), (first) / ITEM + ((step) * LOADS + load) * ALONG + along)
     LOAD_STEP(0, 0, 0);
+    share_codebook(PASS_ONLY);
     const int own_column = LOCAL_ID % CEIL_DIV(COLUMNS, 4) * 4;
     const float4 added = early_in_tile(PASS t, 0, own_column);
 

@@ -21,6 +21,7 @@ KERNEL {
     Item items[WEIGHT_LOADS];
     int starts[X_LOADS];
     EACH(i, OWN_ROWS * OWN_QUADS) acc[i] = splat4(0.0f);
+    share_codebook(PASS_ONLY);
     EACH(i, X_LOADS) starts[i] = x_start(PASS t, min((i * GROUP + LOCAL_ID) >> 3, ROWS - 1));
 
     // Each turn loads the tiles at k, multiplies those before them, and then stores the first.
@@ -52,7 +53,7 @@ KERNEL {
         EACH(i, WEIGHT_LOADS) {
             const int at = i * GROUP + LOCAL_ID, part = at % ROW_ITEMS;
             if (at < COLUMNS * ROW_ITEMS) EACH(q, ITEM_QUADS)
-                stage[PLACE(at / ROW_ITEMS) * PITCH + part * ITEM_QUADS + q] = item_weights(items[i], k / ITEM + part, q);
+                stage[PLACE(at / ROW_ITEMS) * PITCH + part * ITEM_QUADS + q] = item_weights(PASS items[i], k / ITEM + part, q);
         }
         BARRIER();
     }

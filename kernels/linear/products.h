@@ -53,7 +53,7 @@ INLINE void add_products(CONTEXT Item items[OWN_LOADS], int load, int index, int
             EACH(j, 4 / SIDES) {
                 const uint4 bytes = STAGED(m, 2 * side + j, item);
                 EACH(n, OWN) EACH(i, 2) {
-                    const uint codes = item_bytes(items[n], 4 * side + 2 * j + i) ^ (SIGNED ? 0x80808080u : 0u);
+                    const uint codes = item_bytes(PASS items[n], 4 * side + 2 * j + i) ^ (SIGNED ? 0x80808080u : 0u);
                     high[n] = dot_bytes(codes, word_of(bytes, i), high[n]);
                     low[n] = dot_bytes(codes, word_of(bytes, 2 + i), low[n]);
                 }
@@ -83,7 +83,7 @@ INLINE void add_to_row(CONTEXT Item items[OWN_LOADS], int load, int index, int i
         EACH(n, OWN) products[n] = 0.0f;
         EACH(j, quads) {
             float4 codes[OWN];
-            EACH(n, OWN) codes[n] = item_codes(items[load * OWN + n], side * quads + j);
+            EACH(n, OWN) codes[n] = item_codes(PASS items[load * OWN + n], side * quads + j);
             const float4 values = as_float4(STAGED(0, side * quads + j, item));
             if (HAS_OFFSETS) x_sum += sum4(values);
             EACH(n, OWN) EACH(i, 4) products[n] = fma(part4(codes[n], i), part4(values, i), products[n]);
@@ -104,7 +104,7 @@ INLINE void add_products(CONTEXT Item items[OWN_LOADS], int load, int index, int
     }
     EACH(q, ITEM_QUADS) {
         float4 weights[OWN];
-        EACH(n, OWN) weights[n] = item_weights(items[load * OWN + n], index, q);
+        EACH(n, OWN) weights[n] = item_weights(PASS items[load * OWN + n], index, q);
         EACH(m, ROWS) {
             const float4 values = as_float4(STAGED(m, q, item));
             EACH(n, OWN) EACH(i, 4) acc[n * ROWS + m] = fma(part4(weights[n], i), part4(values, i), acc[n * ROWS + m]);

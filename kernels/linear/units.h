@@ -4,7 +4,9 @@
 #include "linear.h"
 
 INLINE float weight_unit(CONTEXT int row) {
-    return WEIGHT_UNITS == 0 ? 1.0f : as_float(LDW(weight, (row + 1) * p.weight_stride - 4 / TYPE_BYTES(weight_type)));
+    if (WEIGHT_UNITS == 0) return 1.0f;
+    const uint word = LDW(weight, (row + 1) * p.weight_stride - 4 / TYPE_BYTES(weight_type));
+    return as_float(HAS_CODEBOOK ? word & 0xffff0000u : word);
 }
 
 // The units of weights are powers of two.

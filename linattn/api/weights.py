@@ -51,8 +51,8 @@ def _place(device: Device, format: Format, depth: int, data: np.ndarray, target:
         runtime.write(target, data)
         return
     graph = Graph(device)
-    blocks = graph.external(dtypes.FLOAT16, len(data), data.shape[1] // 2)
-    add_packing(graph, format, depth, blocks, graph.external(dtypes.INT32, len(data), row_bytes // 4))
+    blocks = graph.external(dtypes.UINT8, data.size)
+    add_packing(graph, format, depth, blocks, graph.external(dtypes.INT32, len(data), row_bytes // 4), None)
     with runtime.lock:
         source = runtime.pool.take(power_of_two(data.nbytes))  # so that few sizes are left idle
         runtime.write(source, data)

@@ -50,6 +50,7 @@ class Graph:
         self.launches: list[Launch] = []
         self.buffers: list[tuple[BufferKind, int]] = []  # each with its size in bytes
         self.constants: dict[int, np.ndarray] = {}
+        self._constant_tensors: dict[bytes, Tensor] = {}
 
     def _buffer(self, source: BufferKind, dtype: np.dtype, shape: Sequence[int]) -> Tensor:
         tensor = Tensor.dense(len(self.buffers), dtype, shape)
@@ -71,9 +72,13 @@ class Graph:
     def constant(self, values: Any) -> Tensor:
         """int32 values that are uploaded once, with the program."""
         words = np.asarray(values, np.int32).ravel()
-        tensor = self._buffer(BufferKind.CONSTANT, dtypes.INT32, words.shape)
-        self.constants[tensor.buffer] = words
-        return tensor
+        key = words.tobytes()
+        if key not in self._constant_tensors:
+            tensor = self._constant_tensors[key] = self._buffer(
+                BufferKind.CONSTANT, dtypes.INT32, words.shape
+            )
+            self.constants[tensor.buffer] = words
+        return self._constant_tensors[key]
 
     def launch(self, kernel: Kernel, groups: int, group: int, work: float = 0, **given: Any) -> None:
         """Adds a launch of `groups` work-groups of `group` invocations each. With none it only compiles.

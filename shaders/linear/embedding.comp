@@ -13,13 +13,17 @@ layout(constant_id = 9) const int ZERO = 1;
 layout(constant_id = 10) const int TABLE = 1;
 layout(constant_id = 11) const int ALIGNED = 1;
 layout(constant_id = 12) const int MANTISSAS = 1;
-layout(constant_id = 13) const int ids_type = 1;
-layout(constant_id = 14) const int weight_type = 1;
-layout(constant_id = 15) const int result_type = 1;
+layout(constant_id = 13) const int SHARED_WORDS = 1;
+layout(constant_id = 14) const int ids_type = 1;
+layout(constant_id = 15) const int weight_type = 1;
+layout(constant_id = 16) const int codebook_type = 1;
+layout(constant_id = 17) const int result_type = 1;
+layout(constant_id = 18) const int shared_codebook_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int ids_at;
     int weight_at;
+    int codebook_at;
     int result_at;
     int items;
     int depth;
@@ -31,7 +35,9 @@ layout(push_constant) uniform Scalars {
 } p;
 READS(0, ids)
 READS(1, weight)
-WRITES(2, result)
+READS(2, codebook)
+WRITES(3, result)
+shared uint4 shared_codebook[shared_codebook_length];
 
 #include "../../kernels/linear/embedding.cl"
 KERNEL_ENTRY

@@ -13,36 +13,40 @@ layout(constant_id = 9) const int ZERO = 1;
 layout(constant_id = 10) const int TABLE = 1;
 layout(constant_id = 11) const int ALIGNED = 1;
 layout(constant_id = 12) const int MANTISSAS = 1;
-layout(constant_id = 13) const int PAIRS = 1;
-layout(constant_id = 14) const int SECTIONS = 1;
-layout(constant_id = 15) const int WHOLE_QUADS = 1;
-layout(constant_id = 16) const int STRENGTH = 1;
-layout(constant_id = 17) const int ROWS = 16;
-layout(constant_id = 18) const int COLUMNS = 64;
-layout(constant_id = 19) const int OWN = 1;
-layout(constant_id = 20) const int SETS = 1;
-layout(constant_id = 21) const int AREA_QUADS = 1;
-layout(constant_id = 22) const int MAX_REGISTERS = 1;
-layout(constant_id = 23) const int HEADS = 1;
-layout(constant_id = 24) const int HEAD = 1;
-layout(constant_id = 25) const int INTERLEAVE = 1;
-layout(constant_id = 26) const int SIGMOID = 1;
-layout(constant_id = 27) const int x_type = 1;
-layout(constant_id = 28) const int weight_type = 1;
-layout(constant_id = 29) const int bias_type = 1;
-layout(constant_id = 30) const int residual_type = 1;
-layout(constant_id = 31) const int rates_type = 1;
-layout(constant_id = 32) const int routes_type = 1;
-layout(constant_id = 33) const int norm_weight_type = 1;
-layout(constant_id = 34) const int gate_type = 1;
-layout(constant_id = 35) const int result_type = 1;
-layout(constant_id = 36) const int g_type = 1;
-layout(constant_id = 37) const int beta_type = 1;
-layout(constant_id = 38) const int stage_length = 1;
+layout(constant_id = 13) const int SHARED_WORDS = 1;
+layout(constant_id = 14) const int PAIRS = 1;
+layout(constant_id = 15) const int SECTIONS = 1;
+layout(constant_id = 16) const int WHOLE_QUADS = 1;
+layout(constant_id = 17) const int STRENGTH = 1;
+layout(constant_id = 18) const int ROWS = 16;
+layout(constant_id = 19) const int COLUMNS = 64;
+layout(constant_id = 20) const int OWN = 1;
+layout(constant_id = 21) const int SETS = 1;
+layout(constant_id = 22) const int AREA_QUADS = 1;
+layout(constant_id = 23) const int MAX_REGISTERS = 1;
+layout(constant_id = 24) const int HEADS = 1;
+layout(constant_id = 25) const int HEAD = 1;
+layout(constant_id = 26) const int INTERLEAVE = 1;
+layout(constant_id = 27) const int SIGMOID = 1;
+layout(constant_id = 28) const int x_type = 1;
+layout(constant_id = 29) const int weight_type = 1;
+layout(constant_id = 30) const int codebook_type = 1;
+layout(constant_id = 31) const int bias_type = 1;
+layout(constant_id = 32) const int residual_type = 1;
+layout(constant_id = 33) const int rates_type = 1;
+layout(constant_id = 34) const int routes_type = 1;
+layout(constant_id = 35) const int norm_weight_type = 1;
+layout(constant_id = 36) const int gate_type = 1;
+layout(constant_id = 37) const int result_type = 1;
+layout(constant_id = 38) const int g_type = 1;
+layout(constant_id = 39) const int beta_type = 1;
+layout(constant_id = 40) const int stage_length = 1;
+layout(constant_id = 41) const int shared_codebook_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
     int weight_at;
+    int codebook_at;
     int bias_at;
     int residual_at;
     int rates_at;
@@ -73,16 +77,18 @@ layout(push_constant) uniform Scalars {
 } p;
 READS(0, x)
 READS(1, weight)
-READS(2, bias)
-READS(3, residual)
-READS(4, rates)
-READS(5, routes)
-READS(6, norm_weight)
-READS(7, gate)
-WRITES(8, result)
-WRITES(9, g)
-WRITES(10, beta)
+READS(2, codebook)
+READS(3, bias)
+READS(4, residual)
+READS(5, rates)
+READS(6, routes)
+READS(7, norm_weight)
+READS(8, gate)
+WRITES(9, result)
+WRITES(10, g)
+WRITES(11, beta)
 shared uint4 stage[stage_length];
+shared uint4 shared_codebook[shared_codebook_length];
 
 #include "../../kernels/linear/linear_few.cl"
 KERNEL_ENTRY

@@ -13,27 +13,31 @@ layout(constant_id = 9) const int ZERO = 1;
 layout(constant_id = 10) const int TABLE = 1;
 layout(constant_id = 11) const int ALIGNED = 1;
 layout(constant_id = 12) const int MANTISSAS = 1;
-layout(constant_id = 13) const int PAIRS = 1;
-layout(constant_id = 14) const int SECTIONS = 1;
-layout(constant_id = 15) const int WHOLE_QUADS = 1;
-layout(constant_id = 16) const int STRENGTH = 1;
-layout(constant_id = 17) const int ROWS = 16;
-layout(constant_id = 18) const int COLUMNS = 64;
-layout(constant_id = 19) const int OWN_QUADS = 1;
-layout(constant_id = 20) const int x_type = 1;
-layout(constant_id = 21) const int weight_type = 1;
-layout(constant_id = 22) const int bias_type = 1;
-layout(constant_id = 23) const int residual_type = 1;
-layout(constant_id = 24) const int rates_type = 1;
-layout(constant_id = 25) const int routes_type = 1;
-layout(constant_id = 26) const int result_type = 1;
-layout(constant_id = 27) const int g_type = 1;
-layout(constant_id = 28) const int beta_type = 1;
-layout(constant_id = 29) const int stage_length = 1;
+layout(constant_id = 13) const int SHARED_WORDS = 1;
+layout(constant_id = 14) const int PAIRS = 1;
+layout(constant_id = 15) const int SECTIONS = 1;
+layout(constant_id = 16) const int WHOLE_QUADS = 1;
+layout(constant_id = 17) const int STRENGTH = 1;
+layout(constant_id = 18) const int ROWS = 16;
+layout(constant_id = 19) const int COLUMNS = 64;
+layout(constant_id = 20) const int OWN_QUADS = 1;
+layout(constant_id = 21) const int x_type = 1;
+layout(constant_id = 22) const int weight_type = 1;
+layout(constant_id = 23) const int codebook_type = 1;
+layout(constant_id = 24) const int bias_type = 1;
+layout(constant_id = 25) const int residual_type = 1;
+layout(constant_id = 26) const int rates_type = 1;
+layout(constant_id = 27) const int routes_type = 1;
+layout(constant_id = 28) const int result_type = 1;
+layout(constant_id = 29) const int g_type = 1;
+layout(constant_id = 30) const int beta_type = 1;
+layout(constant_id = 31) const int stage_length = 1;
+layout(constant_id = 32) const int shared_codebook_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
     int weight_at;
+    int codebook_at;
     int bias_at;
     int residual_at;
     int rates_at;
@@ -62,14 +66,16 @@ layout(push_constant) uniform Scalars {
 } p;
 READS(0, x)
 READS(1, weight)
-READS(2, bias)
-READS(3, residual)
-READS(4, rates)
-READS(5, routes)
-WRITES(6, result)
-WRITES(7, g)
-WRITES(8, beta)
+READS(2, codebook)
+READS(3, bias)
+READS(4, residual)
+READS(5, rates)
+READS(6, routes)
+WRITES(7, result)
+WRITES(8, g)
+WRITES(9, beta)
 shared float4 stage[stage_length];
+shared uint4 shared_codebook[shared_codebook_length];
 
 #include "../../kernels/linear/linear_tiled.cl"
 KERNEL_ENTRY

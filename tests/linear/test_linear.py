@@ -23,10 +23,22 @@ def normal(*shape):
 def test_a_format_is_held_exactly_and_stays_compressed(format):
     blocks, exact = weights(format, 37, 2048)
     weight = linattn.asarray(blocks, "numpy", format=format)
-    assert weight.shape == exact.shape and weight.buffer.nbytes <= 1.12 * blocks.nbytes
+    assert (
+        weight.shape == exact.shape
+        and weight.buffer.nbytes <= (1.15 if FORMATS[format].is_small else 1.12) * blocks.nbytes
+    )
     np.testing.assert_array_equal(weight.numpy(), exact, strict=True)
     out = linattn.run("linear", {"x": normal(2, 3, 2048), "weight": weight, "bias": normal(37)})["out"]
     assert relative_error(out.numpy(), normal(2, 3, 2048).astype(float) @ exact.T + normal(37)) < 2e-5
+
+
+@pytest.mark.parametrize("format", [name for name, format in FORMATS.items() if format.is_small])
+def test_a_small_format_stays_small_at_any_depth_and_has_every_entry_of_its_codebook(format):
+    block, nbytes, layout, _ = FORMATS[format]
+    assert all(layout.row_bytes(depth) <= 1.15 * depth / block * nbytes for depth in range(256, 2**15, 256))
+    blocks, exact = weights(format, 300, 768)
+    np.testing.assert_array_equal(linattn.asarray(blocks, "numpy", format=format).numpy(), exact)
+    assert 0.05 < exact.std() * 768**0.5 < 3
 
 
 def test_a_matrix_may_be_larger_than_a_binding(backend):

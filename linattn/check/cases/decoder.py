@@ -190,7 +190,7 @@ class _ListingCase(Case):
         return {"top_ids": 1e-12}
 
 
-_COMMON = ("f16", "q4_k", "q6_k")
+_COMMON = ("f16", "q4_k", "q6_k", "iq3_s")
 _MANY: dict[str, Any] = {"columns": 136, "depth": 256}
 
 CASES = [
@@ -208,7 +208,7 @@ CASES = [
     *(_embedding(format, format != "q6_k") for format in FORMATS),
     *(_linear(f"one-{format}", 1, format, depth=768) for format in FORMATS),
     *(
-        _linear(f"rounded-{format}", 1, format, round_x=True, full=format not in ("q4_k", "q6_k"))
+        _linear(f"rounded-{format}", 1, format, round_x=True, full=format not in ("q4_k", "q6_k", "iq2_s"))
         for format in FORMATS
     ),
     _linear("one-mixing", 1, "f16", mixes=True),

@@ -11,6 +11,7 @@ from linattn.integers import ceil_div
 from linattn.operators.activation.reference import softplus
 from linattn.operators.linear import reference
 from linattn.operators.linear.layout import ITEM, Layout, Scales
+from linattn.operators.linear.tables import Table
 
 _DECODED_AT_ONCE = 2**22
 
@@ -25,7 +26,7 @@ def _units(rows: np.ndarray) -> np.ndarray:
 
 def _decoded(a: Any, first: int, count: int) -> np.ndarray:
     rows = a.weight[first * a.weight_stride :][: count * a.weight_stride].reshape(count, -1)
-    layout = Layout(a.LOW, a.HIGH, Scales(a.SCALES), a.ZERO, bool(a.TABLE), rows.dtype)
+    layout = Layout(a.LOW, a.HIGH, Scales(a.SCALES), a.ZERO, Table(a.TABLE), rows.dtype)
     values = layout.decode(rows.view(np.uint8), a.depth)
     is_in_units = getattr(a, "WEIGHT_UNITS", 0) and rows.dtype == dtypes.FLOAT16
     return values * _units(rows) if is_in_units else values

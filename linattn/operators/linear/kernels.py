@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from linattn.operators import matrix
 from linattn.operators.linear import host
-from linattn.operators.linear.matrix import WEIGHT_CONSTANTS, WEIGHT_INTS
+from linattn.operators.linear.matrix import WEIGHT_CONSTANTS, WEIGHT_INTS, WEIGHT_SHARED
 from linattn.operators.teams import TEAM_VALUES
 from linattn.runtime.kernel import Kernel
 
@@ -15,16 +16,24 @@ _OPERAND_CONSTANTS = "HEADS HEAD INTERLEAVE SIGMOID"
 _HEAD_SQUARES = {"head_squares": ("float2", "8 * HEADS * (HEADS > 1)")}
 
 
-def _kernel(name: str, constants: str = "", reads: str = "", host: Any = host.linear, **more: Any) -> Kernel:
+def _kernel(
+    name: str,
+    constants: str = "",
+    reads: str = "",
+    host: Any = host.linear,
+    shared: Mapping[str, tuple[str, str]] | None = None,
+    **more: Any,
+) -> Kernel:
     """Declares a kernel that includes linear.h."""
     return Kernel(
         name,
-        reads=f"x weight bias residual rates routes {reads}",
+        reads=f"x weight codebook bias residual rates routes {reads}",
         writes="result g beta",
         ints=f"{WEIGHT_INTS} rows first columns x_stride width cut1 cut2 cut3 heads tiles splits stretch "
         "share first_expert experts",
         floats="eps",
         constants=f"{WEIGHT_CONSTANTS} PAIRS SECTIONS WHOLE_QUADS STRENGTH ROWS COLUMNS {constants}",
+        shared={**(shared or {}), **WEIGHT_SHARED},
         host=host,
         **more,
     )

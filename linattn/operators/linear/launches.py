@@ -122,12 +122,13 @@ def _multiply(
         "stretch": stretch,
         "ROWS": tiling.rows,
         "COLUMNS": tiling.columns,
+        "SHARED_WORDS": tiling.shared_words,
     }
     given |= {"routes": routes and routes.tensor, "share": routes.share if routes else 1}
     groups, work = tiles * splits * ceil_div(columns, tiling.columns), 2.0 * rows * columns * weights.depth
     reading = _BYTE_WORK * weights.tensor.nbytes * min(1, rows * columns / weights.rows)
     for start, part in _bindable(graph, tiling, weights, columns):
-        own = part.arguments(graph.device) | {
+        own = part.arguments(graph) | {
             "first_expert": start // columns,
             "experts": part.rows // columns,
         }

@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from linattn import dtypes
 from linattn.operators.base import Spec
 from linattn.operators.linear.formats import FORMATS
 from linattn.operators.linear.layout import ITEM, Layout
+from linattn.operators.linear.tables import codebook_words
 from linattn.runtime.device import Device
+from linattn.runtime.graph import Graph
 from linattn.runtime.tensor import Tensor
 
 MAX_DEPTH = 2**17
 WEIGHT_INTS = "depth weight_stride"
-WEIGHT_CONSTANTS = "LOW HIGH SCALES ZERO TABLE ALIGNED MANTISSAS"
+WEIGHT_CONSTANTS = "LOW HIGH SCALES ZERO TABLE ALIGNED MANTISSAS SHARED_WORDS"
+WEIGHT_SHARED = {"shared_codebook": ("uint4", "SHARED_WORDS // 4")}
 
 
 class Matrix(NamedTuple):
@@ -62,10 +67,17 @@ class Matrix(NamedTuple):
         for first in range(0, self.rows, step):
             yield first, self.part(first, min(step, self.rows - first))
 
-    def arguments(self, device: Device) -> dict[str, Any]:
-        """What weights.h needs of a launch."""
+    @property
+    def codebook(self) -> np.ndarray:
+        """Its words, of which there may be none."""
+        layout = self.layout
+        return codebook_words(layout.table, layout.zero) if layout.has_codebook else np.empty(0, np.int32)
+
+    def arguments(self, graph: Graph) -> dict[str, Any]:
+        """What weights.h needs of a launch, but for SHARED_WORDS."""
         given = {"weight": self.tensor, "depth": self.depth, "weight_stride": self.stride}
-        converts_slowly = device.caps.vendor == "nvidia" and self.layout.low > 0
+        given["codebook"] = graph.constant(self.codebook) if self.layout.has_codebook else None
+        converts_slowly = graph.caps.vendor == "nvidia" and self.layout.low > 0
         return (
             given | self.layout.constants() | {"ALIGNED": self.depth % 8 == 0, "MANTISSAS": converts_slowly}
         )

@@ -16,7 +16,7 @@ from linattn.operators.base import DTYPE, EPS, Input, Op, Param, Signature, Spec
 from linattn.operators.call import OUTPUT, Call, Exact, StepPlan, Tensors
 from linattn.operators.linear import host, reference
 from linattn.operators.linear.launches import Ending, add_linear
-from linattn.operators.linear.matrix import MAX_DEPTH, WEIGHT_CONSTANTS, WEIGHT_INTS, Matrix
+from linattn.operators.linear.matrix import MAX_DEPTH, WEIGHT_CONSTANTS, WEIGHT_INTS, WEIGHT_SHARED, Matrix
 from linattn.operators.linear.operand import Operand
 from linattn.operators.teams import row_runs, rows_of
 from linattn.runtime.graph import Graph
@@ -24,11 +24,12 @@ from linattn.runtime.kernel import Kernel
 
 EMBEDDING = Kernel(
     "embedding",
-    reads="ids weight",
+    reads="ids weight codebook",
     writes="result",
     ints=f"items {WEIGHT_INTS} first count total",
     floats="scale",
     constants=WEIGHT_CONSTANTS,
+    shared=WEIGHT_SHARED,
     host=host.embedding,
 )
 
@@ -125,7 +126,9 @@ def _embedding(signature: Signature) -> Call:
             }
             for first, part in weights.parts(graph.device):
                 given = (
-                    own | part.arguments(graph.device) | {"first": first, "count": part.rows, "total": total}
+                    own
+                    | part.arguments(graph)
+                    | {"SHARED_WORDS": 0, "first": first, "count": part.rows, "total": total}
                 )
                 graph.launch_items(EMBEDDING, (run.stop - run.start) * items, **given)
 

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from linattn import dtypes
 from linattn.operators.linear.formats import BlockFormat, Format, Packing
 from linattn.operators.linear.layout import Layout, Scales
+from linattn.operators.linear.small_formats import PACK_SMALL
 from linattn.operators.teams import TEAM_VALUES, whole_team
 from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
@@ -56,7 +58,8 @@ def _pack(a: Any) -> None:
     result = a.result[: a.groups * a.words].reshape(a.groups, -1)
     result[:] = 0
     if a.low:
-        blocks, ends = rows.reshape(-1, a.block_bytes), Layout(a.low, a.high, a.scales).ends(a.depth)
+        blocks, ends = rows.reshape(-1, a.block_bytes), Layout(a.low, a.high, Scales(a.scales)).ends(a.depth)
+        del ends[2]  # there are no extra bits
         halves = np.pad(blocks[:, a.halves_at :][:, : 2 * a.halves], ((0, 0), (0, 2 * (a.halves == 1))))
         planes = (
             _plane(a, blocks, a.low_at, a.low_run, a.low),
@@ -87,10 +90,21 @@ PACK = Kernel(
 )
 
 
-def add_packing(graph: Graph, format: Format, depth: int, blocks: Tensor, result: Tensor) -> None:
-    """`blocks` has a file's rows as 16-bit elements, and `result` those of the device as words."""
-    layout, team = format.layout, whole_team(graph.device, 128)
-    given: dict[str, Any] = format.source._asdict() | {"depth": depth, "block_bytes": format.nbytes}
-    given |= {"low": layout.low, "high": layout.high, "scales": layout.scales, "has_units": layout.has_units}
-    given |= {"blocks": blocks, "source_stride": blocks.shape[1], "result": result, "words": result.shape[1]}
-    graph.launch(PACK, blocks.shape[0], team, 100.0 * result.size, TEAM=team, **given)
+def add_packing(
+    graph: Graph, format: Format, depth: int, blocks: Tensor, result: Tensor, factors: Tensor | None
+) -> None:
+    """`blocks` has a file's rows as bytes, and `result` those of the device as words.
+
+    `factors` multiply the rows of NVFP4.
+    """
+    layout, team, (rows, words) = format.layout, whole_team(graph.device, 128), result.shape
+    given: dict[str, Any] = {"depth": depth, "block_bytes": format.nbytes, "result": result, "words": words}
+    given |= {"low": layout.low, "high": layout.high, "scales": layout.scales}
+    if format.is_small:
+        given |= {"table": layout.table, "extra_bits": layout.extra_bits, "scale_bits": layout.scales.bits}
+        given["factors"] = factors
+    else:
+        given |= format.source._asdict() | {"has_units": layout.has_units}
+        blocks = blocks.view(dtypes.FLOAT16)
+    given |= {"blocks": blocks, "source_stride": blocks.size // rows}
+    graph.launch(PACK_SMALL if format.is_small else PACK, rows, team, 100.0 * result.size, TEAM=team, **given)

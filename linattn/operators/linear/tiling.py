@@ -76,9 +76,15 @@ class Tiling(NamedTuple):
     constants: dict[str, int]
     loops: int = 0  # iterations for each unit of depth, if the kernel can split that
     splits: int = 1  # of the depth, to fill the device
+    shared_words: int = 0  # of a codebook, if it goes to shared memory
 
     def fits(self, device: Device) -> bool:
-        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "HEADS": MOST_HEADS}
+        sizes = {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "HEADS": MOST_HEADS,
+            "SHARED_WORDS": self.shared_words,
+        }
         return device.fits(self.kernel, self.group, **sizes, **self.constants)
 
     def groups(self, rows: int, columns: int) -> int:
@@ -169,7 +175,7 @@ def _in_teams(device: Device, rows: int, columns: int, weights: Matrix, kernel: 
         """In the time that a team takes for a round of one column. Staging a row takes as long as two."""
         resident = _RESIDENT // tiling.group
         if device.caps.language == "spirv":  # where a core has little more shared memory than one group may
-            shared_bytes = 16 * tiling.constants["AREA_QUADS"] * tiling.group // 32
+            shared_bytes = 16 * tiling.constants["AREA_QUADS"] * tiling.group // 32 + weights.codebook.nbytes
             resident = max(1, min(resident, device.caps.max_shared_bytes // shared_bytes))
         waves = ceil_div(tiling.groups(rows, columns), device.knob(CORES) * resident)
         rounds = ceil_div(weights.depth, 4 * tiling.group)
@@ -310,4 +316,10 @@ def choose(device: Device, rows: int, columns: int, weights: Matrix, may_round: 
     if uses_dots:
         families.append(_in_registers(device, rows, columns, weights, DOTS))
     families.append(_in_registers(device, rows, columns, weights, ROWS))
-    return next(tiling for family in families for tiling in family if tiling.fits(device))
+    for family in families:
+        tilings = list(family)
+        for words in dict.fromkeys((weights.codebook.size, 0)):
+            for tiling in tilings:
+                if tiling._replace(shared_words=words).fits(device):
+                    return tiling._replace(shared_words=words)
+    raise AssertionError("the last tiling fits every device")
