@@ -85,6 +85,7 @@ def load_model(
     *,
     dtype: str | None = None,
     quantize: str | None = None,
+    device_memory: int | None = None,
 ) -> Model:
     """Puts a whole language model on a device, and returns the `Model`.
 
@@ -94,13 +95,15 @@ def load_model(
     dtype: of the activations and the cache: "float32", which rounds nothing, "float16" or "bfloat16".
         None is the fastest that is safe on the device.
     quantize: "q8_0" or "q4_0" quantises the matrices that are not yet, while loading.
+    device_memory: the most bytes of weights on the device, cached experts included. The rest stays in the
+        host's memory. By default it is what the driver says is free, less room for states and scratch.
 
-    Files that are damaged or not supported raise `InputError`, and a model too large for the device
+    Files that are damaged or not supported raise `InputError`, and a model too large for both memories
     `BackendError`. Without the extra `models`, it raises `ImportError`.
     """
     from linattn.engine.loading import load
 
-    return load(source, backend, dtype, quantize)
+    return load(source, backend, dtype, quantize, device_memory)
 
 
 def __getattr__(name: str) -> Any:

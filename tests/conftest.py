@@ -1,6 +1,7 @@
 """The devices that tests run on."""
 
 import gc
+import json
 import shutil
 
 import machine
@@ -117,6 +118,26 @@ def backend(request):
 def api(request):
     """Both device APIs, as a user gets them."""
     return open_target(request.param)
+
+
+@pytest.fixture
+def validation(tmp_path):
+    """Environment variables that turn on the validation layer with its synchronization checks."""
+    layers = machine.VULKAN_TOOLS / "share/vulkan/explicit_layer.d"
+    if not layers.is_dir():
+        machine.missing("the validation layer is not installed")
+    manifest = json.loads((layers / "VkLayer_khronos_validation.json").read_text())
+    manifest["layer"]["library_path"] = str(machine.VULKAN_TOOLS / "lib" / manifest["layer"]["library_path"])
+    (tmp_path / "validation.json").write_text(json.dumps(manifest))
+    return {
+        # The layer needs a newer C++ library than the system's, which NumPy would load first.
+        "LD_PRELOAD": str(machine.VULKAN_TOOLS / "lib/libstdc++.so.6"),
+        "VK_LOADER_DEBUG": "error",  # otherwise a layer that fails to load is left out in silence
+        "VK_LAYER_PATH": str(tmp_path),
+        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+        "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
+        "VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "true",
+    }
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@
 //           rates * softplus(a) and, as STRENGTH is 0, 1 or 2, sigmoid(b), 2 sigmoid(b) or softplus(b).
 //   routes  [tiles, 1 + ROWS], if given: each tile's expert, and its rows of result or -1. The expert
 //           has its own p.columns rows of weight, and a result row r is made from row r / p.share of x.
+//   slots   if given, `weight` is a cache, and this has each expert's place in it.
 //
 // The launch makes the columns of y from p.first on. A work-group owns a tile of ROWS rows and COLUMNS
 // columns, and one of p.splits stretches of p.stretch along the depth. Each stretch has its own p.rows
@@ -35,7 +36,8 @@ INLINE Tile find_tile(CONTEXT_ONLY) {
     t.first_column = across * COLUMNS;
     t.first_weight = 0;
     if (HAS(routes)) {
-        const int expert = LDI(routes, t.index * (1 + ROWS)) - p.first_expert;
+        const int listed = LDI(routes, t.index * (1 + ROWS));
+        const int expert = (HAS(slots) && listed >= 0 ? LDI(slots, listed) : listed) - p.first_expert;
         t.first_weight = expert < 0 || expert >= p.experts ? -1 : expert * p.columns;
     }
     return t;

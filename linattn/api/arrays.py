@@ -16,6 +16,7 @@ from linattn.errors import InputError
 from linattn.operators.base import Spec
 from linattn.operators.call import Call, Copy
 from linattn.operators.linear.formats import FORMATS
+from linattn.operators.linear.storage import Storage
 from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
 from linattn.runtime.selection import Backend, device, resolve
@@ -40,10 +41,11 @@ class Array:
     format: the name of its weight format, such as "q4_k", or None.
 
     Basic slicing and `reshape` give views of the same memory, which every op takes. `copy.copy` gives an
-    independent array. There is no arithmetic, and no pickling. `buffer`, `strided` and `spec` are internal.
+    independent array. There is no arithmetic, and no pickling. `buffer`, `strided`, `storage` and
+    `spec` are internal.
     """
 
-    __slots__ = ("buffer", "device", "dtype", "format", "shape", "strided")
+    __slots__ = ("buffer", "device", "dtype", "format", "shape", "storage", "strided")
 
     def __init__(
         self,
@@ -53,11 +55,13 @@ class Array:
         dtype: np.dtype,
         strided: Tensor | None = None,
         format: str | None = None,
+        storage: Storage | None = None,
     ) -> None:
         self.device = device
         self.shape = shape
         self.dtype = dtype
         self.format = format
+        self.storage = storage
         self.buffer = buffer
         self.strided = strided  # where the elements are, unless they are dense from the buffer's start
 
@@ -67,7 +71,7 @@ class Array:
 
     @property
     def spec(self) -> Spec:
-        return Spec(self.shape, self.dtype, self.strided, self.format)
+        return Spec(self.shape, self.dtype, self.strided, self.format, self.storage)
 
     def _tensor(self) -> Tensor:
         if self.format:
@@ -93,6 +97,11 @@ class Array:
         """
         if self.format and type(index) is slice and index.step in (None, 1):
             rows = Tensor.dense(0, self.dtype, self.shape)[index]
+            if self.storage:
+                storage = self.storage._replace(
+                    first_row=self.storage.first_row + rows.start // self.shape[1]
+                )
+                return Array(self.device, self.buffer, rows.shape, self.dtype, None, self.format, storage)
             skipped = rows.start // self.shape[1] * FORMATS[self.format].layout.row_bytes(self.shape[1])
             return Array(self.device, self.buffer.after(skipped), rows.shape, self.dtype, None, self.format)
         return self._viewed(self._tensor()[index])
@@ -117,7 +126,7 @@ class Array:
         """
         runtime, dense = self.device.runtime, self
         if self.format:
-            return weights.download(runtime, self.buffer, self.format, *self.shape)
+            return _device_matrix(self).decoded()
         if self.strided:
             with runtime.lock:
                 dense = Array(self.device, runtime.pool.take(self.spec.nbytes), self.shape, self.dtype)
@@ -256,9 +265,14 @@ def to_host(name: str, value: Any, saturate: bool = False) -> np.ndarray:
     return np.asarray(value, dtype, order="C")
 
 
-def matrix(target: Device, format: str, shape: tuple[int, int], read: weights.Reader) -> Array:
-    """A matrix of weights on a device, from a source of its rows' bytes in a file's format."""
-    return Array(target, weights.upload(target, format, *shape, read), shape, dtypes.FLOAT32, None, format)
+def matrix_array(matrix: weights.DeviceMatrix) -> Array:
+    device, format, shape, buffer, storage = matrix
+    return Array(device, buffer, shape, dtypes.FLOAT32, None, format, storage)
+
+
+def _device_matrix(x: Array) -> weights.DeviceMatrix:
+    assert x.format is not None
+    return weights.DeviceMatrix(x.device, x.format, (x.shape[0], x.shape[1]), x.buffer, x.storage)
 
 
 def asarray(x: Any, backend: Backend = "auto", *, format: str | None = None) -> Array:
@@ -279,12 +293,12 @@ def asarray(x: Any, backend: Backend = "auto", *, format: str | None = None) -> 
         target = resolve(backend, x.device) if backend != "auto" else x.device
         if target.runtime is x.device.runtime:
             return x
-        size = x.shape[0] * FORMATS[x.format].layout.row_bytes(x.shape[1])
-        moved = target.runtime.upload(x.device.runtime.read(x.buffer, (size,), dtypes.UINT8), exact=True)
-        return Array(target, moved, x.shape, x.dtype, None, x.format)
+        return matrix_array(_device_matrix(x).copied_to(target))
     if format is not None:
         blocks = np.asarray(x)
-        return matrix(resolve(backend, None), format, weights.shape_of(blocks, format), blocks.__getitem__)
+        matrix = weights.DeviceMatrix.empty(resolve(backend, None), format, weights.shape_of(blocks, format))
+        matrix.fill(blocks.__getitem__)
+        return matrix_array(matrix)
     if isinstance(x, Array) and (backend == "auto" or device(backend).runtime is x.device.runtime):
         return x
     is_lent = is_pyopencl(x)

@@ -16,6 +16,7 @@ from linattn.api.step import Advance, LayerGroup
 from linattn.memory.layer import Layer, Store
 from linattn.operators.call import Bucket, Call, StepPlan
 from linattn.operators.choices import Choice, add_choices, choice_table, choice_words
+from linattn.operators.experts.overlap import overlapped
 from linattn.recent import Recent
 from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
@@ -146,6 +147,7 @@ class Capture:
             else:
                 add = functools.partial(call.add, graph, bucket, table, places, state)
                 repeats[key] = graph.repeating(add, ids)
+        graph.launches = overlapped(graph.launches)
         return Program(graph)
 
     def call_by_call(

@@ -93,7 +93,7 @@ def run(
     for name, value in inputs.items():
         if type(value) is Array and name != "cu_seqlens":
             resident = value.device
-            signature.append(value.strided or value.format)
+            signature.append(value.strided or (value.format, value.storage))
         elif value is None:
             continue
         else:

@@ -92,10 +92,15 @@ class Driver(ABC):
 
     caps: Capabilities
     shares_host_memory = False
+    reads_across_bus = False  # whether, on a GPU with memory of its own, kernels can read the host's
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
         """Returns a handle to uninitialised device memory, or raises `OutOfMemoryError`."""
+
+    def allocate_on_host(self, nbytes: int) -> Any:
+        """The same in the host's memory. A discrete GPU has that only if it `reads_across_bus`."""
+        return self.allocate(nbytes)
 
     @abstractmethod
     def free(self, handle: Any) -> None:

@@ -149,14 +149,14 @@ class OpenCLDriver(Driver):
         """Drivers allocate on first use, but a shortage must surface before a launch changes a state."""
         try:
             if self.shares_host_memory:
-                return self._allocate_on_host(nbytes)
+                return self._allocate_for_cpu(nbytes)
             handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
             cl.enqueue_fill_buffer(self.queue, handle, np.zeros(1, np.uint32), 0, 4)
         except cl.Error as error:
             raise failure(f"allocating {nbytes} bytes", error) from error
         return handle
 
-    def _allocate_on_host(self, nbytes: int) -> Any:
+    def _allocate_for_cpu(self, nbytes: int) -> Any:
         headroom.for_buffer(nbytes)
         # PoCL allocates at once with this flag. On first use it would abort instead of failing.
         handle = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)

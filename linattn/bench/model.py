@@ -15,7 +15,7 @@ from linattn.api.sequence_table import SequenceTable
 from linattn.bench import noise
 from linattn.bench.limits import Limits
 from linattn.bench.profile import by_kernel
-from linattn.bench.routes import Routed
+from linattn.bench.routes import Planted, Routed
 from linattn.bench.timing import repeat
 from linattn.bench.workloads import Attention, DeltaLayer, Mamba2, ShortConv, Workload
 from linattn.engine.model import Model
@@ -27,7 +27,7 @@ from linattn.models.forward import Instruction, Precision
 
 # A timed token's float32 logit may lie this far below those that could be drawn, as a share of the largest.
 TOLERANCE = 0.05
-_NAME = re.compile(r"decode|sampled|(?:prompt|batch|context)-[1-9]\d{0,8}", re.ASCII)
+_NAME = re.compile(r"decode|sampled|(?:prompt|batch|context)-[1-9]\d{0,8}|hits-\d\d?", re.ASCII)
 _ON_A_GPU = ("decode", "sampled", "context-16384", "prompt-512", "prompt-4096", "batch-32")
 _ELSEWHERE = ("decode", "prompt-512")
 _MOST_SEQUENCES = 256
@@ -41,6 +41,7 @@ class ModelWork(NamedTuple):
     past: int = 0  # tokens of each sequence before that
     sequences: int = 1
     samples: bool = False
+    hits: float | None = None  # for `Planted` routes
 
 
 def work_of(name: str, device_kind: str) -> ModelWork:
@@ -49,6 +50,12 @@ def work_of(name: str, device_kind: str) -> ModelWork:
     return {
         "decode": ModelWork(f"{passes} tokens from an empty context", 1, passes),
         "sampled": ModelWork(f"the same with top_k={_TOP_K} and top_p=0.9", 1, passes, samples=True),
+        "hits": ModelWork(
+            f"{passes} tokens with " + (f"routes planted to hit {size}%" if size else "evenly random routes"),
+            1,
+            passes,
+            hits=size / 100,
+        ),
         "context": ModelWork(f"{passes} tokens after {size}", 1, passes, size),
         "prompt": ModelWork(f"a prompt of {size} tokens, and the token that follows", size),
         "batch": ModelWork(
@@ -62,7 +69,7 @@ def select(names: Sequence[str], device_kind: str) -> Sequence[str]:
         if not _NAME.fullmatch(name) or work_of(name, device_kind).sequences > _MOST_SEQUENCES:
             raise InputError(
                 f"--workload is {name!r}; with --model, expected decode, sampled, context-N, prompt-N, "
-                f"or batch-N up to {_MOST_SEQUENCES}"
+                f"hits-N, or batch-N up to {_MOST_SEQUENCES}"
             )
     return names or (_ON_A_GPU if device_kind == "gpu" else _ELSEWHERE)
 
@@ -117,6 +124,7 @@ class ModelBench:
         network = model.decoder.network
         self._reference = Routed(network, plain, Precision.of("float32", plain))
         self._reference.follows, self.noting = True, None
+        self._planted: Planted | None = None
         if network.has_experts:
             self.noting = Routed(network, device, model.decoder.precision)
 
@@ -135,6 +143,9 @@ class ModelBench:
         return states[0]
 
     def _passes(self, work: ModelWork, state: ModelState, decoder: Decoder | None = None) -> _Passes:
+        if self._planted and work.hits is not None:
+            self._planted.routes = {}
+            return _Passes(work, state, self._planted, self._planted_sampler)
         if decoder is None:
             return _Passes(work, state, self._model.decoder, self._model.sampler)
         return _Passes(work, state, decoder, Sampler(decoder))
@@ -166,7 +177,9 @@ class ModelBench:
         """Gives the same tokens to the portable float32 kernels, which round nothing."""
         if min(drawn) < 0:
             return float("inf")
-        if self.noting:
+        if self._planted and work.hits is not None:
+            self._reference.routes = self._planted.routes
+        elif self.noting:
             self._reference.routes = self.noting.routes = {}
             self._run(work, start, ids, [], self.noting)
         table = _table(self._reference, start.fork([work.sequences - 1] if work.past else None))
@@ -203,6 +216,18 @@ class ModelBench:
 
         return [workload(mixer) for mixer in self._model.decoder.network.mixers]
 
+    def _plant(self, hits: float) -> None:
+        decoder = self._model.decoder
+        if not decoder.network.has_experts:
+            raise InputError("routes cannot be planted, since the model has no experts")
+        self._planted = Planted(decoder.network, decoder.device, decoder.precision, hits)
+        self._planted_sampler = Sampler(self._planted)
+
+    def _cache_counts(self) -> np.ndarray:
+        """The bytes of experts that products have needed so far, and of those that were fetched."""
+        caches = self._model.decoder.network.caches
+        return sum((np.array(x.counts(), float) * x.expert_bytes for x in caches), np.zeros(2))
+
     def measure(
         self, name: str, seconds: float, limits: Limits | None, checks: bool = True
     ) -> dict[str, Any]:
@@ -216,9 +241,16 @@ class ModelBench:
         result: dict[str, Any] = {"workload": name, "device": model.device.spec, "work": work.description}
         result |= {"ok": False, "tolerance": TOLERANCE}
         try:
+            if work.hits is not None:
+                self._plant(work.hits)
             start, ids, drawn = self._start(work), self.ids(work.sequences * work.prompt), list[int]()
             self._run(work, start, ids, drawn)  # compiles
+            before = self._cache_counts()
             samples = repeat(lambda: self._run(work, start, ids, drawn), seconds)
+            needed, fetched = self._cache_counts() - before
+            if needed:
+                result["hit_rate"] = 1 - fetched / needed
+            error = self.error(work, start, ids, drawn) if checks else 0.0
             if limits:
                 passes = self._passes(work, start.fork())
                 if work.passes > 1:
@@ -229,7 +261,6 @@ class ModelBench:
                     else:
                         passes.first(ids)
                 result["kernels"] = by_kernel(profile, limits, self._mixers(work))
-            error = self.error(work, start, ids, drawn) if checks else 0.0
         except Error as failure:
             return result | {"failure": str(failure)}
         result["error"] = error if np.isfinite(error) else None

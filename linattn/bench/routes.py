@@ -2,6 +2,8 @@
 
 Rounding can tip a close choice of experts the other way. With random weights that changes a layer's
 output by far more than any rounding, so two right paths would drift apart.
+
+Routes can also be planted, since those of random weights say nothing about a cache of experts.
 """
 
 from __future__ import annotations
@@ -15,8 +17,11 @@ from linattn import dtypes
 from linattn.api.arrays import Array
 from linattn.api.sequence_table import SequenceTable
 from linattn.models.decoder import Decoder, PassInput, PassOutput
+from linattn.models.forward import Precision
+from linattn.models.network import Network
 from linattn.models.tracer import Tracer, empty_array
 from linattn.operators.call import Copy
+from linattn.runtime.device import Device
 
 
 class _Routing(Tracer):
@@ -70,3 +75,56 @@ class Routed(Decoder):
             for layer, logits in self.kept.items():
                 self.routes.setdefault(layer, []).extend(logits[end - count : end].numpy())
         return output
+
+
+class _Planting(Tracer):
+    def __init__(self, owner: Planted) -> None:
+        super().__init__(owner.device, owner.precision)
+        self._owner = owner
+
+    def run(
+        self, op: str, inputs: Mapping[str, Array | None], state: int | None = None, **params: Any
+    ) -> dict[str, Array]:
+        if op == "experts":
+            index = self._owner.layers.index(self.layer)
+            inputs = {**inputs, "router_logits": self._owner.planted[index : index + 1]}
+        return super().run(op, inputs, state, **params)
+
+
+class Planted(Decoder):
+    """For passes of one token. It chooses experts at random, and notes their logits in `routes`.
+
+    With `hits` above the share of the experts that is cached, a few of each layer are chosen so much more
+    often that about that share of the choices find their expert in the cache.
+    """
+
+    def __init__(self, network: Network, device: Device, precision: Precision, hits: float) -> None:
+        super().__init__(network, device, precision)
+        mixtures = [each for each in network.body if each.node.op == "experts"]
+        self.layers = [each.layer for each in mixtures]
+        self._top, count = mixtures[0].node.params["top_k"], mixtures[0].node.value("router_logits").width
+        self.planted = empty_array(device, (len(mixtures), count), dtypes.FLOAT32)
+        self.routes: dict[int | None, list[np.ndarray]] = {}
+        self._rng = np.random.default_rng(0)
+        slots = sum(cache.shape.slots for cache in network.caches)
+        cached = slots / max(1, sum(cache.shape.matrices for cache in network.caches))
+        by_chance = max(0, cached - self._top) / max(1, count - self._top)
+        self._favoured = max(0, hits - by_chance) / (1 - by_chance)  # the chance of each of the first `top`
+
+    def tracer(self) -> Tracer:
+        return _Planting(self)
+
+    def forward(
+        self,
+        table: SequenceTable,
+        inputs: Sequence[PassInput],
+        keeps_hidden: bool = False,
+        verifies: bool = False,
+    ) -> PassOutput:
+        logits = self._rng.random(self.planted.shape, np.float32)
+        if self._favoured:
+            logits[:, : self._top] = np.where(logits[:, : self._top] < self._favoured, 1, -1)
+        self.planted.write(logits)
+        for layer, own in zip(self.layers, logits, strict=True):
+            self.routes.setdefault(layer, []).append(own)
+        return super().forward(table, inputs, keeps_hidden, verifies)

@@ -10,7 +10,8 @@ import numpy as np
 from linattn.blocks.basic import Linear, check_width, sigmoid, silu
 from linattn.models.graph import Inputs, Node, Value
 from linattn.models.weights import Rows, Weights, alternating, joined
-from linattn.operators.experts.launches import MAX_EXPERTS, MAX_TOP
+from linattn.operators.experts.cache import MAX_EXPERTS
+from linattn.operators.experts.launches import MAX_TOP
 
 
 def _require_silu(weights: Weights) -> None:

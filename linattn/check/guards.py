@@ -33,8 +33,8 @@ class GuardedPool(Pool):
         self.borrows = False  # host memory has no guards
         self.blocks: dict[int, Buffer] = {}  # each buffer with its guards, by the identity of its handle
 
-    def take(self, nbytes: int, exact: bool = False) -> Buffer:
-        block = super().take(nbytes + 2 * GUARD_BYTES, exact=True)
+    def take(self, nbytes: int, exact: bool = False, on_host: bool = False) -> Buffer:
+        block = super().take(nbytes + 2 * GUARD_BYTES, True, on_host)
         self.driver.write(block.memory.handle, 0, poison(block, 0, block.nbytes))
         self.blocks[id(block.memory.handle)] = block
         return Buffer(block.memory, GUARD_BYTES, nbytes, recurs=False)

@@ -111,11 +111,11 @@ def _described(inputs: Mapping[str, Array]) -> str:
 
 
 def check_model(source: str, options: Mapping[str, Any], device: Device, report: Report) -> None:
-    if unknown := options.keys() - {"dtype", "quantize"}:
-        raise InputError(f"--param names {min(unknown)!r}; with --model, expected dtype or quantize")
-    model = load(
-        source, device, options.get("dtype"), options.get("quantize"), lambda *_: report("loading", None)
-    )
+    if unknown := options.keys() - {"dtype", "quantize", "device_memory"}:
+        raise InputError(
+            f"--param names {min(unknown)!r}; with --model, expected dtype, quantize or device_memory"
+        )
+    model = load(source, device, progress=lambda *_: report("loading", None), **options)
     network, rng, past = model.decoder.network, np.random.default_rng(0), 0
     states, whole = list(model.new_state().values()), model.new_state()
     passes = {

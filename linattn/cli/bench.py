@@ -14,10 +14,11 @@ import linattn
 from linattn.bench import catalogue, limits, results, steps
 from linattn.bench.tuner import Trial, Tuner
 from linattn.bench.workloads import Workload
-from linattn.cli.options import FiniteRange
+from linattn.cli.options import Bytes, FiniteRange
 from linattn.runtime import tuning
 from linattn.runtime.selection import model_device
 
+_OF_LOADING = ("dtype", "quantize", "device_memory")
 _HEADER = f"{'workload':<26}{'device ms':>10}{'call ms':>10}{'GB/s':>9}{'GFLOP/s':>10}  {'of limit':<17}shape"
 
 
@@ -134,6 +135,8 @@ def _model_lines(result: dict[str, Any]) -> str:
         caveat = "" if result["checked"] else " (tokens unchecked: the model has experts)"
         return "{workload}: {work}".format(**result) + caveat + "".join(figures)
     lines = ["{workload:<20}{tokens_per_s:>12,.1f}{pass_ms:>10.3f}  {work}".format(**result)]
+    if "hit_rate" in result:
+        lines[0] += f"; {result['hit_rate']:.0%} of the experts were in the cache"
     lines += map(
         "  {kernel:<50}{launches:>4} launches{ms:>10.3f} ms{share:>5.0%}{of_limit:>5.0%} of limit".format_map,
         result.get("kernels", []),
@@ -152,13 +155,12 @@ def _run_model(options: dict[str, Any], report: _Report) -> None:
     report.fields["model"] = options["model"]
     for spec in options["backend"] or ["auto"]:
         plan = planned(options["model"], options["dtype"], options["quantize"])
-        device = model_device(spec, plan.is_launch_bound).variant(settings)
+        device = model_device(spec, plan.prefers_vulkan(options["device_memory"])).variant(settings)
         served = catalogue.matching("--engine", options["engine"], engine.WORKS)
         names = figures.select(options["workload"], device.kind) if options["workload"] or not served else ()
         report.add_device(device)
-        model = linattn.load_model(
-            options["model"], device, dtype=options["dtype"], quantize=options["quantize"]
-        )
+        model = linattn.load_model(options["model"], device, **{name: options[name] for name in _OF_LOADING})
+        report.say(model.placement)
         bench, shrink = figures.ModelBench(model), 1 if device.kind == "gpu" else 16
         if names:
             found = report.add_limits(device)
@@ -206,6 +208,7 @@ def _run(options: dict[str, Any], report: _Report) -> None:
 @click.option("--engine", multiple=True, metavar="NAME", help="For --model: time this use of an Engine.")
 @click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="For --model.")
 @click.option("--quantize", type=click.Choice(["q8_0", "q4_0"]), help="For --model.")
+@click.option("--device-memory", type=Bytes(), help="For --model: the most for weights on the device.")
 @click.option("--list", is_flag=True, help="List the workloads and exit.")
 @click.option("--tune", is_flag=True, help="First search the tuning parameters, and store the best.")
 @click.option("--set", multiple=True, metavar="NAME=VALUE", help="A tuning parameter's value for this run.")
@@ -227,8 +230,8 @@ def main(**options: Any) -> None:
     report = _Report(is_silent=options["json"])
     try:
         run = _run_model if options["model"] else _run_steps if options["step"] else _run
-        if run is not _run_model and (options["dtype"] or options["quantize"] or options["engine"]):
-            raise linattn.InputError("--dtype, --quantize and --engine need --model")
+        if run is not _run_model and (options["engine"] or any(options[x] is not None for x in _OF_LOADING)):
+            raise linattn.InputError("--dtype, --quantize, --device-memory and --engine need --model")
         run(options, report)
     except (linattn.Error, OSError) as error:
         click.echo(f"linattn-bench: {error}", err=True)

@@ -11,6 +11,7 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
+from linattn.cli.options import Bytes
 from linattn.cli.terminal import say
 
 if TYPE_CHECKING:
@@ -24,6 +25,9 @@ _OPTIONS = [
     ),
     click.option(
         "--quantize", type=click.Choice(["q8_0", "q4_0"]), help="Quantise the weights while loading."
+    ),
+    click.option(
+        "--device-memory", type=Bytes(), help="The most for weights on the device. Default: what is free."
     ),
     click.option(
         "--draft",
@@ -41,7 +45,7 @@ def loading_options(command: _Command) -> _Command:
     return command
 
 
-def _load(console: Console, source: str, backend: Any, dtype: str | None, quantize: str | None) -> Model:
+def _load(console: Console, source: str, backend: Any, **options: Any) -> Model:
     """The hub shows its own progress while it downloads, so this bar starts with the first weights."""
     from linattn.engine.loading import load
 
@@ -56,13 +60,14 @@ def _load(console: Console, source: str, backend: Any, dtype: str | None, quanti
 
     try:
         with warnings.catch_warnings(record=True) as notices:
-            model = load(source, backend, dtype, quantize, advance)
+            model = load(source, backend, progress=advance, **options)
     finally:
         if bar.live.is_started:
             bar.stop()
     for notice in notices:
-        say(notice.message)
-    say(f"Loaded in {time.perf_counter() - start:.1f} s on {model.device.name} ({model.device.spec})")
+        if not str(notice.message).endswith(model.placement):
+            say(notice.message)
+    say(f"Loaded in {time.perf_counter() - start:.1f} s with {model.device.spec}: {model.placement}")
     return model
 
 
@@ -70,12 +75,11 @@ def load_with_draft(
     console: Console, source: str, options: dict[str, Any]
 ) -> tuple[Model, str | Model | None]:
     """The model, and `Engine`'s argument `draft`. It takes its own options out of `options`."""
-    backend, dtype, quantize, draft = (
-        options.pop(name) for name in ("backend", "dtype", "quantize", "draft")
-    )
-    model = _load(console, source, backend, dtype, quantize)
+    backend, device_memory, draft = (options.pop(name) for name in ("backend", "device_memory", "draft"))
+    precision = {name: options.pop(name) for name in ("dtype", "quantize")}
+    model = _load(console, source, backend, device_memory=device_memory, **precision)
     if draft == "none":
         return model, None
     if draft in ("auto", "mtp", "lookup"):
         return model, draft
-    return model, _load(console, draft, model.device, dtype, quantize)
+    return model, _load(console, draft, model.device, **precision)

@@ -27,6 +27,7 @@ from linattn.models.decoder import MOST_DRAWS
 from linattn.models.prompts import Prompt
 from linattn.operators.base import Param
 from linattn.paths import user_path
+from linattn.runtime.free_memory import device_free
 
 _DRAFT_NAMES = ("auto", "mtp", "lookup")
 _SEQUENCES, _BYTES = Param(int, 32, ""), Param(range(2**63), None, "")
@@ -37,7 +38,7 @@ _TYPICAL_TOKENS = 2048  # of a sequence, by which a model and its draft model sh
 
 def _default_limit(model: Model) -> int:
     device = model.device
-    free = max(0, (device.total_bytes() or 2**33) - device.memory_bytes())
+    free = device_free(device)
     return free * 3 // 4 if device.kind == "gpu" else free // 4
 
 
@@ -53,7 +54,7 @@ def _footprint(
 
 def _best_draft(model: Model, limit: int, formats: Mapping[str, str | None]) -> str | None:
     """The model's own predictor, unless that would take much of the room for a sequence."""
-    if model.predictor is None:
+    if not model.drafts_by_default:
         return None
     budgets = [Budget(model.device, _footprint(model, draft, formats), limit, 1) for draft in ("mtp", None)]
     with_drafts, without = (budget.most_tokens for budget in budgets)

@@ -63,10 +63,11 @@ class Model:
     dtype: the name of the type of its activations and its cache.
     context: the most tokens in a sequence.
     vocabulary: the number of token ids.
+    placement: one line that says where its weights are.
 
     `generate` and `stream` give text, and `logits` gives scores. For many prompts at once, use an `Engine`.
-    `decoder`, `sampler`, `predictor`, `prompts`, `defaults`, `identity`, `own_graph`, `sequence` and
-    `new_layers` are internal.
+    `decoder`, `sampler`, `predictor`, `prompts`, `defaults`, `identity`, `own_graph`, `drafts_by_default`,
+    `sequence` and `new_layers` are internal.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Model:
         identity: Identity,
         fingerprint: str,
         own_graph: str | None,
+        placement: str = "",
     ) -> None:
         self.device = decoder.device
         self.dtype = decoder.precision.mixer
@@ -86,6 +88,9 @@ class Model:
         self.decoder = decoder
         self.sampler = Sampler(decoder)
         self.predictor = decoder.network.predictor and Predictor(decoder, decoder.network.predictor)
+        # Each draft needs experts of its own, so with a cache of those it costs about as much as a token.
+        self.drafts_by_default = self.predictor is not None and not decoder.network.caches
+        self.placement = placement
         self.prompts = prompts
         self.defaults = defaults
         self._name = name
@@ -164,7 +169,7 @@ class Model:
         if state is not None:
             layers = [state[name].layer for name in self._layer_names]
             return Solo(self.decoder, self.sampler, layers, sequence, keeps_all=True)
-        predictor = self.predictor if sequence.limit > 2 else None
+        predictor = self.predictor if self.drafts_by_default and sequence.limit > 2 else None
         layers = self.new_layers("verified" if predictor else None, has_predictor=predictor is not None)
         return Solo(self.decoder, self.sampler, layers, sequence, keeps_all=False, predictor=predictor)
 

@@ -104,6 +104,8 @@ class Decoder:
         self.device = device
         self.precision = precision
         self.most_rows = _GPU_ROWS if device.kind == "gpu" else _CPU_ROWS
+        if network.caches and device.kind == "gpu":  # each pass of a prompt brings the experts across the bus
+            self.most_rows *= 2
         # The sampler writes them: a pass's draws, the drafts accepted from each of those rows on, and then a
         # predictor's drafts of each depth.
         self.last_tokens = empty_array(device, (draft_place(MOST_DRAFTS),))

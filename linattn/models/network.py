@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import bisect
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from linattn.api.arrays import Array, asarray, matrix
+from linattn.api.arrays import Array
+from linattn.api.expert_cache import ExpertCache
 from linattn.errors import InputError
 from linattn.models.forward import Instruction, Role
 from linattn.models.fusion import Users, fuse, users_of
 from linattn.models.graph import Node, Value
 from linattn.models.weights import Rows
 from linattn.operators.base import OPS
-from linattn.runtime.device import Device
 
 Weight = Rows | np.ndarray
 
@@ -51,14 +52,19 @@ def _role(node: Node, users: Users) -> Role:
     return "unbounded" if may_round and is_inside_a_block else "float32"
 
 
-def _nbytes(weight: Weight) -> int:
-    return weight.nbytes if isinstance(weight, Rows) else 4 * weight.size
+@dataclass(eq=False)
+class Use:
+    """A weight that is still in its file, and how the network reads it."""
 
+    weight: Weight
+    name: str  # of the input that it is
+    experts: int  # if it is a stack of those
+    is_looked_up: bool  # whether a token reads only one row
+    is_head: bool
 
-def _upload(device: Device, weight: Weight) -> Array:
-    if isinstance(weight, Rows):
-        return matrix(device, weight.format, (weight.size, weight.depth), weight.read)
-    return asarray(weight.astype(np.float32), device)
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes if isinstance(self.weight, Rows) else 4 * self.weight.size
 
 
 class PredictorGraphs(NamedTuple):
@@ -103,7 +109,8 @@ class Network:
             raise InputError("the model has no layer that mixes tokens, or has one after its last layer")
         self.has_experts = any(each.node.op == "experts" for each in self.body)
         self.predictor: PredictorGraphs | None = None
-        self.nbytes = sum(map(_nbytes, self._weights().values()))
+        self.nbytes = self.bytes_without_predictor = sum(use.nbytes for use in self.uses())
+        self.caches: Sequence[ExpertCache] = ()
 
     @property
     def digest(self) -> str:
@@ -123,11 +130,11 @@ class Network:
         if [(node.op, node.params.get("window")) for node in mixers] != [("attention", None)]:
             raise InputError("expected a predictor whose only mixer is one attention, with no window")
         self.predictor = graphs
-        self.nbytes = sum(map(_nbytes, self._weights().values()))
+        self.nbytes = sum(use.nbytes for use in self.uses())
 
     def drop_predictor(self) -> None:
         self.predictor = None
-        self.nbytes = sum(map(_nbytes, self._weights().values()))
+        self.nbytes = self.bytes_without_predictor
 
     @property
     def _all(self) -> list[Instruction]:
@@ -146,26 +153,26 @@ class Network:
             )
         return instructions
 
-    def _weights(self) -> dict[int, Weight]:
-        """Those that are still on the host, by their `id`. Several nodes may have the same one."""
-        inputs = (x for each in self._all for x in each.node.inputs.values())
-        return {id(x): x for x in inputs if not isinstance(x, Value)}
+    def uses(self) -> list[Use]:
+        """Of the weights that are still in their files, in order. Several nodes may have the same one."""
+        uses: dict[int, Use] = {}
+        heads = {each.node for each in self.head}
+        for node, *_ in self._all:
+            experts = node.value("router_logits").width if node.op == "experts" else 0
+            for name, x in node.inputs.items():
+                if not isinstance(x, Value):
+                    use = uses.setdefault(id(x), Use(x, name, experts, isinstance(x, Rows), False))
+                    use.is_looked_up &= node.op == "embedding"
+                    use.is_head |= node in heads
+        return list(uses.values())
 
-    def place(
-        self,
-        device: Device,
-        progress: Callable[[int, int], None] = lambda done, total: None,
-        upload: Callable[[Device, Weight], Array] = _upload,
-    ) -> None:
-        """Puts the weights on a device, and lets go of their files. `progress` is told the bytes so far."""
-        arrays, done = {}, 0
-        for key, weight in self._weights().items():
-            arrays[key] = upload(device, weight)
-            done += _nbytes(weight)
-            progress(done, self.nbytes)
+    def take_weights(self, arrays: Mapping[Use, Array], caches: Sequence[ExpertCache] = ()) -> None:
+        """Takes each of its `uses` on a device, and lets go of the files."""
+        by_id = {id(use.weight): array for use, array in arrays.items()}
         for node, weights, *_ in self._all:
             weights.update(
-                {name: arrays[id(x)] for name, x in node.inputs.items() if not isinstance(x, Value)}
+                {name: by_id[id(x)] for name, x in node.inputs.items() if not isinstance(x, Value)}
             )
         for node, weights, *_ in self._all:
             node.inputs = {name: x for name, x in node.inputs.items() if name not in weights}
+        self.caches = caches

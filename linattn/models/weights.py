@@ -15,6 +15,7 @@ from linattn.models.files.checkpoint import ModelFiles, Stored
 from linattn.operators.linear.formats import FORMATS
 
 _FLOATS = ("f32", "f16", "bf16")
+_TERNARY = ("tq1_0", "tq2_0")  # their weights are float16 numbers
 _FINGERPRINTED = 4096  # bytes of each tensor
 
 
@@ -32,13 +33,15 @@ class Rows(NamedTuple):
     depth: int
     pieces: tuple[np.ndarray, ...]  # of bytes
     order: np.ndarray  # which of the pieces' rows, counted through
+    factors: np.ndarray | None = None  # in NVFP4, a float32 for each of `order`, which multiplies that row
 
     @property
     def size(self) -> int:
         return self.order.size
 
     def chosen(self, indices: Any) -> Rows:
-        return self._replace(order=self.order[indices].ravel())
+        factors = None if self.factors is None else self.factors[indices].ravel()
+        return self._replace(order=self.order[indices].ravel(), factors=factors)
 
     @property
     def nbytes(self) -> int:
@@ -56,6 +59,8 @@ class Rows(NamedTuple):
     def as_floats(self) -> Rows:
         """Decoded at once, so it is for small matrices."""
         data = self._replace(format="f32").read(slice(None))
+        if self.factors is not None:
+            data = (data.view(np.float32) * self.factors[:, None]).view(np.uint8)
         return Rows("f32", "f32", self.depth, (data,), np.arange(self.size))
 
     def read(self, run: slice) -> np.ndarray:
@@ -77,7 +82,9 @@ def joined(parts: Sequence[Rows]) -> Rows:
     """Rows of one format and depth, end to end."""
     starts = np.cumsum([0, *(sum(map(len, part.pieces)) for part in parts)])
     order = np.concatenate([part.order + start for part, start in zip(parts, starts, strict=False)])
-    return parts[0]._replace(pieces=tuple(piece for part in parts for piece in part.pieces), order=order)
+    pieces = tuple(piece for part in parts for piece in part.pieces)
+    factors = [part.factors for part in parts if part.factors is not None]
+    return parts[0]._replace(pieces=pieces, order=order, factors=np.concatenate(factors) if factors else None)
 
 
 def alternating(first: Rows, second: Rows) -> Rows:
@@ -96,12 +103,11 @@ class Weights:
     `rows`, `used`, `converted`, `quantized_to` and `fingerprint` are internal.
     """
 
-    def __init__(self, checkpoint: ModelFiles, quantize: str | None = None, is_exact: bool = False) -> None:
+    def __init__(self, checkpoint: ModelFiles, quantize: str | None = None) -> None:
         self.config = checkpoint.config
         self.is_gguf = checkpoint.is_gguf
         self._checkpoint = checkpoint
         self._quantize = quantize
-        self._converted_to = "f32" if is_exact else "q8_0"
         self.converted: dict[str, str] = {}  # the formats that no kernel reads, with those that they become
         self.quantized_to: str | None = None  # if `quantize` applied to any matrix
         self.used: set[str] = set()
@@ -153,9 +159,24 @@ class Weights:
     def rows(self, name: str, *shape: int, may_quantize: bool = True) -> Rows:
         """A matrix, or a stack of them."""
         stored, depth = self._stored(name, shape), shape[-1]
-        format = stored.format
+        format, order = stored.format, np.arange(math.prod(shape[:-1]))
         if format not in FORMATS:
-            format = self.converted[stored.format] = self._converted_to
-        elif format in _FLOATS and self._quantize and may_quantize and depth % 32 == 0:
+            format = self.converted[stored.format] = "f16" if format in _TERNARY else "f32"
+        if format in _FLOATS and self._quantize and may_quantize and depth % 32 == 0:
             format = self.quantized_to = self._quantize
-        return Rows(stored.format, format, depth, (stored.rows(),), np.arange(math.prod(shape[:-1])))
+        factors = self._factors(stored).repeat(shape[-2]) if format == "nvfp4" else None
+        return Rows(stored.format, format, depth, (stored.rows(),), order, factors)
+
+    def _factors(self, stored: Stored) -> np.ndarray:
+        """What multiplies each matrix of a stack in NVFP4. The inputs' scale is for 4-bit products."""
+        module, count = stored.name.removesuffix(".weight"), math.prod(stored.shape[:-2])
+        self.used |= {f"{module}.input_scale"} & self._checkpoint.tensors.keys()
+        scale = self._checkpoint.tensors.get(f"{module}.scale")
+        if scale is None:
+            return np.ones(count, np.float32)
+        if scale.format not in _FLOATS or math.prod(scale.shape) != count:
+            raise InputError(
+                f"{scale.path}: {scale.name} is {scale.format} {list(scale.shape)}; expected {count} floats"
+            )
+        self.used.add(f"{module}.scale")
+        return _decoded(scale.rows(), scale.format).ravel()

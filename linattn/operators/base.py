@@ -13,6 +13,7 @@ import numpy as np
 from linattn import dtypes
 from linattn.errors import InputError
 from linattn.operators.linear.formats import FORMATS
+from linattn.operators.linear.storage import Storage
 from linattn.runtime.device import Device
 from linattn.runtime.tensor import Tensor
 
@@ -32,6 +33,7 @@ class Spec(NamedTuple):
     dtype: np.dtype
     view: Tensor | None = None  # where its elements are, unless they are dense from the buffer's start
     format: str | None = None  # of a matrix of weights, whose `dtype` is that of its decoded values
+    storage: Storage | None = None  # of such a matrix, unless it is one allocation on the device
 
     @property
     def size(self) -> int:

@@ -99,7 +99,10 @@ class Call:
             self.stateless_plan = planned  # a call with a state has none, and plans one for each step
         self.operands = self.inputs | {OUTPUT + name: spec for name, spec in outputs.items()}
         self._layout = repr(
-            [(name, spec.dtype.num, spec.view, spec.format) for name, spec in self.operands.items()]
+            [
+                (name, spec.dtype.num, spec.view, spec.format, spec.storage)
+                for name, spec in self.operands.items()
+            ]
         )
         self._last: tuple[Ledger | None, Usage | None, StepPlan | None] = (None, None, None)
 

@@ -7,6 +7,7 @@ import heapq
 import itertools
 import weakref
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ import numpy as np
 from linattn.backends.base import Driver
 from linattn.errors import OutOfMemoryError
 from linattn.integers import round_up
+
+PART_BYTES = 2**40
 
 _serials = itertools.count(1)
 
@@ -24,10 +27,11 @@ class Memory(NamedTuple):
     handle: Any
     nbytes: int
     serial: int  # never reused, so it can key recorded commands
+    on_host: bool = False  # whether it is the host's, for kernels to read across the bus
 
     @classmethod
-    def new(cls, handle: Any, nbytes: int) -> Memory:
-        return cls(handle, nbytes, next(_serials))
+    def new(cls, handle: Any, nbytes: int, on_host: bool = False) -> Memory:
+        return cls(handle, nbytes, next(_serials), on_host)
 
 
 class Buffer:
@@ -53,6 +57,17 @@ class Buffer:
         part = Buffer(self.memory, self.offset + offset, self.nbytes - offset, self.key is not None)
         part.whole = self.whole or self
         return part
+
+
+class JoinedBuffer(Buffer):
+    """Several buffers as one operand. Part i starts at byte i * `PART_BYTES`, and no binding spans two."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, parts: Mapping[int, Buffer]) -> None:
+        nbytes = sum(part.nbytes for part in parts.values())
+        super().__init__(Memory.new(None, nbytes), 0, nbytes)
+        self.parts = dict(parts)
 
 
 def as_bytes(data: np.ndarray) -> np.ndarray:
@@ -93,9 +108,9 @@ class Pool:
         return sum(memory.nbytes for memory in self._memories.values())
 
     def used_bytes(self) -> int:
-        """The bytes of all live buffers."""
+        """The bytes of all live buffers, but for those in the host's memory."""
         self.collect()
-        return sum(memory.nbytes for lease, memory in self._leases.items() if lease() is not None)
+        return sum(x.nbytes for lease, x in self._leases.items() if lease() is not None and not x.on_host)
 
     def collect(self) -> None:
         """Takes in the buffers that were dropped."""
@@ -104,10 +119,11 @@ class Pool:
             memory = self._leases.get(lease)
             if memory is None:
                 continue
-            if memory.nbytes <= self.idle_limit < self.idle_bytes + memory.nbytes:
+            is_reusable = memory.nbytes <= self.idle_limit and not memory.on_host
+            if is_reusable and self.idle_bytes + memory.nbytes > self.idle_limit:
                 self._free_idle()
             del self._leases[lease]
-            if memory.nbytes > self.idle_limit:
+            if not is_reusable:
                 self._free(memory.serial)
                 continue
             heapq.heappush(self._idle.setdefault(memory.nbytes, []), memory.serial)
@@ -127,7 +143,7 @@ class Pool:
         self._free_idle()
         self.driver.synchronize()
 
-    def take(self, nbytes: int, exact: bool = False) -> Buffer:
+    def take(self, nbytes: int, exact: bool = False, on_host: bool = False) -> Buffer:
         """An uninitialised buffer. An `exact` one wastes no memory, but only one of its size can reuse it."""
         limit = self.driver.caps.max_allocation_bytes
         if nbytes > limit:
@@ -135,22 +151,23 @@ class Pool:
         size = (round_up(nbytes, 256) if exact else min(_size_class(nbytes), limit)) or 256
         if self._ended:
             self.collect()
-        if idle := self._idle.get(size):
+        if not on_host and (idle := self._idle.get(size)):
             memory = self._memories[heapq.heappop(idle)]
             self.idle_bytes -= size
         else:
-            memory = self._allocate(size)
+            memory = self._allocate(size, on_host)
         buffer = Buffer(memory, 0, nbytes)
         self._leases[weakref.ref(buffer, self._end)] = memory
         return buffer
 
-    def _allocate(self, size: int) -> Memory:
+    def _allocate(self, size: int, on_host: bool) -> Memory:
+        allocate = self.driver.allocate_on_host if on_host else self.driver.allocate
         try:
-            handle = self.driver.allocate(size)
+            handle = allocate(size)
         except OutOfMemoryError:
             self.trim()
-            handle = self.driver.allocate(size)
-        memory = Memory.new(handle, size)
+            handle = allocate(size)
+        memory = Memory.new(handle, size, on_host)
         self._memories[memory.serial] = memory
         self.allocations += 1
         return memory

@@ -11,7 +11,7 @@ import numpy as np
 
 from linattn.backends.base import Capabilities, Dispatch
 from linattn.integers import ceil_div, round_up
-from linattn.runtime.buffers import Buffer
+from linattn.runtime.buffers import PART_BYTES, Buffer, JoinedBuffer
 from linattn.runtime.graph import BufferKind, Graph, Launch
 from linattn.runtime.tensor import UNBOUND
 
@@ -129,7 +129,10 @@ class Program:
             writes: set[int] = set()
             for index, place, start, nbytes, itemsize, is_written in ranges:
                 buffer = places[place]
-                handle, size, serial = buffer.memory
+                if type(buffer) is JoinedBuffer:
+                    part, start = divmod(start, PART_BYTES)
+                    buffer = buffer.parts[part]
+                handle, size, serial, _ = buffer.memory
                 start += buffer.offset
                 if not nbytes or start >= size:  # nothing of it is touched, but a binding must be valid
                     start = 0

@@ -60,7 +60,8 @@ if hasattr(os, "register_at_fork"):
 shutdown.after_exit_handlers(_at_exit)
 
 
-def _found(backend: str) -> tuple[DeviceInfo, ...]:
+def found(backend: str) -> tuple[DeviceInfo, ...]:
+    """A backend's devices, of which there may be none."""
     backends.refuse_inherited(backend)
     with _lock, contextlib.suppress(BackendError):
         return backends.discover(backend)
@@ -75,7 +76,7 @@ def devices() -> list[DeviceInfo]:
 
     Raises `BackendError` in a forked child whose parent has used or listed devices.
     """
-    return [info for backend in backends.NAMES for info in _found(backend)]
+    return [info for backend in backends.NAMES for info in found(backend)]
 
 
 def _preference(info: DeviceInfo) -> tuple[bool, int]:
@@ -112,7 +113,7 @@ def _last_resort() -> DeviceInfo:
 
 @functools.cache
 def _automatic(is_launch_bound: bool = False) -> DeviceInfo:
-    opencl, vulkan = _found("opencl"), _found("vulkan")
+    opencl, vulkan = found("opencl"), found("vulkan")
     gpus = [info for info in opencl + vulkan if info.kind == "gpu"]
     # A GPU with memory of its own first. OpenCL reaches matrix units only on NVIDIA, where it
     # also launches faster; elsewhere Vulkan has more to offer.
@@ -132,14 +133,14 @@ def find(spec: str) -> DeviceInfo:
     if backend not in backends.NAMES:
         raise InputError(f"backend is {spec!r}; expected 'auto' or one of {', '.join(backends.NAMES)}")
     with _lock:
-        found = backends.discover(backend)
-    if which.isdecimal() and int(which) < len(found):
-        return found[int(which)]
+        present = backends.discover(backend)
+    if which.isdecimal() and int(which) < len(present):
+        return present[int(which)]
     # A short number is an index. A longer one can be part of a name, as in "opencl:4090".
     is_index = which.isdecimal() and len(which) < 3
-    matching = [i for i in found if which.lower() in f"{i.name} {i.driver}".lower() and not is_index]
+    matching = [i for i in present if which.lower() in f"{i.name} {i.driver}".lower() and not is_index]
     if not matching:
-        listed = ", ".join(f"{info.spec} ({info.name})" for info in found)
+        listed = ", ".join(f"{info.spec} ({info.name})" for info in present)
         raise BackendError(f"no device matches {spec!r}; the {backend} devices are {listed}")
     return max(matching, key=_preference)
 

@@ -34,11 +34,12 @@ layout(constant_id = 30) const int bias_type = 1;
 layout(constant_id = 31) const int residual_type = 1;
 layout(constant_id = 32) const int rates_type = 1;
 layout(constant_id = 33) const int routes_type = 1;
-layout(constant_id = 34) const int result_type = 1;
-layout(constant_id = 35) const int g_type = 1;
-layout(constant_id = 36) const int beta_type = 1;
-layout(constant_id = 37) const int stage_length = 1;
-layout(constant_id = 38) const int shared_codebook_length = 1;
+layout(constant_id = 34) const int slots_type = 1;
+layout(constant_id = 35) const int result_type = 1;
+layout(constant_id = 36) const int g_type = 1;
+layout(constant_id = 37) const int beta_type = 1;
+layout(constant_id = 38) const int stage_length = 1;
+layout(constant_id = 39) const int shared_codebook_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
@@ -48,6 +49,7 @@ layout(push_constant) uniform Scalars {
     int residual_at;
     int rates_at;
     int routes_at;
+    int slots_at;
     int result_at;
     int g_at;
     int beta_at;
@@ -77,9 +79,10 @@ READS(3, bias)
 READS(4, residual)
 READS(5, rates)
 READS(6, routes)
-WRITES(7, result)
-WRITES(8, g)
-WRITES(9, beta)
+READS(7, slots)
+WRITES(8, result)
+WRITES(9, g)
+WRITES(10, beta)
 shared uint4 stage[stage_length];
 shared uint4 shared_codebook[shared_codebook_length];
 

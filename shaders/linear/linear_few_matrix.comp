@@ -38,13 +38,14 @@ layout(constant_id = 34) const int bias_type = 1;
 layout(constant_id = 35) const int residual_type = 1;
 layout(constant_id = 36) const int rates_type = 1;
 layout(constant_id = 37) const int routes_type = 1;
-layout(constant_id = 38) const int norm_weight_type = 1;
-layout(constant_id = 39) const int gate_type = 1;
-layout(constant_id = 40) const int result_type = 1;
-layout(constant_id = 41) const int g_type = 1;
-layout(constant_id = 42) const int beta_type = 1;
-layout(constant_id = 43) const int stage_length = 1;
-layout(constant_id = 44) const int shared_codebook_length = 1;
+layout(constant_id = 38) const int slots_type = 1;
+layout(constant_id = 39) const int norm_weight_type = 1;
+layout(constant_id = 40) const int gate_type = 1;
+layout(constant_id = 41) const int result_type = 1;
+layout(constant_id = 42) const int g_type = 1;
+layout(constant_id = 43) const int beta_type = 1;
+layout(constant_id = 44) const int stage_length = 1;
+layout(constant_id = 45) const int shared_codebook_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
@@ -54,6 +55,7 @@ layout(push_constant) uniform Scalars {
     int residual_at;
     int rates_at;
     int routes_at;
+    int slots_at;
     int norm_weight_at;
     int gate_at;
     int result_at;
@@ -85,11 +87,12 @@ READS(3, bias)
 READS(4, residual)
 READS(5, rates)
 READS(6, routes)
-READS(7, norm_weight)
-READS(8, gate)
-WRITES(9, result)
-WRITES(10, g)
-WRITES(11, beta)
+READS(7, slots)
+READS(8, norm_weight)
+READS(9, gate)
+WRITES(10, result)
+WRITES(11, g)
+WRITES(12, beta)
 shared uint4 stage[stage_length];
 shared uint4 shared_codebook[shared_codebook_length];
 

@@ -27,10 +27,11 @@ layout(constant_id = 23) const int bias_type = 1;
 layout(constant_id = 24) const int residual_type = 1;
 layout(constant_id = 25) const int rates_type = 1;
 layout(constant_id = 26) const int routes_type = 1;
-layout(constant_id = 27) const int result_type = 1;
-layout(constant_id = 28) const int g_type = 1;
-layout(constant_id = 29) const int beta_type = 1;
-layout(constant_id = 30) const int shared_codebook_length = 1;
+layout(constant_id = 27) const int slots_type = 1;
+layout(constant_id = 28) const int result_type = 1;
+layout(constant_id = 29) const int g_type = 1;
+layout(constant_id = 30) const int beta_type = 1;
+layout(constant_id = 31) const int shared_codebook_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
@@ -40,6 +41,7 @@ layout(push_constant) uniform Scalars {
     int residual_at;
     int rates_at;
     int routes_at;
+    int slots_at;
     int result_at;
     int g_at;
     int beta_at;
@@ -69,9 +71,10 @@ READS(3, bias)
 READS(4, residual)
 READS(5, rates)
 READS(6, routes)
-WRITES(7, result)
-WRITES(8, g)
-WRITES(9, beta)
+READS(7, slots)
+WRITES(8, result)
+WRITES(9, g)
+WRITES(10, beta)
 shared uint4 shared_codebook[shared_codebook_length];
 
 #include "../../kernels/linear/linear_finish.cl"

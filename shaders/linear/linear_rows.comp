@@ -34,16 +34,17 @@ layout(constant_id = 30) const int bias_type = 1;
 layout(constant_id = 31) const int residual_type = 1;
 layout(constant_id = 32) const int rates_type = 1;
 layout(constant_id = 33) const int routes_type = 1;
-layout(constant_id = 34) const int norm_weight_type = 1;
-layout(constant_id = 35) const int gate_type = 1;
-layout(constant_id = 36) const int result_type = 1;
-layout(constant_id = 37) const int g_type = 1;
-layout(constant_id = 38) const int beta_type = 1;
-layout(constant_id = 39) const int stage_length = 1;
-layout(constant_id = 40) const int sums_length = 1;
-layout(constant_id = 41) const int row_squares_length = 1;
-layout(constant_id = 42) const int head_squares_length = 1;
-layout(constant_id = 43) const int shared_codebook_length = 1;
+layout(constant_id = 34) const int slots_type = 1;
+layout(constant_id = 35) const int norm_weight_type = 1;
+layout(constant_id = 36) const int gate_type = 1;
+layout(constant_id = 37) const int result_type = 1;
+layout(constant_id = 38) const int g_type = 1;
+layout(constant_id = 39) const int beta_type = 1;
+layout(constant_id = 40) const int stage_length = 1;
+layout(constant_id = 41) const int sums_length = 1;
+layout(constant_id = 42) const int row_squares_length = 1;
+layout(constant_id = 43) const int head_squares_length = 1;
+layout(constant_id = 44) const int shared_codebook_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int x_at;
@@ -53,6 +54,7 @@ layout(push_constant) uniform Scalars {
     int residual_at;
     int rates_at;
     int routes_at;
+    int slots_at;
     int norm_weight_at;
     int gate_at;
     int result_at;
@@ -84,11 +86,12 @@ READS(3, bias)
 READS(4, residual)
 READS(5, rates)
 READS(6, routes)
-READS(7, norm_weight)
-READS(8, gate)
-WRITES(9, result)
-WRITES(10, g)
-WRITES(11, beta)
+READS(7, slots)
+READS(8, norm_weight)
+READS(9, gate)
+WRITES(10, result)
+WRITES(11, g)
+WRITES(12, beta)
 shared uint4 stage[stage_length];
 shared float sums[sums_length];
 shared float row_squares[row_squares_length];

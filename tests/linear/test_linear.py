@@ -51,6 +51,21 @@ def test_a_matrix_may_be_larger_than_a_binding(backend):
     np.testing.assert_array_equal(rows.numpy(), exact[ids])
 
 
+def test_a_matrix_may_be_larger_than_an_allocation(backend):
+    device = backend.variant(max_allocation_bytes=2**15)
+    blocks, exact = weights("iq3_s", 500, 512)
+    weight, x = linattn.asarray(blocks, device, format="iq3_s"), normal(2, 512)
+    assert len(weight.buffer.parts) == 4
+    np.testing.assert_array_equal(linattn.asarray(weight[101:303], "numpy").numpy(), exact[101:303])
+    for rows in (slice(None), slice(3, 499), slice(130, 134)):
+        out = linattn.run("linear", {"x": x, "weight": weight[rows]}, device)["out"]
+        assert relative_error(out.numpy(), x.astype(float) @ exact[rows].T) < 2e-5
+    ids = np.array([499, 0, 250], np.int32)
+    np.testing.assert_array_equal(
+        linattn.run("embedding", {"weight": weight, "ids": ids}, device)["out"].numpy(), exact[ids]
+    )
+
+
 @pytest.mark.parametrize("device", ["vulkan", "vulkan-matrix"], indirect=True)
 def test_rounding_x_keeps_float32s_range(device):
     scales = np.float32([1e-25, 1, 1e25, 0] * 35)[:, None]

@@ -1,6 +1,7 @@
 """Every family against transformers, from both kinds of file."""
 
 import json
+import re
 
 import gguf
 import machine
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 import linattn
 from linattn.accuracy import relative_error
 from linattn.models.forward import Precision
+from linattn.operators.linear.formats import random_blocks
 
 NO_WINDOW = {"use_sliding_window": False, "layer_types": None}  # GGUF has no way to say it
 
@@ -259,16 +261,50 @@ def test_quantising_while_loading_gives_ggmls_weights(family, format, tmp_path):
     assert_exact(model.logits(ids(9)), model_files.logits(reference, ids(9)))
 
 
-def test_mixed_types_and_one_that_no_kernel_reads(tmp_path):
-    kinds = {"q_proj": "Q5_0", "k_proj": "Q8_0", "gate_proj": "Q4_1", "up_proj": "Q5_1", "down_proj": "MXFP4"}
-    reference = build("qwen3", **NO_WINDOW)
+def test_mixed_types_and_one_that_no_kernel_reads_are_not_rounded_again(tmp_path):
+    kinds = {
+        "q_proj": "Q5_0",
+        "k_proj": "Q8_0",
+        "gate_proj": "Q4_1",
+        "up_proj": "MXFP4",
+        "down_proj": "TQ2_0",
+    }
+    reference = build("qwen3", intermediate_size=256, **NO_WINDOW)
     edit = _quantised(
         reference, lambda name: getattr(gguf.GGMLQuantizationType, kinds.get(name.split(".")[-2], ""), None)
     )
     path = save_gguf(reference, "qwen3", tmp_path / "model.gguf", edit)
-    with pytest.warns(UserWarning, match="MXFP4.*converted"):
-        model = assert_loads_as(reference, path)
-    assert_exact(model.logits(ids(1)), model_files.logits(reference, ids(1)))
+    with pytest.warns(UserWarning, match="TQ2_0.*become F16"):
+        model = linattn.load_model(path, "numpy")
+    assert_exact(model.logits(ids(9)), model_files.logits(reference, ids(9)))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe"])
+def test_nvfp4_has_a_factor_for_each_matrix_or_expert(tmp_path, backend, family):
+    rng, changes = np.random.default_rng(0), {"hidden_size": 64} | (NO_WINDOW if family == "qwen3" else {})
+    stored = {}
+
+    def quantise(_, tensors):
+        for name, x in tensors.items():
+            if re.search(r"ffn_(gate|up)(_exps)?\.weight", name):
+                blocks = random_blocks(rng, "nvfp4", x.size // 64, 64).reshape(*x.shape[:-1], -1)
+                stored[name] = blocks, rng.uniform(0.5, 2, x.shape[:-2] or 1).astype(np.float32)
+        for name, (blocks, factors) in stored.items():
+            tensors[name] = blocks, gguf.GGMLQuantizationType.NVFP4
+            tensors[name.replace("weight", "scale")] = tensors[name.replace("weight", "input_scale")] = (
+                factors
+            )
+
+    def decode(_, tensors):
+        for name, (blocks, factors) in stored.items():
+            values = gguf.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4)
+            tensors[name] = (values * factors[:, None, None]).reshape(values.shape)
+
+    paths = [
+        save_gguf(build(family, **changes), family, tmp_path / x.__name__, x) for x in (quantise, decode)
+    ]
+    got, want = (linattn.load_model(path, backend, dtype="float32").logits(ids(3)) for path in paths)
+    assert_exact(got, want)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "olmo_hybrid", "granite_h"])

@@ -108,7 +108,7 @@ def launches(name: str, device: Device) -> Iterator[Launch]:
         return iter(planner.runtime.launches)
     weights = _Imagined(name)
     network = family(weights.config).build(weights).network
-    network.place(planner, upload=_unwritten)
+    network.take_weights({use: _unwritten(planner, use.weight) for use in network.uses()})
     decoder = Decoder(network, planner, Precision.of(_DTYPES.get(name), planner))
     bench = ModelBench(Model(name, decoder, _NONE, _NONE, Identity(dict), "", None))
     for work in _WORKS:

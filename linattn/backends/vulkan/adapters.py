@@ -53,6 +53,19 @@ class Adapter:
         """The time between two timestamps."""
         return (end - start) % 2**self.timestamp_bits * self.properties.limits.timestampPeriod * 1e-9
 
+    def free_bytes(self, is_local: bool) -> int:
+        """Of the device's largest heap, or the host's: what the driver says is left, or else its size."""
+        budget, root = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT(), vk.VkPhysicalDeviceMemoryProperties2()
+        wanted = [budget] if self.features.has_budget else []
+        lib.vkGetPhysicalDeviceMemoryProperties2(self.physical, calls.chain(root, *wanted))
+        heaps = root.memoryProperties.memoryHeaps[0 : root.memoryProperties.memoryHeapCount]
+        sizes = [
+            (heap.size, budget.heapBudget[index] - budget.heapUsage[index] if wanted else heap.size)
+            for index, heap in enumerate(heaps)
+            if bool(heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) == is_local
+        ]
+        return max(0, max(sizes, default=(0, 0))[1])
+
     def _capabilities(self) -> Capabilities:
         limits, features = self.properties.limits, self.features
         group_size = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])

@@ -30,6 +30,8 @@ class _Batch(NamedTuple):
 
 
 class VulkanDriver(Driver):
+    reads_across_bus = True
+
     def __init__(self, info: DeviceInfo) -> None:
         self._adapter = info.handle
         self.caps = self._adapter.caps
@@ -48,6 +50,10 @@ class VulkanDriver(Driver):
     def allocate(self, nbytes: int) -> Allocation:
         self._queue.poll()
         return self._heap.allocate(nbytes)
+
+    def allocate_on_host(self, nbytes: int) -> Allocation:
+        self._queue.poll()
+        return self._heap.allocate(nbytes, on_host=self._adapter.is_discrete)
 
     def free(self, handle: Allocation) -> None:
         self.submit(())

@@ -160,6 +160,10 @@ class Features:
             if bfloat.multiview and bfloat.multiviewTessellationShader:
                 self.names.add("bfloat")
 
+    @property
+    def has_budget(self) -> bool:
+        return "VK_EXT_memory_budget" in self._extensions
+
     def request(self) -> tuple[list[str], list[Any]]:
         """The extensions and feature structures with which to create the device."""
         extensions, structures = sorted({_PORTABILITY_EXTENSION} & self._extensions), []

@@ -33,6 +33,7 @@ class _Block:
     size: int
     gaps: list[tuple[int, int]]
     heap: int
+    on_host: bool
 
     def take(self, size: int, alignment: int) -> int | None:
         for index, (start, end) in enumerate(self.gaps):
@@ -83,12 +84,12 @@ class Heap:
         lib.vkGetBufferMemoryRequirements(self._device, buffer, needs)
         return buffer, needs
 
-    def _memory(self, nbytes: int, allowed: int, *preferences: int) -> tuple[Any, int]:
+    def _memory(self, nbytes: int, allowed: int, *preferences: int, without: int = 0) -> tuple[Any, int]:
         """Memory of the first type that has room, and its heap."""
         types, by_heap = self._types.memoryTypes[0 : self._types.memoryTypeCount], dict[int, int]()
         for flags in preferences:
             for index, kind in enumerate(types):
-                if allowed >> index & 1 and kind.propertyFlags & (flags | ~_ORDINARY) == flags:
+                if allowed >> index & 1 and kind.propertyFlags & (flags | without | ~_ORDINARY) == flags:
                     by_heap.setdefault(kind.heapIndex, index)
         refusal = OutOfMemoryError(f"{nbytes} bytes were asked of Vulkan, and no heap has that much left")
         for heap, index in by_heap.items():
@@ -107,9 +108,9 @@ class Heap:
                 return memory[0], heap
         raise refusal
 
-    def _place(self, needs: Any) -> tuple[_Block, int]:
+    def _place(self, needs: Any, on_host: bool) -> tuple[_Block, int]:
         for block in self._blocks:
-            offset = block.take(needs.size, needs.alignment)
+            offset = block.take(needs.size, needs.alignment) if block.on_host == on_host else None
             if offset is not None:
                 return block, offset
         if len(self._blocks) >= self._max_blocks:
@@ -117,15 +118,19 @@ class Heap:
         size = needs.size if needs.size > _SHARED_BLOCK // 4 else _SHARED_BLOCK
         if self._is_cpu:
             headroom.for_buffer(size)
-        memory, heap = self._memory(size, needs.memoryTypeBits, *self._kinds)
-        self._blocks.append(_Block(memory, size, [(needs.size, size)] if needs.size < size else [], heap))
+        if on_host:
+            memory, heap = self._memory(size, needs.memoryTypeBits, _MAPPABLE, without=_LOCAL)
+        else:
+            memory, heap = self._memory(size, needs.memoryTypeBits, *self._kinds)
+        gaps = [(needs.size, size)] if needs.size < size else []
+        self._blocks.append(_Block(memory, size, gaps, heap, on_host))
         return self._blocks[-1], 0
 
-    def allocate(self, nbytes: int) -> Allocation:
-        """A buffer in the device's own memory, if it has room."""
+    def allocate(self, nbytes: int, on_host: bool = False) -> Allocation:
+        """A buffer in the device's own memory, unless it is to be `on_host`."""
         buffer, needs = self._buffer(nbytes)
         try:
-            block, offset = self._place(needs)
+            block, offset = self._place(needs, on_host)
         except BaseException:
             lib.vkDestroyBuffer(self._device, buffer, NULL)
             raise

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from linattn.api.arrays import asarray
+from linattn.api.arrays import asarray, matrix_array
+from linattn.api.expert_cache import ExpertCache
 from linattn.api.run import run
+from linattn.api.weights import DeviceMatrix
 from linattn.check.case import Arrays, Case, Maker
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32, TOLERANCES
 from linattn.operators.linear.formats import FORMATS, random_blocks
+from linattn.operators.linear.storage import CacheShape
 from linattn.runtime.device import Device
 
 
@@ -97,10 +100,36 @@ def _rope(name: str, width: int, pairs: int, **params: Any) -> Case:
     return Case("rope", name, make, params)
 
 
+@dataclass(frozen=True, eq=False)
+class _CachedCase(WeightCase):
+    """The experts lie in the host's memory, behind caches of `slots` that other routes have filled."""
+
+    slots: int = 0
+
+    def run(self, inputs: Arrays, device: Device) -> Arrays:
+        given, experts = self._loaded(inputs, device), inputs["router_logits"].shape[1]
+        shape = CacheShape(self.slots, 2, experts, fetches_early=self.slots >= experts)
+        others: dict[str, Any] = {"router_logits": np.roll(inputs["router_logits"], 1, axis=1)}
+        for name, format in self.formats.items():
+            matrix = DeviceMatrix.empty(device, format, given[name].shape, on_host=True)
+            matrix.fill(inputs[name].__getitem__)
+            cache = ExpertCache(device, shape, matrix.buffer.nbytes // experts)
+            others[name], given[name] = (cache.serving(index, matrix_array(matrix)) for index in range(2))
+        for earlier in (given | others, given | {"router_logits": others["router_logits"]}):
+            run(self.op, earlier, device, **self.params)
+        return {"out": run(self.op, given, device, **self.params)["out"].numpy()}
+
+
 def experts_case(
-    name: str, tokens: int, apart: bool = False, width: int = 256, format: str = "q4_k", **params: Any
+    name: str,
+    tokens: int,
+    apart: bool = False,
+    width: int = 256,
+    format: str = "q4_k",
+    slots: int = 0,
+    **params: Any,
 ) -> Case:
-    """`format` is that of the gate and up weights, whose rows are `width` long."""
+    """`format` is that of the gate and up weights, whose rows are `width` long. `slots` are a cache's."""
     count, inner = 6, 32
     shapes = {"gate_weight": (count * inner * (2 - apart), width), "down_weight": (count * width, inner)}
     shapes |= {"up_weight": (count * inner, width)} if apart else {}
@@ -113,6 +142,8 @@ def experts_case(
         inputs |= {name: 0.02 * inputs[name] for name in ("shared", "residual")}
         return inputs | {name: random_blocks(rng, formats[name], *shape) for name, shape in shapes.items()}
 
+    if slots:
+        return _CachedCase("experts", name, make, {"top_k": 2} | params, formats=formats, slots=slots)
     return WeightCase("experts", name, make, {"top_k": 2} | params, formats=formats)
 
 
@@ -251,6 +282,9 @@ CASES = [
     experts_case("few", 8, round_x=True),
     experts_case("many", 70, round_x=True),
     experts_case("many-exact", 48),
+    experts_case("one-cached", 1, slots=3, normalize=False, apart=True),
+    experts_case("waves", 8, slots=2, round_x=True),
+    experts_case("all-cached", 70, slots=7, round_x=True),
     _ExactCase("sample", "filters", _logits(1001)),
     _ExactCase("sample", "248320-tokens", _logits(248320), full=True),
     _BanningCase("penalize", "every-input", _penalties(1001)),

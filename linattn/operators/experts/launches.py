@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,16 +11,19 @@ from linattn import dtypes
 from linattn.integers import ceil_div
 from linattn.operators.activation.launches import add_elementwise
 from linattn.operators.experts import reference
+from linattn.operators.experts.cache import MAX_EXPERTS, CachedExperts
 from linattn.operators.linear.launches import MOST_ROWS, Ending, Routes, add_routed
 from linattn.operators.linear.matrix import Matrix
 from linattn.operators.linear.operand import PADDING, Operand
-from linattn.operators.linear.tiling import choose
+from linattn.operators.linear.tiling import Tiling, choose
 from linattn.operators.teams import TEAM_VALUES, row_runs, rows_of, whole_team
 from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
 from linattn.runtime.tensor import Tensor
 
-MAX_EXPERTS, MAX_TOP = 1024, 64
+MAX_TOP = 64
+# From so many rows for each expert, a prompt needs nearly all, and they are fetched before it is routed.
+_ROWS_FOR_ALL = 16
 
 
 def _route(a: Any) -> None:
@@ -84,21 +87,37 @@ COMBINE = Kernel(
 )
 
 
-def _grouped(graph: Graph, chosen: Tensor, experts: int, tile: int) -> tuple[Tensor, int]:
-    """The routes with tiles of this many rows, and the most tiles that there can be."""
+def _grouped(graph: Graph, chosen: Tensor, experts: int, tile: int) -> Tensor:
+    """The routes with tiles of this many rows, sorted by expert."""
     rows = chosen.shape[0]
-    if tile == 1:
-        return chosen, rows
     tiles = min(rows, (rows + min(rows, experts) * (tile - 1)) // tile)
     counts, routes = graph.scratch(dtypes.INT32, experts), graph.scratch(dtypes.INT32, tiles, 1 + tile)
     given: dict[str, Any] = {"chosen": chosen, "counts": counts, "rows": rows, "tile": tile, "tiles": tiles}
     for target in (None, routes):
         graph.launch(GROUP, experts, whole_team(graph.device, 128), routes=target, ALIGNED=0, **given)
-    return routes, tiles
+    return routes
+
+
+class _Product(NamedTuple):
+    """With one of the experts' matrices."""
+
+    weights: Matrix
+    columns: int
+    tiling: Tiling
+    waves: Iterable[Routes]
+
+    def of(self, graph: Graph, x: Tensor, rows: int, pairs: bool = False) -> Tensor:
+        result = graph.scratch(dtypes.FLOAT32, rows, self.columns >> pairs)
+        add_routed(graph, Operand(x), self.weights, Ending(result, pairs), self.waves, self.tiling)
+        return result
 
 
 def _add_run(
-    graph: Graph, tensors: Mapping[str, Any], weights: Mapping[str, Matrix], params: Mapping[str, Any]
+    graph: Graph,
+    tensors: Mapping[str, Any],
+    weights: Mapping[str, Matrix],
+    caches: Mapping[str, CachedExperts],
+    params: Mapping[str, Any],
 ) -> None:
     device, x, top = graph.device, tensors["x"], params["top_k"]
     (tokens, width), experts = x.shape, tensors["router_logits"].size // x.shape[0]
@@ -121,26 +140,32 @@ def _add_run(
 
     may_round, usual = params["round_x"] or x.dtype != dtypes.FLOAT32, max(1, rows // experts)
     usual += usual // 2  # so that most experts need one tile
-    grouped: dict[int, tuple[Tensor, int]] = {}
-
-    def through(name: str, source: Tensor, share: int, pairs: bool = False) -> Tensor:
-        columns = weights[name].rows // experts
-        tiling = choose(device, usual, columns * min(rows, experts), weights[name], may_round)
-        if tiling.rows not in grouped:
+    grouped: dict[int, Tensor] = {}
+    products = {}
+    for name, matrix in weights.items():
+        columns, cache = matrix.rows // experts, caches.get(name)
+        tiling = choose(device, usual, columns * min(rows, experts), matrix, may_round)
+        # Sorted rows need each expert in one wave after another, so that it is fetched once.
+        if tiling.rows not in grouped and (tiling.rows > 1 or (cache and cache.takes_waves(rows))):
             grouped[tiling.rows] = _grouped(graph, chosen, experts, tiling.rows)
-        result = graph.scratch(dtypes.FLOAT32, rows, columns >> pairs)
-        routes = Routes(*grouped[tiling.rows], experts, share)
-        add_routed(graph, Operand(source), weights[name], Ending(result, pairs), routes, tiling)
-        return result
+        routes = Routes(grouped.get(tiling.rows, chosen), share=1 if name == "down_weight" else top)
+        if cache:
+            products[name] = _Product(cache.matrix, columns, tiling, cache.waves(routes))
+        else:
+            products[name] = _Product(matrix, columns, tiling, [routes])
 
     if "up_weight" in weights:
         hidden = graph.scratch(dtypes.FLOAT32, rows, inner)
-        gate, up = through("gate_weight", x, top), through("up_weight", x, top)
+        gate, up = (products[name].of(graph, x, rows) for name in ("gate_weight", "up_weight"))
         add_elementwise(graph, gate, up, hidden, function="silu")
     else:
-        hidden = through("gate_weight", x, top, pairs=True)
+        hidden = products["gate_weight"].of(graph, x, rows, pairs=True)
     given = {name: tensors[name] for name in ("shared_gate", "residual", "result")}
-    given |= {"y": through("down_weight", hidden, 1), "shares": shares, "shared_out": tensors["shared"]}
+    given |= {
+        "y": products["down_weight"].of(graph, hidden, rows),
+        "shares": shares,
+        "shared_out": tensors["shared"],
+    }
     graph.launch_items(
         COMBINE, tokens * ceil_div(width, 4), top=top, width=width, ALIGNED=width % 4 == 0, **given
     )
@@ -154,7 +179,13 @@ def add_experts(
     inner, widths = weights["down_weight"].depth, {"router_logits": experts, "shared_gate": 1}
     most = min(MOST_ROWS, int(graph.caps.max_work / (4.0 * top * width * inner)))
     widest = max(experts, top * (max(width, 2 * inner) + PADDING))
-    for run in row_runs(graph.device, tensors["x"].size // width, widest, most):
+    tokens, caches = tensors["x"].size // width, {}
+    for name, matrix in weights.items():
+        if shape := matrix.cache:
+            caches[name] = CachedExperts(graph, matrix, shape, scans=tokens * top > experts)
+            if shape.fetches_early and tokens * top >= _ROWS_FOR_ALL * experts:
+                caches[name].fetch_all()
+    for run in row_runs(graph.device, tokens, widest, most):
         names = ("x", "router_logits", "shared", "shared_gate", "residual", "result")
         own = {name: rows_of(tensors.get(name), run, widths.get(name, width)) for name in names}
-        _add_run(graph, own | {"x": own["x"].reshape(-1, width)}, weights, params)
+        _add_run(graph, own | {"x": own["x"].reshape(-1, width)}, weights, caches, params)

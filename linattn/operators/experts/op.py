@@ -6,7 +6,8 @@ from linattn.errors import InputError
 from linattn.operators.base import DTYPE, REQUIRED, Input, Op, Param, Signature, Spec
 from linattn.operators.call import OUTPUT, Call, Exact, StepPlan, Tensors
 from linattn.operators.experts import reference
-from linattn.operators.experts.launches import MAX_EXPERTS, MAX_TOP, add_experts
+from linattn.operators.experts.cache import MAX_EXPERTS
+from linattn.operators.experts.launches import MAX_TOP, add_experts
 from linattn.operators.linear.matrix import MAX_DEPTH, Matrix
 from linattn.operators.linear.ops import ROUND_X
 from linattn.runtime.graph import Graph
@@ -31,6 +32,12 @@ def _experts(signature: Signature) -> Call:
     dims["E*2I"] = 2 * dims["E*I"]
     signature.match("up_weight")
     signature.match("gate_weight", "E*I,D" if "up_weight" in specs else "E*2I,D")
+    for name, spec in specs.items():
+        if spec.storage and any(rows % (spec.shape[0] // count) for rows in spec.storage[:2]):
+            raise InputError(
+                f"{name} is larger than an allocation of {signature.device.name}, "
+                "and is cut within an expert: expected a number of experts that a larger power of two divides"
+            )
 
     def launch(graph: Graph, tensors: Tensors) -> None:
         weights = {

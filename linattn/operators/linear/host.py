@@ -79,7 +79,8 @@ def linear(a: Any) -> None:
         by_expert = {0: np.arange(a.rows)}
     else:
         routes = a.routes[: a.tiles * (1 + a.ROWS)].reshape(a.tiles, -1)
-        experts = routes[:, 0] - a.first_expert
+        listed = routes[:, 0]
+        experts = (listed if a.slots is None else np.where(listed < 0, -1, a.slots[listed])) - a.first_expert
         by_expert = {e: routes[experts == e, 1:].ravel() for e in set(experts.tolist()) if 0 <= e < a.experts}
     step = max(1, _DECODED_AT_ONCE // a.depth)
     for expert, listed in by_expert.items():

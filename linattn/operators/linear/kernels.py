@@ -27,7 +27,7 @@ def _kernel(
     """Declares a kernel that includes linear.h."""
     return Kernel(
         name,
-        reads=f"x weight codebook bias residual rates routes {reads}",
+        reads=f"x weight codebook bias residual rates routes slots {reads}",
         writes="result g beta",
         ints=f"{WEIGHT_INTS} rows first columns x_stride width cut1 cut2 cut3 heads tiles splits stretch "
         "share first_expert experts",

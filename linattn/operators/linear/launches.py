@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from linattn import dtypes
 from linattn.integers import ceil_div, round_up
+from linattn.operators.copy import add_copy
 from linattn.operators.linear.kernels import DIRECT, FINISH, MATRIX, PACKED
 from linattn.operators.linear.layout import Layout
 from linattn.operators.linear.matrix import Matrix
@@ -18,8 +19,9 @@ from linattn.runtime.graph import Graph
 from linattn.runtime.tensor import Tensor
 
 MOST_ROWS = 2048  # of x at a time, which bounds the scratch
+_STAGED_BYTES = 2**26  # likewise, of weights in the host's memory
 _PREPARED_WEIGHTS = 2**24  # likewise, of a plain matrix that has to become float16
-_BYTE_WORK = 8  # the operations that reading a byte of weights counts as
+BYTE_WORK = 8  # the operations that reading a byte of weights counts as
 _MATRIX_SPEEDUP = 8  # by which matrix units shorten a submission's work
 
 
@@ -27,9 +29,12 @@ class Routes(NamedTuple):
     """`routes` of linear.h."""
 
     tensor: Tensor
-    tiles: int
-    experts: int
     share: int  # rows of the result for each row of x
+    slots: Tensor | None = None
+
+    @property
+    def tiles(self) -> int:
+        return self.tensor.shape[0]
 
 
 class Ending(NamedTuple):
@@ -54,13 +59,14 @@ class Ending(NamedTuple):
         residual = rows_of(self.residual, run, self.result.shape[1])
         return self._replace(result=self.result[run], residual=residual, **gates)
 
-    def arguments(self, first: int) -> dict[str, Any]:
+    def arguments(self, columns: range) -> dict[str, Any]:
         width, together = self.result.shape[1], 4 >> self.pairs
         given = {name: getattr(self, name) for name in ("bias", "residual", "rates", "g", "beta", "heads")}
-        given |= {"result": self.result if width else None, "width": width, "first": first}
+        given |= {"result": self.result if width else None, "width": width, "first": columns.start}
         given |= dict(zip(("cut1", "cut2", "cut3"), (*self.cuts, width, width, width), strict=False))
         starts = (width, self.result.start, self.residual.start if self.residual else 0)
-        is_whole = not any(start % together for start in starts)
+        ends = () if self.heads else (columns.start, columns.stop)
+        is_whole = not any(start % together for start in starts) and not any(end % 4 for end in ends)
         given |= {"PAIRS": self.pairs, "SECTIONS": bool(self.cuts), "STRENGTH": self.strength}
         return given | {"WHOLE_QUADS": is_whole}
 
@@ -98,52 +104,43 @@ def _multiply(
     x: Operand,
     weights: Matrix,
     ending: Ending,
-    first: int = 0,
-    routes: Routes | None = None,
+    columns: range,
+    waves: Iterable[Routes | None] = (None,),
 ) -> None:
-    """The columns from `first` on. `weights` has just their rows, for each expert if there are routes."""
-    kernel, rows, columns = (
-        tiling.kernel,
-        ending.result.shape[0],
-        weights.rows // (routes.experts if routes else 1),
-    )
-    tiles, stretch = (
-        routes.tiles if routes else ceil_div(rows, tiling.rows),
-        _stretch(graph, tiling, weights.depth),
-    )
+    """`weights` has just the rows of these `columns`, for each expert if there are routes.
+
+    Each of the `waves` has the routes of some of the result's rows.
+    """
+    kernel, rows, count = tiling.kernel, ending.result.shape[0], len(columns)
+    stretch = _stretch(graph, tiling, weights.depth)
     splits = ceil_div(weights.depth, stretch)
-    partial = graph.scratch(dtypes.FLOAT32, splits * rows, round_up(columns, 4)) if splits > 1 else None
-    sizes = {"rows": rows, "columns": columns, "splits": splits}
+    partial = graph.scratch(dtypes.FLOAT32, splits * rows, round_up(count, 4)) if splits > 1 else None
+    sizes = {"rows": rows, "columns": count, "splits": splits}
     given = sizes | tiling.constants | x.arguments(kernel)
-    given |= Ending(partial).arguments(0) if partial else ending.arguments(first)
+    given |= Ending(partial).arguments(range(round_up(count, 4))) if partial else ending.arguments(columns)
     given |= {
         "x_stride": x.x.shape[1],
-        "tiles": tiles,
         "stretch": stretch,
         "ROWS": tiling.rows,
         "COLUMNS": tiling.columns,
         "SHARED_WORDS": tiling.shared_words,
     }
-    given |= {"routes": routes and routes.tensor, "share": routes.share if routes else 1}
-    groups, work = tiles * splits * ceil_div(columns, tiling.columns), 2.0 * rows * columns * weights.depth
-    reading = _BYTE_WORK * weights.tensor.nbytes * min(1, rows * columns / weights.rows)
-    for start, part in _bindable(graph, tiling, weights, columns):
-        own = part.arguments(graph) | {
-            "first_expert": start // columns,
-            "experts": part.rows // columns,
-        }
-        if "X_UNITS" in kernel.constants:
-            own |= {"X_UNITS": x.x.shape[1] > weights.depth, "WEIGHT_UNITS": part.has_units, "ALIGNED": 1}
-        graph.launch(
-            kernel,
-            groups,
-            tiling.group,
-            max(work / _speed(tiling), reading) * part.rows / weights.rows,
-            **given | own,
-        )
+    arithmetic = 2.0 * rows * count * weights.depth / _speed(tiling)
+    reading = BYTE_WORK * weights.tensor.nbytes * min(1, rows * count / weights.rows)
+    for routes in waves:
+        tiles = routes.tiles if routes else ceil_div(rows, tiling.rows)
+        given |= {"tiles": tiles, "share": routes.share if routes else 1}
+        given |= {"routes": routes and routes.tensor, "slots": routes and routes.slots}
+        work = max(arithmetic, reading) * min(1, tiles * tiling.rows / rows)
+        for start, part in _bindable(graph, tiling, weights, count):
+            own = part.arguments(graph) | {"first_expert": start // count, "experts": part.rows // count}
+            if "X_UNITS" in kernel.constants:
+                own |= {"X_UNITS": x.x.shape[1] > weights.depth, "WEIGHT_UNITS": part.has_units, "ALIGNED": 1}
+            groups = tiles * splits * ceil_div(count, tiling.columns)
+            graph.launch(kernel, groups, tiling.group, work * part.rows / weights.rows, **given | own)
     if partial:
         unused = dict.fromkeys(FINISH.ints + FINISH.constants, 0) | {"eps": 0.0, "ROWS": 1, "COLUMNS": 1}
-        given = unused | sizes | ending.arguments(first) | {"x": partial, "x_stride": partial.shape[1]}
+        given = unused | sizes | ending.arguments(columns) | {"x": partial, "x_stride": partial.shape[1]}
         group = graph.device.group_size(128)
         graph.launch(FINISH, ceil_div(partial.size // (4 * splits), group), group, **given)
 
@@ -172,10 +169,18 @@ def _most_prepared(graph: Graph, weights: Matrix) -> int:
 
 
 def add_routed(
-    graph: Graph, x: Operand, weights: Matrix, ending: Ending, routes: Routes, tiling: Tiling
+    graph: Graph, x: Operand, weights: Matrix, ending: Ending, waves: Iterable[Routes], tiling: Tiling
 ) -> None:
     """Each row of the result takes the weights of its expert. The tiling is that of the routes."""
-    _multiply(graph, tiling, x.ready_for(graph, tiling, weights.item), weights, ending, routes=routes)
+    columns = range(ending.result.shape[1] << ending.pairs)
+    _multiply(graph, tiling, x.ready_for(graph, tiling, weights.item), weights, ending, columns, waves)
+
+
+def _staged(graph: Graph, weights: Matrix) -> Matrix:
+    """A copy on the device, so that weights which several tiles read cross the bus once."""
+    copy = graph.scratch(weights.tensor.dtype, weights.tensor.size)
+    add_copy(graph, copy, weights.tensor)
+    return weights._replace(tensor=copy)
 
 
 def add_linear(graph: Graph, x: Operand, weights: Matrix, ending: Ending, may_round: bool) -> None:
@@ -198,5 +203,9 @@ def add_linear(graph: Graph, x: Operand, weights: Matrix, ending: Ending, may_ro
             splits := ceil_div(depth, _stretch(graph, tiling, depth))
         ) > 1:  # their sums must fit a binding too
             most = min(most, device.capacity(dtypes.FLOAT32) // ((splits + 1) * count))
+        stages = weights.on_host and count > tiling.rows
+        if stages:
+            most = min(most, _STAGED_BYTES * weights.rows // weights.tensor.nbytes)
         for first, some in weights.parts(device, most, unit=max(8, tiling.columns) if most >= 1024 else 8):
-            _multiply(graph, tiling, ready, some, ending.rows(run), first)
+            source = _staged(graph, some) if stages else some
+            _multiply(graph, tiling, ready, source, ending.rows(run), range(first, first + some.rows))

@@ -11,7 +11,9 @@ from linattn import dtypes
 from linattn.operators.base import Spec
 from linattn.operators.linear.formats import FORMATS
 from linattn.operators.linear.layout import ITEM, Layout
+from linattn.operators.linear.storage import CacheShape, Part, Storage
 from linattn.operators.linear.tables import codebook_words
+from linattn.runtime.buffers import PART_BYTES
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Graph
 from linattn.runtime.tensor import Tensor
@@ -29,6 +31,7 @@ class Matrix(NamedTuple):
     depth: int
     stride: int
     has_units: bool
+    storage: Storage | None = None  # with it, `tensor` is only where the buffer starts
 
     @classmethod
     def of(cls, spec: Spec, tensor: Tensor) -> Matrix:
@@ -36,7 +39,7 @@ class Matrix(NamedTuple):
         if spec.format is None:
             return cls(tensor, Layout(dtype=spec.dtype), rows, depth, depth, False)
         layout = FORMATS[spec.format].layout
-        return cls(tensor, layout, rows, depth, layout.stride(depth), layout.has_units)
+        return cls(tensor, layout, rows, depth, layout.stride(depth), layout.has_units, spec.storage)
 
     @property
     def bits(self) -> int:
@@ -53,19 +56,52 @@ class Matrix(NamedTuple):
         """Whether matrix units can take it as it is."""
         return self.tensor.dtype == dtypes.FLOAT16 and self.stride % 8 == 0
 
+    @property
+    def on_host(self) -> bool:
+        return self.storage is not None and self.storage.on_host
+
+    @property
+    def cache(self) -> CacheShape | None:
+        return self.storage.cache if self.storage else None
+
+    def stored(self, part: int, dtype: np.dtype, count: int, first: int = 0) -> Tensor:
+        """Elements of one `Part` of its buffer."""
+        return Tensor.dense(self.tensor.buffer, dtype, (count,), part * PART_BYTES // dtype.itemsize + first)
+
     def part(self, first: int, count: int) -> Matrix:
+        if self.storage:
+            storage = self.storage._replace(first_row=self.storage.first_row + first)
+            return self._replace(
+                tensor=self.tensor.window(0, count * self.stride), rows=count, storage=storage
+            )
         return self._replace(tensor=self.tensor.window(first * self.stride, count * self.stride), rows=count)
+
+    def _pieces(self) -> Iterator[tuple[int, Matrix]]:
+        """The runs of rows that lie in one allocation each, with their first rows."""
+        if self.storage is None:
+            yield 0, self
+            return
+        first = 0
+        while first < self.rows:
+            piece, row = divmod(self.storage.first_row + first, self.storage.piece_rows)
+            count = min(self.storage.piece_rows - row, self.rows - first)
+            tensor = self.stored(
+                Part.FIRST_PIECE + piece, self.tensor.dtype, count * self.stride, row * self.stride
+            )
+            yield first, self._replace(tensor=tensor, rows=count, storage=None)
+            first += count
 
     def parts(
         self, device: Device, most: int = dtypes.MAX_ELEMENTS, unit: int = 1
     ) -> Iterator[tuple[int, Matrix]]:
         """Runs of at most `most` rows that a binding holds, with their first rows.
 
-        They are cut at `unit`s.
+        They are cut where allocations end, and within those at `unit`s.
         """
         step = max(unit, min(most, device.capacity(self.tensor.dtype) // self.stride) // unit * unit)
-        for first in range(0, self.rows, step):
-            yield first, self.part(first, min(step, self.rows - first))
+        for start, piece in self._pieces():
+            for first in range(0, piece.rows, step):
+                yield start + first, piece.part(first, min(step, piece.rows - first))
 
     @property
     def codebook(self) -> np.ndarray:

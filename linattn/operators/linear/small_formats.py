@@ -53,7 +53,7 @@ def _iq1_parts(blocks: np.ndarray, scales: Scales) -> _Parts:
             blocks[:, 2:34] | extras << 8, words >> 12 & 7, None, _numbers(blocks[:, :2], np.uint16)
         )
     words = _numbers(blocks[:, 48:], np.uint16)
-    scale = np.bitwise_or.reduce(words >> 12 << np.uint16([0, 4, 8, 12]), axis=1, keepdims=True)
+    scale = np.bitwise_or.reduce(words >> 12 << np.array([0, 4, 8, 12], np.uint16), axis=1, keepdims=True)
     return _Parts(blocks[:, :32] | _all_fields(blocks[:, 32:48], 4) << 8, _shifted(words, 3, 7), None, scale)
 
 
@@ -81,7 +81,7 @@ def _parts(blocks: np.ndarray, layout: Layout) -> _Parts:
     if layout.has_codebook:
         return _codebook_parts(blocks, layout.table)
     scales, run = (1, 16) if layout.scales is Scales.EXPONENT else (4, 8)
-    codes = blocks[:, scales:].reshape(len(blocks), -1, 1, run) >> np.uint8([[0], [4]]) & 15
+    codes = blocks[:, scales:].reshape(len(blocks), -1, 1, run) >> np.array([[0], [4]], np.uint8) & 15
     return _Parts(codes, blocks[:, :scales])
 
 

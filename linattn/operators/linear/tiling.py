@@ -269,7 +269,7 @@ def _in_float32(device: Device, rows: int, columns: int) -> Iterator[Tiling]:
 
 
 def _in_float16(device: Device, rows: int, columns: int, weights: Matrix) -> Iterator[Tiling]:
-    can_prepare = rows >= _FEWEST_PREPARED and weights.stride == weights.depth
+    can_prepare = rows >= _FEWEST_PREPARED and weights.stride == weights.depth and not weights.cache
     if (weights.has_units or can_prepare) and (most := device.knob(PACKED_ROWS)):
         yield Tiling(PACKED, 128, min(power_of_two(rows), most), 64, {}, 4).filling(device, rows, columns)
 
