@@ -91,7 +91,8 @@ class Placement:
             self._cache_experts(budget)
         # The last layers overflow first. The output matrix stays longest, since drafts read it too.
         excess = self.device_bytes - budget
-        for use in sorted(self._uses[::-1], key=lambda use: use.is_head):
+        by_worth = sorted(self._uses, key=lambda use: not use.is_head)
+        for use in reversed(by_worth):
             if excess > 0 and isinstance(use.weight, Rows) and use not in self._on_host:
                 self._on_host.add(use)
                 excess -= use.nbytes

@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     scalars: tuple[Any, ...]
     groups: int
     work: float
+    waits: bool = False  # for all earlier launches, so that the next one need not, and runs beside it
 
     @property
     def form(self) -> tuple[Any, ...]:

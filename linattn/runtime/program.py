@@ -147,7 +147,7 @@ class Program:
             if not submissions or total + launch.work > caps.max_work:
                 submissions.append(Submission([], []))
                 read, written, total = set(), set(), 0.0
-            barrier = bool(written & reads or written & writes or read & writes)
+            barrier = launch.waits or bool(written & reads or written & writes or read & writes)
             if barrier:
                 read, written = set(), set()
             read |= reads

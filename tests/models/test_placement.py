@@ -1,4 +1,4 @@
-"""Models that are larger than the device: caches of experts, overflow, and matrices in several allocations."""
+"""Models that are larger than the device: caches of experts, overflow, and matrices in pieces."""
 
 import json
 
@@ -48,8 +48,8 @@ def test_logits_have_the_same_bits_whatever_is_cached(folder, backend, experts):
     assert len(cached.decoder.network.caches) == (0 if not experts else 4 if experts > EXPERTS else 2)
     states = [whole.new_state(), cached.new_state()]
     for seed, count in enumerate([72, 1, 1, 3, 1, 72]):
-        want, got = (model.logits(ids(count, seed), state) for model, state in zip((whole, cached), states))  # noqa: B905
-        np.testing.assert_array_equal(got, want)
+        tokens = ids(count, seed)
+        np.testing.assert_array_equal(cached.logits(tokens, states[1]), whole.logits(tokens, states[0]))
 
 
 @pytest.mark.parametrize("experts", [3, 2 * EXPERTS])
@@ -109,11 +109,16 @@ def test_batches_and_drafts_with_room_for_a_few_experts(drafting, backend):
 @pytest.mark.parametrize("share", [0, 0.5])
 def test_a_dense_models_overflow_stays_on_the_host_and_is_not_counted(tmp_path, backend, share):
     source = model_files.save(model_files.build("qwen3_5", hidden_size=64, intermediate_size=512), tmp_path)
-    start = backend.memory_bytes()
+
+    def used():
+        backend.trim()
+        return backend.memory_bytes()
+
+    start = used()
     whole = linattn.load_model(source, backend, dtype="float32")
-    nbytes, middle = whole.decoder.network.nbytes, backend.memory_bytes()
+    nbytes, middle = whole.decoder.network.nbytes, used()
     split = linattn.load_model(source, backend, dtype="float32", device_memory=int(share * nbytes))
-    assert backend.memory_bytes() - middle <= middle - start - (0.97 - share) * nbytes
+    assert used() - middle <= middle - start - (0.97 - share) * nbytes
     assert "in host memory" in split.placement and "host" not in whole.placement
     for tokens in (ids(1), ids(80)):
         np.testing.assert_array_equal(split.logits(tokens), whole.logits(tokens))

@@ -19,8 +19,10 @@ def _assigns_all(launch: Launch) -> bool:
     return launch.kernel is ASSIGN and launch.tensors[ASSIGN.buffers.index("routes")] is None
 
 
-def _share(fetch: Launch, start: float, stop: float) -> Launch:
-    return fetch._replace(scalars=(*fetch.scalars[:-2], start, stop), work=fetch.work * (stop - start))
+def _share(fetch: Launch, start: float, stop: float, waits: bool = False) -> Launch:
+    return fetch._replace(
+        scalars=(*fetch.scalars[:-2], start, stop), work=fetch.work * (stop - start), waits=waits
+    )
 
 
 def _interleaved(early: Sequence[Launch], others: Sequence[Launch]) -> Iterator[Launch]:
@@ -32,10 +34,16 @@ def _interleaved(early: Sequence[Launch], others: Sequence[Launch]) -> Iterator[
     fetching, done = sum(fetch.work for fetch in fetches), 0.0
     for launch in others:
         due = fetching * launch.work / computing if launch.work > least else 0
+        is_first = True
         while fetches and due > 0:
             stop = done + due / fetches[0].work
-            yield _share(fetches[0], done, min(stop, 1))
-            due, done = ((stop - 1) * fetches.popleft().work, 0) if stop >= 1 else (0, stop)
+            yield _share(fetches[0], done, min(stop, 1), waits=is_first)
+            is_first = False
+            if stop < 1:
+                done = stop
+                break
+            due = (stop - 1) * fetches.popleft().work
+            done = 0
         yield launch
     for fetch in fetches:
         yield _share(fetch, done, 1)
