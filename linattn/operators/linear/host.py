@@ -11,6 +11,7 @@ from linattn.integers import ceil_div
 from linattn.operators.activation.reference import softplus
 from linattn.operators.linear import reference
 from linattn.operators.linear.layout import ITEM, Layout, Scales
+from linattn.operators.linear.tables import Table
 
 _DECODED_AT_ONCE = 2**22
 
@@ -25,7 +26,7 @@ def _units(rows: np.ndarray) -> np.ndarray:
 
 def _decoded(a: Any, first: int, count: int) -> np.ndarray:
     rows = a.weight[first * a.weight_stride :][: count * a.weight_stride].reshape(count, -1)
-    layout = Layout(a.LOW, a.HIGH, Scales(a.SCALES), a.ZERO, bool(a.TABLE), rows.dtype)
+    layout = Layout(a.LOW, a.HIGH, Scales(a.SCALES), a.ZERO, Table(a.TABLE), rows.dtype)
     values = layout.decode(rows.view(np.uint8), a.depth)
     is_in_units = getattr(a, "WEIGHT_UNITS", 0) and rows.dtype == dtypes.FLOAT16
     return values * _units(rows) if is_in_units else values
@@ -78,7 +79,8 @@ def linear(a: Any) -> None:
         by_expert = {0: np.arange(a.rows)}
     else:
         routes = a.routes[: a.tiles * (1 + a.ROWS)].reshape(a.tiles, -1)
-        experts = routes[:, 0] - a.first_expert
+        listed = routes[:, 0]
+        experts = (listed if a.slots is None else np.where(listed < 0, -1, a.slots[listed])) - a.first_expert
         by_expert = {e: routes[experts == e, 1:].ravel() for e in set(experts.tolist()) if 0 <= e < a.experts}
     step = max(1, _DECODED_AT_ONCE // a.depth)
     for expert, listed in by_expert.items():
