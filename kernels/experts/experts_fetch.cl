@@ -3,7 +3,7 @@
 //   source [p.experts, p.words], the experts from p.first_expert on     cache [slots, p.words]
 //
 // The copies are cut into chunks, of which the launch takes those from the share p.start to the share p.stop.
-// A work-group owns every p.groups-th of those. Few groups fill the bus, and leave room for another launch.
+// A work-group owns every p.groups-th of those.
 
 #include "../include/quads.h"
 

@@ -9,6 +9,7 @@
 //
 // The macros take words, or a CPU's vectors of words.
 
+#include "../include/quads.h"
 #include "layouts.h"
 
 #define HAS_CODEBOOK (TABLE >= IQ1)
@@ -33,9 +34,12 @@
 
 INLINE void share_codebook(CONTEXT_ONLY) {
     if (SHARED_WORDS == 0) return;
-    for (int i = LOCAL_ID; i < SHARED_WORDS / 4; i += GROUP) shared_codebook[i] = LDW4(codebook, 4 * i);
+    for (int i = LOCAL_ID; i < SHARED_WORDS / 4; i += GROUP) {
+        const uint4 words = LDW4(codebook, 4 * i);
+        EACH(n, 4) shared_codebook[4 * i + n] = word_of(words, n);
+    }
 }
 
 INLINE uint codebook_word(CONTEXT uint entry) {
-    return SHARED_WORDS != 0 ? QUAD_WORD(shared_codebook, 0, to_int(entry)) : LDW(codebook, to_int(entry));
+    return SHARED_WORDS != 0 ? shared_codebook[entry] : LDW(codebook, to_int(entry));
 }

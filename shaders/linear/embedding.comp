@@ -37,7 +37,7 @@ READS(0, ids)
 READS(1, weight)
 READS(2, codebook)
 WRITES(3, result)
-shared uint4 shared_codebook[shared_codebook_length];
+shared uint shared_codebook[shared_codebook_length];
 
 #include "../../kernels/linear/embedding.cl"
 KERNEL_ENTRY

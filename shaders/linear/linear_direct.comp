@@ -84,7 +84,7 @@ WRITES(8, result)
 WRITES(9, g)
 WRITES(10, beta)
 shared uint4 stage[stage_length];
-shared uint4 shared_codebook[shared_codebook_length];
+shared uint shared_codebook[shared_codebook_length];
 
 #include "../../kernels/linear/linear_direct.cl"
 KERNEL_ENTRY

@@ -91,7 +91,7 @@ WRITES(10, result)
 WRITES(11, g)
 WRITES(12, beta)
 shared uint4 stage[stage_length];
-shared uint4 shared_codebook[shared_codebook_length];
+shared uint shared_codebook[shared_codebook_length];
 
 #include "../../kernels/linear/linear_few.cl"
 KERNEL_ENTRY

@@ -75,7 +75,7 @@ READS(7, slots)
 WRITES(8, result)
 WRITES(9, g)
 WRITES(10, beta)
-shared uint4 shared_codebook[shared_codebook_length];
+shared uint shared_codebook[shared_codebook_length];
 
 #include "../../kernels/linear/linear_finish.cl"
 KERNEL_ENTRY

@@ -96,7 +96,7 @@ shared uint4 stage[stage_length];
 shared float sums[sums_length];
 shared float row_squares[row_squares_length];
 shared float2 head_squares[head_squares_length];
-shared uint4 shared_codebook[shared_codebook_length];
+shared uint shared_codebook[shared_codebook_length];
 
 #include "../../kernels/linear/linear_rows.cl"
 KERNEL_ENTRY

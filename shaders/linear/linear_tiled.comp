@@ -78,7 +78,7 @@ WRITES(8, result)
 WRITES(9, g)
 WRITES(10, beta)
 shared float4 stage[stage_length];
-shared uint4 shared_codebook[shared_codebook_length];
+shared uint shared_codebook[shared_codebook_length];
 
 #include "../../kernels/linear/linear_tiled.cl"
 KERNEL_ENTRY

@@ -24,7 +24,8 @@ COUNTERS = 4  # words at the start of a directory
 _MAP_HEADER = 4
 _AT_ONCE = 32
 _SCANNED_AGE = 2**30
-_FETCHING_GROUPS = 48
+_FETCHING_GROUPS = 128
+_SCANNING_GROUPS = 32  # a prompt's fetches leave room for the launches beside them
 
 
 def map_word(shape: CacheShape, matrix: int) -> int:
@@ -177,7 +178,7 @@ class CachedExperts:
         for first, part in self._weights.parts(graph.device, unit=self._columns):
             graph.launch(
                 FETCH,
-                _FETCHING_GROUPS,
+                _SCANNING_GROUPS if self._scans else _FETCHING_GROUPS,
                 graph.device.group_size(256),
                 BYTE_WORK * part.tensor.nbytes,
                 fetches=fetches,

@@ -21,7 +21,7 @@ from linattn.runtime.tensor import Tensor
 MAX_DEPTH = 2**17
 WEIGHT_INTS = "depth weight_stride"
 WEIGHT_CONSTANTS = "LOW HIGH SCALES ZERO TABLE ALIGNED MANTISSAS SHARED_WORDS"
-WEIGHT_SHARED = {"shared_codebook": ("uint4", "SHARED_WORDS // 4")}
+WEIGHT_SHARED = {"shared_codebook": ("uint", "SHARED_WORDS")}
 
 
 class Matrix(NamedTuple):

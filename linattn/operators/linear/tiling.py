@@ -102,10 +102,13 @@ def _in_registers(
 ) -> Iterator[Tiling]:
     """A row at a time."""
     items = ceil_div(weights.depth, 32)
-    wanted = min(ceil_div(rows * columns, device.knob(ROWS_GROUPS)), 512)  # columns of a group
+    groups, size, kib = device.knob(ROWS_GROUPS), device.knob(ROWS_GROUP), device.knob(ROWS_SHARED)
+    if weights.layout.has_codebook and size > 256:  # a core needs more invocations to hide the look-ups
+        groups, size, kib = 3 * groups, size // 2, kib // 2
+    wanted = min(ceil_div(rows * columns, groups), 512)  # columns of a group
     item_bytes = 80 if kernel is DOTS else 128
     for group, shared in (
-        (device.group_size(device.knob(ROWS_GROUP)), 1024 * device.knob(ROWS_SHARED)),
+        (device.group_size(size), 1024 * kib),
         (device.group_size(128), 8192),
         (32, 4096),
         (32, 1024),
