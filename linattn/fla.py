@@ -1,4 +1,4 @@
-"""flash-linear-attention's gated delta rule and KDA functions, for inference, on linattn's devices.
+"""flash-linear-attention's gated delta rule and KDA functions, with their gradients, on linattn's devices.
 
 In the shapes, B is the batch, T the tokens, H the heads of q and k, and HV those of v, a multiple of H.
 K, at most 256, and V are their widths. N is the number of sequences: B, unless they are packed.
@@ -12,8 +12,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from linattn.api.arrays import to_host, to_tensor
-from linattn.api.run import run
+from linattn.api.arrays import to_host
 from linattn.errors import InputError, MissingExtraError
 from linattn.integers import ceil_div
 from linattn.operators.delta.stage_ops import MAX_HEAD
@@ -25,6 +24,8 @@ except ImportError as missing:
     raise MissingExtraError(
         "linattn.fla needs PyTorch: `pip install torch`, or install linattn with its extra `transformers`"
     ) from missing
+
+from linattn.autograd import differentiable
 
 __all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
 
@@ -58,8 +59,6 @@ def _checked(given: dict[str, Any], shapes: dict[str, str], sequences: int | Non
             raise InputError(f"{name} is a {type(x).__name__}; expected a tensor")
         if not x.is_floating_point() or x.is_meta:
             raise InputError(f"{name} is {x.dtype} on {x.device}; expected floating-point data")
-        if x.requires_grad and torch.is_grad_enabled():
-            raise InputError(f"{name} needs gradients, which linattn does not compute: use torch.no_grad()")
         if x.dtype == torch.float64 and name not in _GATES and (x.float().isinf() & x.isfinite()).any():
             raise InputError(f"{name} has values beyond the range of float32, in which linattn computes")
         axes = shapes[name].split(",")
@@ -70,7 +69,7 @@ def _checked(given: dict[str, Any], shapes: dict[str, str], sequences: int | Non
         sizes.setdefault("N", sizes["B"])
         if name == "v":
             sizes["HV*K"] = sizes["HV"] * sizes["K"]
-        tensors[name] = x.detach().cpu()
+        tensors[name] = x.cpu()
     if not sizes["H"] or sizes["HV"] % sizes["H"]:
         raise InputError(f"v has HV={sizes['HV']} heads; expected a multiple of H={sizes['H']}")
     return tensors
@@ -97,10 +96,11 @@ def _activated(g: Tensor, x: dict[str, Tensor], lower_bound: float | None) -> Te
         g = g + x["dt_bias"].to(dtype).reshape(g.shape[2:])
     if lower_bound is not None:  # a larger rate would saturate the same gates, and make NaN of a zero
         return (lower_bound * torch.sigmoid(log_rates.clamp(max=700).exp() * g)).float()
-    softplus = torch.nn.functional.softplus(g)
-    if is_extreme:
-        return -(log_rates + g.where(g < -40, softplus.log())).exp().float()
-    return -log_rates.exp() * softplus
+    softplus = torch.nn.functional.softplus
+    if is_extreme:  # the clamps change no result, and keep infinities out of the gradients
+        logarithm = log_rates + g.where(g < -40, softplus(g.clamp(min=-40)).log())
+        return -logarithm.clamp(max=700).exp().float()
+    return -log_rates.exp() * softplus(g)
 
 
 def _log_decay(x: dict[str, Tensor], activate: bool, lower_bound: float | None) -> Tensor | None:
@@ -167,10 +167,9 @@ class _Rule:
     def __call__(self, state: Tensor | None) -> tuple[Tensor, Tensor]:
         if state is not None:
             state = state.unflatten(3, (self.parts, -1)).transpose(2, 3).flatten(1, 2)
-        given = {**self.inputs, "initial_state": state, "cu_seqlens": self.offsets}
-        result = run("gated_delta_rule", given, **self.params)
-        out = to_tensor(result["out"]).unflatten(2, (-1, self.parts)).flatten(3)
-        state = to_tensor(result["final_state"]).unflatten(1, (-1, self.parts))
+        given = {**self.inputs, "initial_state": state}
+        out, state = differentiable("gated_delta_rule", given, self.offsets, **self.params)
+        out, state = out.unflatten(2, (-1, self.parts)).flatten(3), state.unflatten(1, (-1, self.parts))
         return out, state.transpose(2, 3).flatten(3).contiguous()
 
     def entering(self, initial: Tensor, size: int) -> Tensor:
@@ -205,7 +204,6 @@ def _check_chunking(given: dict[str, Any], offsets: list[int] | None) -> None:
     """The arguments that only the chunked functions have."""
     for name, is_given, purpose in (
         ("cp_context", given["cp_context"] is not None, "context parallelism"),
-        ("disable_recompute", given["disable_recompute"], "training"),
         ("use_graph", given["use_graph"], "graph capture"),
         ("max_num_seqs", given["max_num_seqs"] is not None, "graph capture"),
     ):
@@ -323,14 +321,16 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu, chunk_indices: not needed; they must agree with `cu_seqlens`.
     return_intermediate_states: whether to return the state before every `chunk_size` tokens, which is
         16, 32 or 64.
-    cp_context, disable_recompute, use_graph, max_num_seqs: refused unless left at their defaults.
+    disable_recompute: changes no result. The backward pass always computes the states again.
+    cp_context, use_graph, max_num_seqs: refused unless left at their defaults.
     backend: the device, as for `linattn.run`.
 
     Returns the output [B,T,HV,V] in the type of `q`, and the float32 final state [N,HV,K,V] or None.
-    The intermediate states come third, as [B,chunks,HV,K,V] in the type of `k`. All are on `q`'s device.
+    The intermediate states come third, as [B,chunks,HV,K,V] in the type of `k`. All are on `q`'s device,
+    and can be differentiated once in every floating-point tensor.
 
-    Raises `InputError` for shapes that disagree, a tensor that needs gradients, and an argument that is
-    unknown or would have no effect; `BackendError` if the device is absent or fails.
+    Raises `InputError` for shapes that disagree, and an argument that is unknown or would have no effect;
+    `BackendError` if the device is absent or fails.
     """
     return _apply(locals(), is_chunked=True, is_kda=False)
 

@@ -56,7 +56,7 @@ def fewer_columns(case):
 class ExactPool(Pool):
     """Allocates what is asked for and no more, so that Oclgrind sees a stray access of one byte."""
 
-    def take(self, nbytes, exact=False):
+    def take(self, nbytes, exact=False, on_host=False):
         size = max(nbytes, 4)
         return Buffer(Memory.new(self.driver.allocate(size), size), 0, nbytes, recurs=False)
 

@@ -8,7 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linattn.bench.workloads import Attention, DeltaLayer, DeltaRule, Linear, Mamba2, ShortConv, Workload
+from linattn.bench.workloads import (
+    Attention,
+    DeltaLayer,
+    DeltaRule,
+    DeltaTraining,
+    Linear,
+    Mamba2,
+    ShortConv,
+    Workload,
+)
 from linattn.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from linattn.errors import InputError
 from linattn.runtime.device import Device
@@ -63,6 +72,7 @@ def workloads(sizes: Sizes) -> dict[str, Workload]:
             f"delta-prefill-{suffix}": DeltaLayer(dtype, prefill),
             f"delta-short-{suffix}": DeltaLayer(dtype, sizes.short),
             f"rule-prefill-{suffix}": DeltaRule(dtype, prefill),
+            f"rule-training-{suffix}": DeltaTraining(dtype, prefill, k_heads=32),
             f"kda-prefill-{suffix}": DeltaRule(dtype, prefill, k_heads=32, row_gates=True),
             f"mamba-prefill-{suffix}": Mamba2(dtype, prefill),
             f"conv-prefill-{suffix}": ShortConv(dtype, prefill),

@@ -68,14 +68,11 @@ class Instance:
     ) -> None:
         self.workload, self.device, self.inputs = workload, device, inputs
         self.state: Any = workload.new_state() if past else None
-        self._params = workload.params
         if past:
-            linattn.run(workload.op, past, device, state=self.state, **self._params)
+            workload.run(past, device, self.state)
 
     def call(self) -> Any:
-        return linattn.run(self.workload.op, self.inputs, self.device, state=self.state, **self._params)[
-            "out"
-        ]
+        return self.workload.run(self.inputs, self.device, self.state)
 
     def undo(self, calls: int = 1) -> None:
         """Takes the calls' keys out of a cache again, so that every call sees the same number."""

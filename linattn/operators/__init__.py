@@ -8,6 +8,7 @@ import importlib
 for _module in (
     "attention",
     "recurrent.ops",
+    "backward.ops",
     "linear.ops",
     "norm.op",
     "norm.layer_norm",

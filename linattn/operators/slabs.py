@@ -217,14 +217,18 @@ class Schedule:
         return self._table.tobytes()
 
 
-def add_slabs(
-    graph: Graph, method: Method, parts: Sequence[TokenSpan], operands: Any, row_elements: int = 0
-) -> None:
-    """Adds a method's launches with a constant table, in which sequence i has row i."""
+def slabs_for(graph: Graph, method: Method, parts: Sequence[TokenSpan], row_elements: int) -> list[Slab]:
+    """A method's slabs with a constant table, in which sequence i has row i."""
     rows = bank_rows(graph.device, row_elements)
     schedule = Schedule(graph.device, rows, [sequence // rows for sequence in range(len(parts))])
     schedule.add(method, parts)
     places = [(sequence % rows, 0, sequence % rows, sequence % rows) for sequence in range(len(parts))]
     table = graph.constant(np.frombuffer(schedule.table(places), np.int32))
-    for slab in schedule.slabs:
-        slab.add(graph, operands, table)
+    return [slab._replace(table=table) for slab in schedule.slabs]
+
+
+def add_slabs(
+    graph: Graph, method: Method, parts: Sequence[TokenSpan], operands: Any, row_elements: int = 0
+) -> None:
+    for slab in slabs_for(graph, method, parts, row_elements):
+        method.add(graph, operands, slab)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,28 +12,28 @@ from linattn.api.arrays import to_tensor
 from linattn.api.kv_cache import KVCache
 from linattn.api.model_state import ModelState
 from linattn.api.run import run
+from linattn.autograd import differentiable
 from linattn.errors import InputError
 from linattn.runtime.device import Device
 from linattn.transformers.widening import fitted
-
-
-def refuse_gradient(name: str, tensor: torch.Tensor) -> None:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise InputError(
-            f"{name} needs gradients, which linattn does not compute: "
-            "call the model under torch.no_grad(), or unpatch it to train"
-        )
 
 
 class Batch:
     """`real` [B,T] is False at padding. `starts` [B,T], without a state, is True where a sequence begins.
 
     Where there is either, the real tokens run as packed sequences, so no state ever meets padding.
+    A pass that `trains` has no state. It takes the same way when gradient checkpointing repeats it.
     """
 
     def __init__(
-        self, device: Device, state: ModelState | None, real: np.ndarray, starts: np.ndarray | None
+        self,
+        device: Device,
+        state: ModelState | None,
+        real: np.ndarray,
+        starts: np.ndarray | None,
+        trains: bool,
     ) -> None:
+        self.trains = trains
         self._device, self._state, self._real = device, state, torch.tensor(real)
         self._offsets: np.ndarray | None = None
         if starts is not None:
@@ -64,21 +65,31 @@ class Batch:
         `others` are passed as they are. The few weights go along every time, so no copy can be stale.
         """
         for name, tensor in (*tokens.items(), *others.items()):
-            if tensor is not None:
-                refuse_gradient(f"{name} of layer {layer}", tensor)
-                if tensor.dtype == torch.float64:
-                    raise InputError(
-                        f"{name} of layer {layer} is float64; expected float32, float16 or bfloat16"
-                    )
-        if self._places is not None:
-            tokens = {name: tensor[self._places][None] for name, tensor in tokens.items()}
+            if tensor is not None and tensor.dtype == torch.float64:
+                raise InputError(f"{name} of layer {layer} is float64; expected float32, float16 or bfloat16")
+        tokens = {name: self._packed(tensor) for name, tensor in tokens.items()}
+        if self.trains:
+            return self._padded(
+                differentiable(op, {**tokens, **others}, self._offsets, backend=self._device, **params)[0]
+            )
         state = None if self._state is None else self._state[layer]
         if isinstance(state, KVCache):
             tokens = fitted(state, tokens)
         inputs = {**tokens, **others, "cu_seqlens": self._offsets}
-        out = to_tensor(run(op, inputs, self._device, state=state, **params)["out"])
+        return self._padded(to_tensor(run(op, inputs, self._device, state=state, **params)["out"]))
+
+    def each_sequence(self, layer: Callable[..., torch.Tensor], *tokens: torch.Tensor) -> torch.Tensor:
+        """The output of a layer that knows neither padding nor packing."""
+        if self._offsets is None:
+            return layer(*tokens)
+        lengths = [length for length in np.diff(self._offsets).tolist() if length]
+        sequences = zip(*(self._packed(tensor).split(lengths, dim=1) for tensor in tokens), strict=True)
+        return self._padded(torch.cat([layer(*own) for own in sequences], dim=1))
+
+    def _packed(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self._places is None else tensor[self._places][None]
+
+    def _padded(self, packed: torch.Tensor) -> torch.Tensor:
         if self._places is None:
-            return out
-        padded = out.new_zeros((*self._real.shape, *out.shape[2:]))
-        padded[self._places] = out[0]
-        return padded
+            return packed
+        return packed.new_zeros((*self._real.shape, *packed.shape[2:])).index_put_(self._places, packed[0])

@@ -341,8 +341,14 @@ def _check_adoptable(cache: Any) -> None:
         )
 
 
+class UnfilledCache(DynamicCache):
+    """What a pass with gradients returns. Given None, the next pass would silently start a new sequence."""
+
+
 def adopt(cache: Any) -> DeviceCache:
     """An empty dynamic or static cache becomes a `DeviceCache` in place, as its owner goes on using it."""
+    if isinstance(cache, UnfilledCache):
+        raise InputError("cache is from a pass with gradients, which fills none: use torch.no_grad()")
     if not isinstance(cache, DeviceCache):
         _check_adoptable(cache)
         layers = vars(cache).pop("layers")

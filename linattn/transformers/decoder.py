@@ -12,10 +12,11 @@ import torch
 from linattn.errors import InputError
 from linattn.runtime.device import Device
 from linattn.runtime.selection import device
-from linattn.transformers.batch import Batch, refuse_gradient
-from linattn.transformers.cache import DeviceCache, adopt
+from linattn.transformers.batch import Batch
+from linattn.transformers.cache import DeviceCache, UnfilledCache, adopt
 from linattn.transformers.mixers import BATCH
 from linattn.transformers.model_version import ModelVersion, version_of
+from linattn.transformers.training import needs_gradients
 
 # transformers passes a mask of four axes on as it is, so with this one it builds none.
 NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")
@@ -35,7 +36,7 @@ class Handover(NamedTuple):
     has_masks: bool  # whether those masks apply; otherwise the pass is causal
 
 
-def _refuse_features(decoder: Any, inputs_embeds: torch.Tensor | None, kwargs: dict[str, Any]) -> None:
+def _refuse_features(decoder: Any, kwargs: dict[str, Any]) -> None:
     config = decoder.config
     if kwargs.get("output_attentions", config.output_attentions):
         raise InputError("output_attentions is set, but linattn never forms the attention weights")
@@ -47,11 +48,6 @@ def _refuse_features(decoder: Any, inputs_embeds: torch.Tensor | None, kwargs: d
                 f"{name} is given; a patched model finds packed sequences from position_ids, "
                 "with use_cache=False and no attention_mask"
             )
-    if torch.is_grad_enabled():
-        for name, weight in decoder.named_parameters():
-            refuse_gradient(name, weight)
-        if inputs_embeds is not None:
-            refuse_gradient("inputs_embeds", inputs_embeds)
 
 
 def _refuse_bidirectional(decoder: Any) -> None:
@@ -148,7 +144,7 @@ class DecoderForward:
         **kwargs: Any,
     ) -> Any:
         decoder = self._decoder
-        _refuse_features(decoder, inputs_embeds, kwargs)
+        _refuse_features(decoder, kwargs)
         tokens = inputs_embeds if input_ids is None else input_ids
         if tokens is None or tokens.ndim < 2:
             raise InputError("the model needs input_ids [B,T] or inputs_embeds [B,T,H]")
@@ -163,9 +159,16 @@ class DecoderForward:
             attention_mask, cache = handover.attention_mask, handover.cache
         else:
             _refuse_bidirectional(decoder)
+        trains = needs_gradients(decoder, input_ids, inputs_embeds)
+        wants_cache = decoder.config.use_cache if use_cache is None else use_cache
+        if cache is not None and trains:
+            raise InputError(
+                "a cache is given in a pass that needs gradients, which do not go through a cache: "
+                "call the model under torch.no_grad(), or train without one"
+            )
         if cache is not None:
             cache = adopt(cache)
-        elif decoder.config.use_cache if use_cache is None else use_cache:
+        elif wants_cache and not trains:
             cache = DeviceCache()
 
         restarts = kwargs.pop(RESTART, False)
@@ -184,7 +187,7 @@ class DecoderForward:
         if cache is not None:
             extending = cache.extending(self._device, attends, real, restarts, self._version())
         with extending or contextlib.nullcontext() as state:
-            kwargs[BATCH] = Batch(self._device, state, real[:, past:], starts)
+            kwargs[BATCH] = Batch(self._device, state, real[:, past:], starts, trains)
             output = type(decoder).forward(
                 decoder,
                 input_ids=input_ids,
@@ -195,6 +198,8 @@ class DecoderForward:
                 return_dict=True,
                 **kwargs,
             )
+        if wants_cache and trains:
+            cache = UnfilledCache()
         result = type(output)(last_hidden_state=output.last_hidden_state, cache=cache)
         for name, value in output.items():  # one at a time, which keeps their order in the tuple
             result[name] = value

@@ -89,9 +89,9 @@ def patch(model: Model, backend: Backend = "auto") -> Model:
     backend: "auto", "opencl", "vulkan", "numpy", one device such as "vulkan:1", or a `Device`. Patching
         again changes the device.
 
-    Projections, norms and MLPs stay in PyTorch. The model is called as before, under `torch.no_grad()` or
-    through `generate`, and its cache is a `DeviceCache`. A call that asks for what linattn does not
-    compute, such as gradients or attention weights, raises `InputError`.
+    Projections, norms and MLPs stay in PyTorch. The model is called as before, and its cache is a
+    `DeviceCache`. A pass that needs gradients has no cache, and only its gated-delta layers use the device.
+    A call that asks for what linattn does not compute, such as attention weights, raises `InputError`.
 
     Raises `InputError` for a model that is not supported, with a list of those that are, and
     `BackendError` if the device is absent. The model is then unchanged.

@@ -246,7 +246,6 @@ SHARED_MISTAKES = [
     ({"k": normal(1, 3, H, K).long()}, "k is torch.int64"),
     ({"k": normal(1, 3, H, K).to("meta")}, "k is torch.float32 on meta"),
     ({"k": normal(1, 3, H, K).double() * 1e60}, "k has values beyond the range of float32"),
-    ({"v": normal(1, 3, HV, V).requires_grad_()}, "v needs gradients"),
     ({"g": normal(1, 3, HV, K)}, r"g has shape \[1, 3, 4, 8\]; expected \[B=1, T=3, HV=4\]"),
     ({"q": normal(1, 3, 3, K), "k": normal(1, 3, 3, K)}, "HV=4 heads; expected a multiple of H=3"),
     ({"q": normal(1, 3, H, 512), "k": normal(1, 3, H, 512)}, "q has K=512; expected 1 to 256"),
@@ -257,7 +256,6 @@ SHARED_MISTAKES = [
 ]
 CHUNK_MISTAKES = [
     ({"cp_context": object()}, "cp_context is for context parallelism"),
-    ({"disable_recompute": True}, "disable_recompute is for training"),
     ({"use_graph": True}, "use_graph is for graph capture"),
     ({"max_num_seqs": 4}, "max_num_seqs is for graph capture"),
     ({"chunk_size": 48}, "chunk_size is 48"),

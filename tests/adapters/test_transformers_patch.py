@@ -99,22 +99,6 @@ def test_inference_mode_and_compile():
         assert_close(model(IDS).logits, expected)
 
 
-def test_gradients_are_refused_unless_they_stop_short_of_the_layers():
-    model = patch(small.build("qwen3_5"), "opencl")
-    with torch.enable_grad():
-        with pytest.raises(linattn.InputError, match=r"embed_tokens\.weight needs gradients"):
-            model(IDS)
-        model.model.requires_grad_(False)
-        embeddings = model.model.embed_tokens(IDS).requires_grad_()
-        with pytest.raises(linattn.InputError, match="inputs_embeds needs gradients"):
-            model(inputs_embeds=embeddings)
-        model(IDS, labels=IDS).loss.backward()
-        assert model.lm_head.weight.grad.any()
-        model.enable_input_require_grads()
-        with pytest.raises(linattn.InputError, match="qkv of layer 0 needs gradients"):
-            model(IDS)
-
-
 CALLS = {
     "output_attentions": lambda model: model(IDS, output_attentions=True),
     "is_causal": lambda model: model(IDS, is_causal=False),

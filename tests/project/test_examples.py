@@ -40,7 +40,14 @@ def check_own_family(output):
     assert re.findall(r"(?:\d+, ){7}\d+\] \[(\d+) tokens reused", output) == ["0", "40"]
 
 
+def check_fine_tune(output):
+    losses = [[float(word) for word in line.split()[1:]] for line in output.splitlines()[1:]]
+    assert all(abs(patched - unpatched) < 1e-3 for patched, unpatched in losses)
+    assert losses[-1][0] < 0.7 * losses[0][0]
+
+
 CHECKS = {
+    "fine_tune.py": check_fine_tune,
     "own_family.py": check_own_family,
     "chat.py": check_chat,
     "decode_loop.py": check_decode_loop,

@@ -87,7 +87,7 @@ def test_auto_takes_the_environment_and_then_the_inputs_device(api, monkeypatch)
 def test_auto_prefers_a_gpu_then_cpu_opencl(present, chosen, monkeypatch):
     rows = [row.split() for row in present.split(", ")]
     infos = [DeviceInfo(backend, backend, name, kind, rank=int(rank)) for backend, name, kind, rank in rows]
-    monkeypatch.setattr(selection, "_found", lambda backend: tuple(i for i in infos if i.backend == backend))
+    monkeypatch.setattr(selection, "found", lambda backend: tuple(i for i in infos if i.backend == backend))
     monkeypatch.setattr(selection, "_last_resort", lambda: backends.discover("numpy")[0])
     best = selection._automatic.__wrapped__()
     assert f"{best.backend} {best.name}" == chosen

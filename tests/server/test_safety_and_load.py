@@ -240,10 +240,10 @@ def test_a_drivers_passing_failure_harms_no_answer(server, model, monkeypatch):
     forward = model.decoder.forward
     failures = iter([False, False, True, False, False, False, True, True])
 
-    def flaky(*arguments):
+    def flaky(*arguments, **options):
         if next(failures, False):
             raise linattn.BackendError("the device was lost")
-        return forward(*arguments)
+        return forward(*arguments, **options)
 
     monkeypatch.setattr(model.decoder, "forward", flaky)
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -256,10 +256,10 @@ def test_a_request_that_fails_every_step_is_given_up_alone(server, model, monkey
     reference = expected(model)
     forward = model.decoder.forward
 
-    def allergic(table, inputs, *others):
+    def allergic(table, inputs, *others, **options):
         if any(list(own.tokens[:3]) == [7, 7, 7] for own in inputs):
             raise linattn.BackendError("a kernel did not compile")
-        return forward(table, inputs, *others)
+        return forward(table, inputs, *others, **options)
 
     monkeypatch.setattr(model.decoder, "forward", allergic)
     with paused(server.engine):
@@ -274,7 +274,7 @@ def test_a_request_that_fails_every_step_is_given_up_alone(server, model, monkey
 
 
 def test_a_stream_ends_with_its_error_in_each_protocol(server, model, monkeypatch):
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise linattn.BackendError("the device was lost")
 
     monkeypatch.setattr(model.decoder, "forward", fail)

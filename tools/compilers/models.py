@@ -14,7 +14,7 @@ from linattn import dtypes
 from linattn.api.arrays import Array
 from linattn.api.origin import Identity
 from linattn.bench.model import ModelBench, work_of
-from linattn.bench.workloads import DeltaLayer, Workload
+from linattn.bench.workloads import DeltaLayer, DeltaTraining, Workload
 from linattn.check.variants import Planner
 from linattn.engine.model import Model
 from linattn.families import family
@@ -66,6 +66,7 @@ MODELS: dict[str, tuple[dict[str, Any], str, str]] = {
 _KDA = DeltaLayer(dtypes.FLOAT16, 512, k_heads=32, row_gates=True)
 LAYERS: dict[str, list[Workload]] = {
     "kda": [_KDA, replace(_KDA, tokens=1)],
+    "training": [DeltaTraining(dtypes.BFLOAT16, 512, row_gates=by_row) for by_row in (False, True)],
     "history": [replace(layer, history=512) for layer in (_KDA, DeltaLayer(dtypes.FLOAT16, 512))],
 }
 _DTYPES = {"qwen3.5-0.8b-f16": "float16"}  # the others have the default

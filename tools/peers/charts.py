@@ -95,7 +95,8 @@ def _speedups(plot: Any, rows: list[Row]) -> None:
 def _layers(*kinds: list[Row]) -> Figure | None:
     """A panel for each kind of device."""
     panels = [
-        [x for x in rows if x["peers"] and _VARIANTS.isdisjoint(x["name"].split("-"))] for rows in kinds
+        [x for x in rows if x["peers"] and x["unit"] == "ms" and _VARIANTS.isdisjoint(x["name"].split("-"))]
+        for rows in kinds
     ]
     if not (panels := list(filter(None, panels))):
         return None

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from linattn.bench.timing import repeat, stopwatch
+from linattn.bench.timing import repeat, resident_bytes, stopwatch
 
 T = TypeVar("T")
 
@@ -35,11 +38,21 @@ class Entry(ABC):
 
     @abstractmethod
     def measure(self, metric: str, seconds: float) -> dict[str, list[float]]:
-        """Samples by way. `metric` is "device" or "call", in seconds, or "scratch", in bytes."""
+        """Samples by way. `metric` is "device" or "call", in seconds, or "scratch" or "peak", in bytes."""
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def peak_bytes(call: Callable[[], Any]) -> float:
+    """The most that a call adds to the process's resident memory, results included. It needs glibc."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # starts the peak anew
+    before = resident_bytes()
+    call()
+    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return max(0, 1024 * int(peak) - before)
 
 
 def attempt(ways: Mapping[str, Callable[[], T]]) -> dict[str, T]:
@@ -70,6 +83,8 @@ class HostEntry(Entry):
         self.samples = [first for _, first in working.values()]
 
     def measure(self, metric: str, seconds: float) -> dict[str, list[float]]:
+        if metric == "peak":
+            return {name: [peak_bytes(call)] for name, call in self._calls.items()}
         return {
             name: repeat(functools.partial(stopwatch, call), seconds) for name, call in self._calls.items()
         }

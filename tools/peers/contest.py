@@ -20,6 +20,7 @@ _COMPILERS = 10
 _COMPILE_SECONDS = 80
 _TUNE_SECONDS = 300
 _LARGEST_WARMED = 2**29
+_IN_BYTES = ("scratch", "peak")
 
 
 def _together(requests: Mapping[Worker, tuple[Any, ...]], timeout: float) -> dict[Worker, Any]:
@@ -115,7 +116,7 @@ class Contest:
 
     def _rounds(self, row: Row) -> int:
         """A shared CPU's speed drifts within seconds, so there the contenders take many turns."""
-        if not self._seconds or row.metric == "scratch":
+        if not self._seconds or row.metric in _IN_BYTES:
             return 1
         if row.workload.nbytes > _LARGEST_WARMED:
             return 1 if self._gpu else 8
@@ -135,7 +136,7 @@ class Contest:
                             samples[name, workload][way] += values
                     except WorkerError as error:
                         figure["failure"] = str(error)
-        scale, unit = (2**-20, "MiB") if row.metric == "scratch" else (1e3, "ms")
+        scale, unit = (2**-20, "MiB") if row.metric in _IN_BYTES else (1e3, "ms")
         for name, figure in figures.items():
             if "failure" in figure:
                 continue

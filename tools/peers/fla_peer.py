@@ -14,10 +14,10 @@ from fla.ops.kda import chunk_kda
 from fla.ops.simple_gla import chunk_simple_gla
 from torch import Tensor
 
-from linattn.bench.workloads import DeltaLayer, DeltaRule, Mamba2, Workload
+from linattn.bench.workloads import DeltaLayer, DeltaRule, DeltaTraining, Mamba2, Workload
 from peers import cuda
 from peers.contender import Entry
-from peers.torch_common import Call, Maker, split_heads, tensors
+from peers.torch_common import Call, Maker, split_heads, tensors, trained
 
 Tensors = dict[str, Tensor]
 
@@ -87,6 +87,15 @@ def _kda(w: DeltaRule) -> tuple[Tensor, Maker]:
     return rule(given)[0], _maker(given, rule)
 
 
+def _training(w: DeltaTraining) -> tuple[Tensor, Maker]:
+    def passes(x: Tensors) -> tuple[Tensor, Tensor]:
+        d_k, d_q, *_ = trained(chunk_gated_delta_rule, x)
+        return d_k, d_q
+
+    given = tensors(w.inputs(), cuda.DEVICE)
+    return passes(given)[0], _maker(given, passes)
+
+
 def _mamba(w: Mamba2) -> tuple[Tensor, Maker]:
     """The rule wants q and k for every head, and v times dt. Those steps and the skip term are not timed."""
 
@@ -108,6 +117,7 @@ def _mamba(w: Mamba2) -> tuple[Tensor, Maker]:
 _WAYS: dict[type, tuple[str, Callable[[Any], tuple[Tensor, Maker]]]] = {
     DeltaLayer: ("convolution + rule", _delta),
     DeltaRule: ("chunk_kda", _kda),
+    DeltaTraining: ("chunk_gated_delta_rule", _training),
     Mamba2: ("convolution + chunk_simple_gla", _mamba),
 }
 

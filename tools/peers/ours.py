@@ -10,7 +10,7 @@ from linattn.bench import limits
 from linattn.bench.timing import Bench, Instance
 from linattn.bench.workloads import Workload
 from linattn.check.variants import variants
-from peers.contender import Entry, sample
+from peers.contender import Entry, peak_bytes, sample
 
 if TYPE_CHECKING:
     from linattn.bench.model import ModelBench
@@ -33,6 +33,9 @@ class Ours(Entry):
             scratch = self._device.runtime.scratch_bytes + self._device.runtime.pool.idle_bytes
             del out
             return {"scratch": [scratch]}
+        if metric == "peak":
+            self._device.trim()
+            return {"call": [peak_bytes(self._bench.first.call)]}
         if metric == "device":
             return {"rotated": self._bench.device_times(seconds)}
         return {"call": self._bench.wall_times(seconds)}

@@ -57,6 +57,7 @@ def _gpu_rows(w: Mapping[str, Workload], retune: bool) -> list[Row]:
         timed("delta-decode-call", "Delta layer, decode, B=1, from Python", fla, "delta-decode"),
         timed("delta-decode-64", "Delta layer, decode, B={B}", fla),
         timed("kda-prefill-f16", "Gates by row (KDA), float16, T={T}", fla),
+        timed("rule-training-f16", "Delta rule, forward and backward, float16, T={T}", fla),
         timed("mamba-prefill-f16", "Mamba-2 layer, float16, T={T}", fla),
         timed("mamba-decode", "Mamba-2 layer, decode, B={B}"),
         timed("delta-continued-f16", "Delta layer, float16, T={T}, on a state"),
@@ -102,8 +103,20 @@ def _cpu_rows(w: Mapping[str, Workload]) -> list[Row]:
         return Row(name.replace("/", "-"), work, workload, ("onnxruntime", "pytorch"), "call")
 
     delta, attention, odd = "delta-prefill-f32", "attention-prefill-f32", w["delta-odd-f16"].tokens
+    training, peer = w["rule-training-f32"], ("pytorch",)
     return [
         timed(delta, "Delta layer, T={T}"),
+        Row(
+            "rule-training", f"Delta rule, forward and backward, T={training.tokens}", training, peer, "call"
+        ),
+        Row(
+            "rule-training-memory",
+            "Memory of the forward and backward pass",
+            training,
+            peer,
+            "peak",
+            unit="MiB",
+        ),
         timed("delta-decode", "Delta layer, decode"),
         timed(attention, "Attention, T={T}"),
         timed("attention-decode-f32", "Attention, decode at {N}"),

@@ -153,9 +153,9 @@ def layers(rows: list[Row]) -> str:
             timed.append((row, [row["work"], *_beside_peers(row, columns)]))
         else:
             unit = "ratio" if row["unit"] == "x" else row["unit"]
-            others.append((row, [row["work"], unit, *_own(row, columns, lambda x: _digits(x["value"]))]))
+            others.append((row, [row["work"], unit, *_beside_peers(row, columns)]))
     head = ["Work", *(f"{name}, ms" for name in (*columns, "Peers"))]
-    return _section((head, timed), (["Work", "Unit", *columns], others))
+    return _section((head, timed), (["Work", "Unit", *columns, "Peers"], others))
 
 
 def models(rows: list[Row]) -> str:

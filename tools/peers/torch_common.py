@@ -25,6 +25,15 @@ def split_heads(w: DeltaLayer, mixed: Tensor) -> list[Tensor]:
     return [part.unflatten(-1, (-1, w.head)) for part in mixed.split(widths, -1)]
 
 
+def trained(rule: Callable[..., tuple[Tensor, Tensor]], x: dict[str, Tensor]) -> list[Tensor]:
+    """The gradients of k, q, v, g and beta, after a forward pass of the rule."""
+    leaves = {name: x[name].detach().requires_grad_() for name in ("k", "q", "v", "g", "beta")}
+    k, q, v, g, beta = leaves.values()
+    with torch.enable_grad():
+        out, _ = rule(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True)
+        return list(torch.autograd.grad(out, list(leaves.values()), x["d_out"]))
+
+
 def attention_ways(w: Attention) -> tuple[str, ...]:
     """How query heads share a KV head: as the kernel's own groups, folded into rows, or by copies."""
     return ("grouped", "folded") if w.past else ("grouped", "repeated")

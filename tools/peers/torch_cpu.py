@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from linattn.bench.workloads import Attention, DeltaLayer, Workload
+from linattn.bench.workloads import Attention, DeltaLayer, DeltaTraining, Workload
 from peers.contender import Entry, HostEntry, cores
-from peers.torch_common import attention, attention_ways, split_heads, tensors
+from peers.torch_common import attention, attention_ways, split_heads, tensors, trained
 
 
 def _delta_prefill(w: DeltaLayer) -> Callable[[], Tensor]:
@@ -27,6 +27,13 @@ def _delta_prefill(w: DeltaLayer) -> Callable[[], Tensor]:
         )[0]
 
     return call
+
+
+def _delta_training(w: DeltaTraining) -> Callable[[], Tensor]:
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    x = tensors(w.inputs(), "cpu")
+    return lambda: trained(torch_chunk_gated_delta_rule, x)[0]
 
 
 def _delta_decode(w: DeltaLayer) -> Callable[[], Tensor]:
@@ -59,6 +66,8 @@ def enter(contender: str, workload: Workload) -> Entry:
     if isinstance(workload, Attention):
         ways = attention_ways(workload)
         return HostEntry({way: lambda way=way: attention(workload, way, "cpu")() for way in ways})  # type: ignore[misc]
+    if isinstance(workload, DeltaTraining):
+        return HostEntry({"transformers": lambda: _delta_training(workload)})
     assert isinstance(workload, DeltaLayer)
     if workload.past:
         return HostEntry({"in place": lambda: _delta_decode(workload)})

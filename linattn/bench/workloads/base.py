@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
+import linattn
 from linattn import dtypes
 from linattn.operators.base import OPS
+from linattn.runtime.device import Device
 
 Inputs = dict[str, np.ndarray]
 
@@ -95,6 +98,14 @@ class Workload(ABC):
         packed = f" in {self.packed} sequences" if self.packed else ""
         return f"{self.dtype} B={self.batch} T={self.tokens}{packed} {self.heads}"
 
+    def run(self, inputs: Mapping[str, Any], device: Device, state: Any) -> Any:
+        """Makes the call, and returns the output that `error` takes."""
+        return linattn.run(self.op, inputs, device, state=state, **self._params)["out"]
+
+    @functools.cached_property
+    def _params(self) -> dict[str, Any]:
+        return self.params
+
     def inputs(self) -> Inputs:
         """The call's inputs, the same in every process."""
         inputs = self._draw(np.random.default_rng([self.seed, 0]), self.tokens)
@@ -116,12 +127,12 @@ class Workload(ABC):
         at = int(np.diff(offsets).argmax())
         return slice(int(offsets[at]), int(offsets[at + 1]))
 
-    def _exact(self, inputs: Inputs, **params: Any) -> np.ndarray:
-        """The reference's `out` for the part of this workload that is checked."""
+    def _exact(self, inputs: Inputs, output: str = "out", **params: Any) -> np.ndarray:
+        """The reference's output for the part of this workload that is checked."""
         memo = _memo(self) if self.reference_is_fixed else {}
         if not memo:
-            memo["out"] = reference(self.op, inputs, **params)["out"]
-        return memo["out"]
+            memo[output] = reference(self.op, inputs, **params)[output]
+        return memo[output]
 
     def _normal(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
         values = rng.standard_normal(min(math.prod(shape), PERIOD), np.float32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 import linattn
 from linattn.accuracy import relative_error
 from linattn.bench.workloads.base import PERIOD, Inputs, Workload
+from linattn.runtime.device import Device
 
 # The float64 recurrence is slow, so it sees at most this many tokens.
 _CHECKED_TOKENS = 8192
@@ -120,10 +122,45 @@ class DeltaRule(Recurrent):
         drawn = {name: self._normal(rng, self.batch, tokens, n, self.head) for name, n in heads.items()}
         return drawn | self._gates(rng, tokens)
 
-    def _expected(self, inputs: Inputs, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _last_heads(self, inputs: Inputs) -> Inputs:
+        """The inputs of the last key head and its value heads."""
         group = self.v_heads // self.k_heads
-        last = {name: value[:, :, -1 if name in ("q", "k") else -group :] for name, value in inputs.items()}
-        return out[:, :, -group:], self._exact(last, **self.params)
+        return {name: value[:, :, -1 if name in ("q", "k") else -group :] for name, value in inputs.items()}
+
+    def _expected(self, inputs: Inputs, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        exact = self._exact(self._last_heads(inputs), **self.params)
+        return out[:, :, -exact.shape[2] :], exact
+
+
+@dataclass(frozen=True)
+class DeltaTraining(DeltaRule):
+    """The forward and the backward pass. The keys' gradient is checked, which depends on all the rest."""
+
+    op = "gated_delta_rule_backward"
+
+    @property
+    def heads(self) -> str:
+        return f"{super().heads} forward and backward"
+
+    @property
+    def flops(self) -> float:
+        return 3 * super().flops
+
+    @property
+    def nbytes(self) -> int:
+        return 3 * super().nbytes
+
+    def _draw(self, rng: np.random.Generator, tokens: int) -> Inputs:
+        inputs = super()._draw(rng, tokens)
+        return inputs | {"d_out": self._normal(rng, *inputs["v"].shape)}
+
+    def run(self, inputs: Mapping[str, Any], device: Device, state: Any) -> Any:
+        results = linattn.run("gated_delta_rule", {**inputs, "d_out": None}, device, **self.params)
+        results |= linattn.run(self.op, inputs, device, **self.params)
+        return results["d_k"]
+
+    def _expected(self, inputs: Inputs, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return out[:, :, -1:], self._exact(self._last_heads(inputs), "d_k", **self.params)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,6 @@ are small, but cross a tile, chunk or page boundary and end inside another. Stag
 layers that are made of them.
 """
 
-from linattn.check.cases import attention, decoder, elementwise, recurrent
+from linattn.check.cases import attention, backward, decoder, elementwise, recurrent
 
-CASES = [*recurrent.CASES, *attention.CASES, *decoder.CASES, *elementwise.CASES]
+CASES = [*recurrent.CASES, *backward.CASES, *attention.CASES, *decoder.CASES, *elementwise.CASES]

@@ -15,7 +15,7 @@ from linattn.operators.delta.reference import l2_norm
 _TAPS = 4
 
 
-def _normal(rng: np.random.Generator, dtype: np.dtype = FLOAT32, **shapes: tuple[int, ...]) -> Arrays:
+def normal(rng: np.random.Generator, dtype: np.dtype = FLOAT32, **shapes: tuple[int, ...]) -> Arrays:
     return {name: rng.standard_normal(shape, np.float32).astype(dtype) for name, shape in shapes.items()}
 
 
@@ -33,7 +33,7 @@ def _by_row(rng: np.random.Generator, inputs: Arrays, width: int) -> Arrays:
     return inputs | {"g": g}
 
 
-def _rule(
+def rule(
     tokens: int,
     dtype: np.dtype = FLOAT32,
     *,
@@ -45,11 +45,9 @@ def _rule(
 ) -> Maker:
     def make(rng: np.random.Generator) -> Arrays:
         keys = (batch, tokens, heads[0], widths[0])
-        inputs = _normal(rng, dtype, q=keys, k=keys, v=(batch, tokens, heads[1], widths[1]))
+        inputs = normal(rng, dtype, q=keys, k=keys, v=(batch, tokens, heads[1], widths[1]))
         inputs["k"] = l2_norm(inputs["k"])["out"].astype(dtype)
-        inputs |= _gates(rng, batch, tokens, heads[1]) | _normal(
-            rng, initial_state=(batch, heads[1], *widths)
-        )
+        inputs |= _gates(rng, batch, tokens, heads[1]) | normal(rng, initial_state=(batch, heads[1], *widths))
         if channel_gates:
             inputs = _by_row(rng, inputs, widths[0])
         return {name: x for name, x in inputs.items() if name not in without.split()}
@@ -57,22 +55,22 @@ def _rule(
     return make
 
 
-def _repeated_key(rng: np.random.Generator) -> Arrays:
+def repeated_key(rng: np.random.Generator) -> Arrays:
     """The worst case for inverting a chunk's matrix."""
-    inputs = _rule(128)(rng)
+    inputs = rule(128)(rng)
     inputs["k"][:], inputs["beta"][:], inputs["g"][:] = inputs["k"][:, :1], 0.99, 0
     return inputs
 
 
-def _closed_gates(rng: np.random.Generator) -> Arrays:
-    inputs = _rule(70)(rng)
+def closed_gates(rng: np.random.Generator) -> Arrays:
+    inputs = rule(70)(rng)
     inputs["g"][:, :, 0], inputs["g"][:, 5::31, 1] = -27.6, -np.inf
     return inputs
 
 
 def _faint_gates(rng: np.random.Generator) -> Arrays:
     """Each token's decay is about one last place of the state."""
-    inputs = _rule(65536, heads=(1, 1), widths=(16, 16), without="initial_state")(rng)
+    inputs = rule(65536, heads=(1, 1), widths=(16, 16), without="initial_state")(rng)
     inputs["g"][:], inputs["beta"][:] = -1e-7, 1e-5 * (0.5 + inputs["beta"])
     return inputs
 
@@ -99,16 +97,16 @@ def _layer(
 
     def make(rng: np.random.Generator) -> Arrays:
         qkv = (batch, channels, tokens) if params.get("channels_first") else (batch, tokens, channels)
-        inputs = _normal(rng, dtype, qkv=qkv, conv_weight=(channels, taps), conv_bias=(channels,))
+        inputs = normal(rng, dtype, qkv=qkv, conv_weight=(channels, taps), conv_bias=(channels,))
         inputs["qkv"] *= dtype.type(size)
         if not more.keys() & {"steps", "rounds"}:
-            inputs |= _normal(
+            inputs |= normal(
                 rng, conv_state=(rows, channels, taps - 1), initial_state=(rows, heads[1], *widths)
             )
         packed = {"cu_seqlens": np.array(offsets, np.int32)} if offsets else {}
         inputs |= _gates(rng, batch, tokens, heads[1]) | packed
         if not params.get("delta", True):
-            inputs |= {"dt": inputs.pop("beta")} | _normal(rng, skip=(heads[1],))
+            inputs |= {"dt": inputs.pop("beta")} | normal(rng, skip=(heads[1],))
         return _by_row(rng, inputs, widths[0]) if channel_gates else inputs
 
     return (kind or (StatefulCase if "steps" in more else Case))(
@@ -116,7 +114,7 @@ def _layer(
     )
 
 
-def _convolution(
+def convolution(
     name: str, parts: int, tokens: int, dtype: np.dtype = FLOAT32, batch: int = 2, **inputs: bool
 ) -> Maker:
     """`name` has `parts` of 40 channels each. Other inputs are there unless set to False."""
@@ -126,7 +124,7 @@ def _convolution(
         "conv_bias": (40,),
         "conv_state": (batch, 40, _TAPS - 1),
     }
-    return lambda rng: _normal(rng, dtype, **{key: shapes[key] for key in shapes if inputs.get(key, True)})
+    return lambda rng: normal(rng, dtype, **{key: shapes[key] for key in shapes if inputs.get(key, True)})
 
 
 _CHUNK_STAGES = ("chunk_g_cumsum", "chunk_neumann", "chunk_correct_v", "chunk_qk")
@@ -137,7 +135,7 @@ def _stage(op: str) -> Case:
     """A stage, given what the reference makes of the stages before it."""
 
     def make(rng: np.random.Generator) -> Arrays:
-        known = _rule(70 if op in _CHUNK_STAGES else 61, batch=2)(rng)
+        known = rule(70 if op in _CHUNK_STAGES else 61, batch=2)(rng)
         known["S"] = known["initial_state"]
         for stage in _CHUNK_STAGES + _SCAN_STAGES:
             inputs = {name: known[name] for name in OPS[stage].inputs}
@@ -164,25 +162,25 @@ _DRAFTED: dict[str, Any] = {
 _WIDE: dict[str, Any] = {"heads": (2, 4), "widths": (128, 128), "full": True}
 
 CASES = [
-    Case("conv_silu", "f32", _convolution("x", 1, 37)),
-    Case("conv_state_update", "short-prompt", _convolution("x", 1, 2, conv_weight=False, conv_bias=False)),
-    Case("l2_norm", "f32", lambda rng: {"x": _rule(37)(rng)["q"] * np.array([[1e-5], [1]], np.float32)}),
+    Case("conv_silu", "f32", convolution("x", 1, 37)),
+    Case("conv_state_update", "short-prompt", convolution("x", 1, 2, conv_weight=False, conv_bias=False)),
+    Case("l2_norm", "f32", lambda rng: {"x": rule(37)(rng)["q"] * np.array([[1e-5], [1]], np.float32)}),
     *map(_stage, _CHUNK_STAGES + _SCAN_STAGES),
-    Case("short_conv", "f16", _convolution("bcx", 3, 37, FLOAT16)),
-    StatefulCase("short_conv", "generate", _convolution("bcx", 3, 4, conv_state=False), steps=(2, 1, 1)),
+    Case("short_conv", "f16", convolution("bcx", 3, 37, FLOAT16)),
+    StatefulCase("short_conv", "generate", convolution("bcx", 3, 4, conv_state=False), steps=(2, 1, 1)),
     DraftedCase(
         "short_conv",
         "drafts",
-        _convolution("bcx", 3, 8, batch=1, conv_state=False),
+        convolution("bcx", 3, 8, batch=1, conv_state=False),
         prompt=1,
         rounds=((0, 2), (3, 1), (0, 1)),
     ),
-    Case(_RULE, "recurrent", _rule(37, batch=2), _RECURRENT),
-    Case(_RULE, "chunked", _rule(150, batch=2), _CHUNKED),
-    Case(_RULE, "staged", _rule(70), _STAGED),
-    Case(_RULE, "repeated-key", _repeated_key, _CHUNKED),
-    Case(_RULE, "closed-gates", _closed_gates, _CHUNKED),
-    Case(_RULE, "channel-gates", _rule(70, channel_gates=True), _RECURRENT),
+    Case(_RULE, "recurrent", rule(37, batch=2), _RECURRENT),
+    Case(_RULE, "chunked", rule(150, batch=2), _CHUNKED),
+    Case(_RULE, "staged", rule(70), _STAGED),
+    Case(_RULE, "repeated-key", repeated_key, _CHUNKED),
+    Case(_RULE, "closed-gates", closed_gates, _CHUNKED),
+    Case(_RULE, "channel-gates", rule(70, channel_gates=True), _RECURRENT),
     *(_layer(f"chunked-{name}", 150, dtype, params=_CHUNKED) for name, dtype in _TYPES.items()),
     _layer("late-nan", 60, params=_CHUNKED, kind=LateNanCase, spoilt="qkv"),
     _layer("late-nan-f16", 60, FLOAT16, params=_CHUNKED, kind=LateNanCase, spoilt="qkv"),
@@ -217,14 +215,14 @@ CASES = [
     _layer("channels-first", 67, batch=3, taps=1, params={"channels_first": True}, full=True),
     _layer("odd-widths", 68, BFLOAT16, heads=(2, 6), widths=(21, 35), taps=16, steps=(66, 1, 1), full=True),
     *(
-        Case(_RULE, f"odd-{mode}", _rule(129, FLOAT16, batch=3, heads=(2, 6), widths=(20, 36)), params, True)
+        Case(_RULE, f"odd-{mode}", rule(129, FLOAT16, batch=3, heads=(2, 6), widths=(20, 36)), params, True)
         for mode, params in _MODES.items()
     ),
-    Case(_RULE, "widest", _rule(65, widths=(256, 256)), _CHUNKED, True),
-    Case(_RULE, "no-gate", _rule(130, without="g"), _CHUNKED | {"use_qk_l2norm": True}, True),
-    Case(_RULE, "no-delta", _rule(130, without="beta"), _CHUNKED | {"delta": False}, True),
+    Case(_RULE, "widest", rule(65, widths=(256, 256)), _CHUNKED, True),
+    Case(_RULE, "no-gate", rule(130, without="g"), _CHUNKED | {"use_qk_l2norm": True}, True),
+    Case(_RULE, "no-delta", rule(130, without="beta"), _CHUNKED | {"delta": False}, True),
     Case(_RULE, "faint-gates", _faint_gates, _RECURRENT, True),
-    Case(_RULE, "4096-recurrent", _rule(4096), _RECURRENT, True),
-    Case(_RULE, "65537-tokens", _rule(65537, heads=(1, 1), widths=(16, 16)), full=True),
-    Case("short_conv", "long", _convolution("bcx", 3, 4099, BFLOAT16), full=True),
+    Case(_RULE, "4096-recurrent", rule(4096), _RECURRENT, True),
+    Case(_RULE, "65537-tokens", rule(65537, heads=(1, 1), widths=(16, 16)), full=True),
+    Case("short_conv", "long", convolution("bcx", 3, 4099, BFLOAT16), full=True),
 ]

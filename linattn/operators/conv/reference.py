@@ -24,7 +24,12 @@ def convolve(x: Any, conv_weight: Any, conv_bias: Any, conv_state: Any) -> np.nd
     return sum(taps, np.zeros(x.shape) if conv_bias is None else exact(conv_bias))
 
 
-def conv_silu(x: Any, conv_weight: Any, conv_bias: Any = None, conv_state: Any = None) -> Outputs:
+def conv_silu(
+    x: Any, conv_weight: Any, conv_bias: Any = None, conv_state: Any = None, cu_seqlens: Any = None
+) -> Outputs:
+    if cu_seqlens is not None:
+        layer = functools.partial(conv_silu, conv_weight=conv_weight, conv_bias=conv_bias)
+        return each_sequence(layer, cu_seqlens, {"x": x}, {"conv_state": conv_state})
     y = convolve(x, conv_weight, conv_bias, conv_state)
     return {"out": y * np.exp(-np.logaddexp(0, -y))}
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from linattn import dtypes
 from linattn.errors import InputError
-from linattn.operators.base import Input, Op, Param, Signature, Spec
+from linattn.operators.base import CU_SEQLENS, Input, Op, Param, Signature, Spec
 from linattn.operators.call import OUTPUT, Call, Exact, StepPlan, Tensors
 from linattn.operators.conv import reference
 from linattn.operators.conv.launches import Conv, convolving, state_updating, tails
@@ -89,7 +89,7 @@ def _conv_state_update(signature: Signature) -> Call:
 Op(
     "conv_silu",
     "A causal depthwise convolution over the state and the input, then SiLU.",
-    {"x": Input("B,T,D", "the input"), **conv_inputs("D", rows="B")},
+    {"x": Input("B,T,D", "the input"), **conv_inputs("D"), "cu_seqlens": CU_SEQLENS},
     {"out": "B,T,D"},
     {},
     _conv_silu,

@@ -78,14 +78,21 @@ def _short_conv(signature: Signature) -> Call:
     return RecurrentCall(signature, "bcx", out, offsets, match_conv(signature, "H", gated=True), None)
 
 
-def _gated_delta_rule(signature: Signature) -> Call:
+def match_heads(signature: Signature) -> None:
+    """Checks q, k and v."""
     for name in TOKEN_INPUTS:
         signature.match(name)
-    keys = signature.within("Hk", "q", 1) * signature.within("K", "q", 1, MAX_HEAD)
+    signature.within("Hk", "q", 1)
+    signature.within("K", "q", 1, MAX_HEAD)
     signature.within("Hv", "v", 1)
     signature.within("V", "v", 1, MAX_HEAD)
     signature.multiple("Hv", "v", "Hk")
+
+
+def _gated_delta_rule(signature: Signature) -> Call:
+    match_heads(signature)
     _match_beta(signature)
+    keys = signature.dims["Hk"] * signature.dims["K"]
     return _call(signature, "q", signature.sequences("q"), Conv(keys))
 
 

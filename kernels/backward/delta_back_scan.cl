@@ -1,0 +1,102 @@
+// Carries S forward through a span's chunks, and beside that dS in reverse (chunks.h). It completes r and dw in
+// `columns`, and keeps each chunk's S and dS in `states`. A work-group owns COLUMNS columns of one head, in one direction.
+//
+// Where launches cut a sequence, `before` and `after` are [S or dS, HEADS, K, V] at the span's two ends. Without
+// `states` only S is carried, into `after`.
+//
+//   s        shared, [COLUMNS, KP + 4]: S or dS, transposed
+//   written  shared, [2, COLUMNS, CHUNK]: r or dw, and do
+
+#include "chunks.h"
+
+#define PITCH (KP / 4 + 1)
+#define ELEMENT_OF_S(c, d) QUAD_FLOAT(s, (c) * PITCH, d)
+#ifdef __AVX512F__
+#define OWN 8  // columns whose sums are in registers
+#else
+#define OWN 4
+#endif
+
+// The S or dS with which a span starts. `at` counts within the launch's heads.
+INLINE float first_value(CONTEXT Span span, int direction, int in_call, int at) {
+    if (direction == FORWARD) {
+        if (HAS(before) && span.before > 0) return LD(before, at);
+        return HAS(initial) ? LD(initial, in_call + at) : 0.0f;
+    }
+    if (HAS(after) && span.after > 0) return LD(after, HEADS * K * V + at);
+    return HAS(d_final) ? LD(d_final, in_call + at) : 0.0f;
+}
+
+INLINE void store_last_value(CONTEXT Span span, int direction, int in_call, int at, float value) {
+    if (!HAS(states)) {
+        if (HAS(after) && span.after > 0) ST(after, at, value);
+    } else if (direction == REVERSE) {
+        if (HAS(before) && span.before > 0) ST(before, HEADS * K * V + at, value);
+        if (HAS(d_initial) && span.before == 0) ST(d_initial, in_call + at, value);
+    }
+}
+
+// Completes r or dw, for OWN columns from `first` on, and a slice of the tokens from t on.
+INLINE void read_state(CONTEXT int unit, int direction, int first_column, int first, int t) {
+    const int reading = KEYS_AT(unit, READING_KEYS + direction) + t, own = (first_column + first) * CHUNK + t;
+    Slice sums[OWN];
+    EACH(c, OWN) sums[c] = LD_SLICE(columns, COLUMNS_AT(unit, direction) + own + c * CHUNK, SLICE);
+    NO_UNROLL for (int quad = 0; quad < KP / 4; quad += 4) EACH(n, 4) EACH(l, 4) {
+        const Slice key = LD_SLICE(keys, reading + (4 * (quad + n) + l) * CHUNK, SLICE);
+        EACH(c, OWN) sums[c] += part4(s[(first + c) * PITCH + quad + n], l) * key;
+    }
+    EACH(c, OWN) {
+        ST_SLICE(columns, COLUMNS_AT(unit, direction) + own + c * CHUNK, SLICE, sums[c]);
+        SHARED_SLICE(written, (first + c) * CHUNK + t) = sums[c];
+        if (direction == REVERSE) {
+            SHARED_SLICE(written, (COLUMNS + first + c) * CHUNK + t) = LD_SLICE(columns, COLUMNS_AT(unit, OUTPUT_GRADIENTS) + own + c * CHUNK, SLICE);
+        }
+    }
+}
+
+// Takes a slice of the state's rows from d on past the chunk.
+INLINE void write_state(CONTEXT int unit, int direction, int first_column, int d) {
+    const Slice high = LD_SLICE(keys, KEYS_AT(unit, CHUNK_DECAY) + d, SLICE), low = LD_SLICE(keys, KEYS_AT(unit, CHUNK_DECAY) + KP + d, SLICE);
+    Slice along[CHUNK], queries[CHUNK];
+    EACH(t, CHUNK) {
+        along[t] = LD_SLICE(keys, KEYS_AT(unit, WRITING_KEYS + direction) + t * KP + d, SLICE);
+        queries[t] = direction == REVERSE ? LD_SLICE(keys, KEYS_AT(unit, FADED_QUERIES) + t * KP + d, SLICE) : splat(0.0f);
+    }
+    NO_UNROLL for (int first = 0; first < COLUMNS; first += OWN) {
+        Slice sums[OWN];
+        EACH(c, OWN) {
+            const Slice value = SHARED_SLICE(s, 4 * (first + c) * PITCH + d);
+            if (HAS(states)) ST_SLICE(states, STATE_AT(unit, direction, d) + (first_column + first + c) * 16, SLICE, value);
+            sums[c] = value * low;
+        }
+        EACH(t, CHUNK) EACH(c, OWN) sums[c] += part4(written[(first + c) * 4 + t / 4], t % 4) * along[t];
+        if (direction == REVERSE) EACH(t, CHUNK) EACH(c, OWN) sums[c] += part4(written[(COLUMNS + first + c) * 4 + t / 4], t % 4) * queries[t];
+        EACH(c, OWN) SHARED_SLICE(s, 4 * (first + c) * PITCH + d) = SHARED_SLICE(s, 4 * (first + c) * PITCH + d) * high + sums[c];
+    }
+}
+
+KERNEL {
+    const int tiles = VP / COLUMNS, directions = HAS(states) ? 2 : 1, first_column = GROUP_ID % tiles * COLUMNS;
+    const int direction = GROUP_ID / tiles % directions, head = GROUP_ID / (tiles * directions) % HEADS;
+    const Span span = load_span(PASS GROUP_ID / (tiles * directions) / HEADS);
+    const int in_call = (span.row * p.all_key_heads + p.first_key_head) * p.sharing * K * V, chunks = CEIL_DIV(span.count, CHUNK);
+
+    NO_UNROLL for (int i = LOCAL_ID; i < KP * COLUMNS; i += GROUP) {
+        const int d = i / COLUMNS, column = first_column + i % COLUMNS;
+        ELEMENT_OF_S(i % COLUMNS, d) = d < K && column < V ? first_value(PASS span, direction, in_call, (head * K + d) * V + column) : 0.0f;
+    }
+    BARRIER();
+    NO_UNROLL for (int done = 0; done < chunks; done++) {
+        const int unit = (span.chunk + (direction == FORWARD ? done : chunks - 1 - done)) * HEADS + head;
+        NO_UNROLL for (int i = LOCAL_ID * SLICE; i < COLUMNS / OWN * CHUNK; i += GROUP * SLICE) {
+            read_state(PASS unit, direction, first_column, i / CHUNK * OWN, i % CHUNK);
+        }
+        BARRIER();
+        EACH_SLICE(d, KP) write_state(PASS unit, direction, first_column, d);
+        BARRIER();
+    }
+    NO_UNROLL for (int i = LOCAL_ID; i < K * COLUMNS; i += GROUP) {
+        const int d = i / COLUMNS, column = first_column + i % COLUMNS;
+        if (column < V) store_last_value(PASS span, direction, in_call, (head * K + d) * V + column, ELEMENT_OF_S(i % COLUMNS, d));
+    }
+}
