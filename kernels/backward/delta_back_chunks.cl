@@ -28,6 +28,7 @@
         EACH(t, OWN) own[t] = splat(0.0f);                                                                   \
         NO_UNROLL for (int first = 0; first < VP; first += 4) EACH(c, 4) {                                   \
             const Slice factor = LD_SLICE(b, (at) + (first + c) * 16, SLICE);                                \
+            ASK_AHEAD(b, (at) + (VP + first + c) * 16, 1);                                                   \
             const int tokens = COLUMNS_AT(unit, plane) + (first + c) * CHUNK + block * OWN;                  \
             EACH(t, OWN) own[t] += part4(LD4(columns, tokens + t / 4 * 4), t % 4) * factor;                  \
         }                                                                                                    \

@@ -11,6 +11,8 @@ KERNEL {
     const int row = GLOBAL_ID / TEAM, t = row % CHUNK, key_unit = row / CHUNK;
     const Span span = load_span(PASS key_unit / p.key_heads);
     const int start = ((span.first + t) * p.all_key_heads + p.first_key_head + key_unit % p.key_heads) * K;
+    ASK_AHEAD(d_q, start + 4 * p.all_key_heads * K, K);
+    ASK_AHEAD(d_k, start + 4 * p.all_key_heads * K, K);
 
     Slice sums[2 * STEPS], along[2];
     EACH(which, 2) {

@@ -4,12 +4,12 @@
 // Where launches cut a sequence, `before` and `after` are [S or dS, HEADS, K, V] at the span's two ends. Without
 // `states` only S is carried, into `after`.
 //
-//   s        shared, [COLUMNS, KP + 4]: S or dS, transposed
+//   s        shared, [COLUMNS, PITCH quads]: S or dS, transposed
 //   written  shared, [2, COLUMNS, CHUNK]: r or dw, and do
 
 #include "chunks.h"
 
-#define PITCH (KP / 4 + 1)
+#define PITCH (KP / 4 + (GROUP == 1 ? 4 : 1))
 #define ELEMENT_OF_S(c, d) QUAD_FLOAT(s, (c) * PITCH, d)
 #ifdef __AVX512F__
 #define OWN 8  // columns whose sums are in registers
@@ -54,6 +54,14 @@ INLINE void read_state(CONTEXT int unit, int direction, int first_column, int fi
     }
 }
 
+// Asks a CPU's cache for the next chunk's keys, a share in each step of write_state.
+INLINE void ask_for_keys(CONTEXT int unit, int direction, int step) {
+    const int share = SLICE * CHUNK * OWN / COLUMNS;
+    ASK_AHEAD(keys, KEYS_AT(unit, READING_KEYS + direction) + step * share, share);
+    ASK_AHEAD(keys, KEYS_AT(unit, WRITING_KEYS + direction) + step * share, share);
+    if (direction == REVERSE) ASK_AHEAD(keys, KEYS_AT(unit, FADED_QUERIES) + step * share, share);
+}
+
 // Takes a slice of the state's rows from d on past the chunk.
 INLINE void write_state(CONTEXT int unit, int direction, int first_column, int d) {
     const Slice high = LD_SLICE(keys, KEYS_AT(unit, CHUNK_DECAY) + d, SLICE), low = LD_SLICE(keys, KEYS_AT(unit, CHUNK_DECAY) + KP + d, SLICE);
@@ -69,6 +77,7 @@ INLINE void write_state(CONTEXT int unit, int direction, int first_column, int d
             if (HAS(states)) ST_SLICE(states, STATE_AT(unit, direction, d) + (first_column + first + c) * 16, SLICE, value);
             sums[c] = value * low;
         }
+        ask_for_keys(PASS unit + (direction == FORWARD ? HEADS : -HEADS), direction, first / OWN * (KP / SLICE) + d / SLICE);
         EACH(t, CHUNK) EACH(c, OWN) sums[c] += part4(written[(first + c) * 4 + t / 4], t % 4) * along[t];
         if (direction == REVERSE) EACH(t, CHUNK) EACH(c, OWN) sums[c] += part4(written[(COLUMNS + first + c) * 4 + t / 4], t % 4) * queries[t];
         EACH(c, OWN) SHARED_SLICE(s, 4 * (first + c) * PITCH + d) = SHARED_SLICE(s, 4 * (first + c) * PITCH + d) * high + sums[c];

@@ -93,7 +93,11 @@ KERNEL {
     const int unit = GROUP_ID;
     const Span span = load_span(PASS unit / HEADS);
     for (int t = LOCAL_ID; t < CHUNK; t += GROUP) strengths[t] = t < span.count ? LD(beta, TOKEN_HEAD(span, t, unit)) : 0.0f;
-    NO_UNROLL for (int job = LOCAL_ID; job < CHUNK * PARTS; job += GROUP) multiply_pairs(PASS unit, job / PARTS, job % PARTS);
+    NO_UNROLL for (int job = LOCAL_ID; job < CHUNK * PARTS; job += GROUP) {
+        ASK_AHEAD(v, TOKEN_HEAD(span, job, unit) * V, V);
+        ASK_AHEAD(d_out, TOKEN_HEAD(span, job, unit) * V, V);
+        multiply_pairs(PASS unit, job / PARTS, job % PARTS);
+    }
     BARRIER();
 
     for (int pair = LOCAL_ID; pair < CHUNK * CHUNK; pair += GROUP) {

@@ -4,6 +4,7 @@
 //   LD_SLICE(b, i, valid), ST_SLICE(b, i, valid, x)   of a buffer; only the first `valid` floats exist
 //   LD_APART(b, i, step, valid), ST_APART(...)        the same, with the floats `step` apart
 //   SHARED_SLICE(array, i)                            from float i of a shared float4 array, to read or assign
+//   ASK_AHEAD(b, i, count)                            on a CPU, asks the cache for elements, which need not exist
 
 #include "../include/gates.h"
 #include "../include/quads.h"
@@ -25,6 +26,7 @@
     }
 typedef float16 __attribute__((aligned(4), may_alias)) SharedSlice;
 #define SHARED_SLICE(array, i) (*(__local SharedSlice*)((__local QuadFloat*)(array) + (i)))
+#define ASK_AHEAD(b, i, count) for (int l = 0; l < (count); l += 16) PREFETCH(ADDRESS(b, (i) + l))
 
 // Arrays of slices are in memory anyway, so long loops over them stay loops.
 #define EACH_TOKEN(t, count) NO_UNROLL for (int t = 0; t < (count); t++)
@@ -46,6 +48,7 @@ INLINE Slice floor_of_gates(Slice x) { return x < LOWEST_GATE ? splat(LOWEST_GAT
 #define LD_APART(b, i, step, valid) LD_SLICE(b, i, valid)
 #define ST_APART(b, i, step, valid, x) ST_SLICE(b, i, valid, x)
 #define SHARED_SLICE(array, i) QUAD_FLOAT(array, 0, i)
+#define ASK_AHEAD(b, i, count)
 #define EACH_TOKEN EACH
 #define exp_of gate_exp
 #define floor_of_gates floor_gate

@@ -62,7 +62,7 @@ MODELS: dict[str, tuple[dict[str, Any], str, str]] = {
     "lfm2-1.2b-q8_0": (_LFM2, "q8_0", "q8_0"),
     "granite-4.0-h-micro-q4_k_m": (_GRANITE, "q4_k", "q6_k"),
 }
-# Layers that no family has, and the journal, which a model keeps only to rewind.
+# What no model launches by default.
 _KDA = DeltaLayer(dtypes.FLOAT16, 512, k_heads=32, row_gates=True)
 LAYERS: dict[str, list[Workload]] = {
     "kda": [_KDA, replace(_KDA, tokens=1)],
@@ -105,7 +105,7 @@ def launches(name: str, device: Device) -> Iterator[Launch]:
     planner = Planner(device)
     if name in LAYERS:
         for layer in LAYERS[name]:
-            linattn.run(layer.op, layer.inputs(), planner, state=layer.new_state(), **layer.params)
+            layer.run(layer.inputs(), planner, layer.new_state())
         return iter(planner.runtime.launches)
     weights = _Imagined(name)
     network = family(weights.config).build(weights).network

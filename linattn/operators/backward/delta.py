@@ -60,7 +60,10 @@ SCAN = _kernel(
     "COLUMNS",
     writes="states d_initial",
     updates="columns before after",
-    shared={"s": ("float4", "COLUMNS * (ceil_div(K, 16) * 4 + 1)"), "written": ("float4", "8 * COLUMNS")},
+    shared={
+        "s": ("float4", "COLUMNS * (ceil_div(K, 16) * 4 + (4 if GROUP == 1 else 1))"),
+        "written": ("float4", "8 * COLUMNS"),
+    },
 )
 CHUNKS = _kernel(
     "chunks",
@@ -141,12 +144,17 @@ class Backward:
         at_once, cost = self._at_once(graph.device)
         method = Method(cost, _add_slab, lambda spans: [spans, chunks(spans, CHUNK)])
         slabs = slabs_for(graph, method, whole_sequences(self.offsets), self.state_elements)
+        key_units = at_once * max(1, *(slab.sizes[1] for slab in slabs))
+        scratch = {name: graph.scratch(dtypes.FLOAT32, key_units * x) for name, x in self.records.items()}
         is_cut = [slab.start not in self.offsets for slab in slabs] + [False]
         for first in range(0, self.key_heads, at_once):
             heads = range(first, min(self.key_heads, first + at_once))
             size = 2 * len(heads) * self.sharing * self.K * self.V
             cuts = [graph.scratch(dtypes.FLOAT32, size) if cut else None for cut in is_cut]
-            rounds = [_Round(self, tensors, heads, cuts[at], cuts[at + 1]) for at in range(len(slabs))]
+            rounds = [
+                _Round(self, {**tensors, **scratch}, heads, cuts[at], cuts[at + 1])
+                for at in range(len(slabs))
+            ]
             for slab, own in zip(slabs, rounds, strict=True):
                 if own.after:
                     _add_slab(graph, own._replace(finds_gradients=False), slab)
@@ -158,20 +166,20 @@ class _Round(NamedTuple):
     """Some key heads of one slab. `before` and `after` are as in delta_back_scan.cl."""
 
     call: Backward
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Tensor]  # the scratch too
     heads: range
     before: Tensor | None
     after: Tensor | None
     finds_gradients: bool = True
 
 
-def _arguments(graph: Graph, own: _Round, slab: Slab) -> dict[str, Any]:
+def _arguments(own: _Round, slab: Slab) -> dict[str, Any]:
     """What the five kernels need, but for their tiles."""
-    call, tensors, key_units = own.call, own.tensors, max(1, slab.sizes[1]) * len(own.heads)
+    call, tensors = own.call, own.tensors
     given: dict[str, Any] = {name: slab.tokens(tensors.get(name), x) for name, x in call.strides.items()}
     for name in ("initial", "d_final", "d_initial"):
         given[name] = slab.rows(tensors.get(f"{name}_state"), call.state_elements)
-    given |= {name: graph.scratch(dtypes.FLOAT32, key_units * size) for name, size in call.records.items()}
+    given |= {name: tensors[name] for name in call.records}
     given |= {"before": own.before, "after": own.after, "spans": slab.spans(1), "scale": call.scale}
     given |= {"key_heads": len(own.heads), "all_key_heads": call.key_heads, "first_key_head": own.heads.start}
     return given | {
@@ -184,7 +192,7 @@ def _arguments(graph: Graph, own: _Round, slab: Slab) -> dict[str, Any]:
 
 
 def _add_slab(graph: Graph, own: _Round, slab: Slab) -> None:
-    device, call, given = graph.device, own.call, _arguments(graph, own, slab)
+    device, call, given = graph.device, own.call, _arguments(own, slab)
     span_count, chunk_count = slab.sizes
     heads, values = len(own.heads) * call.sharing, round_up(call.V, 16)
 
