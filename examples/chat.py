@@ -1,48 +1,29 @@
-"""A chat with SmolLM2 that edits an earlier turn. The cache rewinds, so nothing before it runs again.
+"""A chat that edits an earlier turn. The engine reuses what comes before the edit.
 
-Usage: python examples/chat.py [BACKEND]. It needs linattn's extra `transformers`.
+Usage: python examples/chat.py [BACKEND [MODEL]]. It needs linattn's extra `models`.
 """
 
 import sys
 from typing import Any
 
-from linattn.transformers import DeviceCache, patch  # first, since it says what to install
-
-# isort: split
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import linattn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Chat:
-    def __init__(self, backend: str) -> None:
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
-        self.model = patch(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), backend)
-        # Keys and values rewind any distance. A hybrid model would need DeviceCache(history=...).
-        self.cache = DeviceCache()
-        self.cached: list[int] = []
-        self.messages: list[dict[str, str]] = []
+    def __init__(self, engine: linattn.Engine) -> None:
+        self.engine = engine
+        self.messages: list[dict[str, Any]] = []
 
     def say(self, text: str) -> None:
+        # The whole chat is submitted every time. The engine finds what it has computed before.
         self.messages.append({"role": "user", "content": text})
-        inputs = self.tokenizer.apply_chat_template(
-            self.messages, add_generation_prompt=True, return_tensors="pt"
-        )
-        prompt = inputs["input_ids"][0].tolist()
-
-        # The cache goes back to where it and the prompt part. The prompt's last token must always run.
-        kept = 0
-        while kept < min(len(self.cached), len(prompt) - 1) and self.cached[kept] == prompt[kept]:
-            kept += 1
-        dropped = len(self.cached) - kept
-        self.cache.crop(-dropped)
-
-        ids = self.model.generate(**inputs, cache=self.cache, do_sample=False, max_new_tokens=24)[0]
-        self.cached = ids[:-1].tolist()  # the last token was produced, but not consumed
-        reply = self.tokenizer.decode(ids[len(prompt) :], skip_special_tokens=True)
-        self.messages.append({"role": "assistant", "content": reply})
-        print(f"> {text}\n{reply}\n[kept {kept} tokens, rewound {dropped}, read {len(prompt) - kept}]\n")
+        (answer,) = self.engine.generate([self.messages], temperature=0, max_tokens=24)
+        if answer.error:
+            raise answer.error
+        self.messages.append(answer.message)
+        print(f"> {text}\n{answer.text}\n[reused {answer.reused} of {answer.prompt_length} tokens]\n")
 
     def edit(self, turn: int, text: str) -> None:
         """Replaces the user's turn of that number, counted from 0, and drops all after it."""
@@ -52,7 +33,8 @@ class Chat:
 
 
 if __name__ == "__main__":
-    chat = Chat(sys.argv[1] if len(sys.argv) > 1 else "auto")
+    backend = sys.argv[1] if len(sys.argv) > 1 else "auto"
+    chat = Chat(linattn.Engine(linattn.load_model(sys.argv[2] if len(sys.argv) > 2 else MODEL, backend)))
     chat.say("What is the capital of France?")
     chat.say("What is the capital of Spain?")
     chat.say("What is the capital of Italy?")

@@ -11,11 +11,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from linattn.transformers import patch  # first, since it says what to install
+
+# isort: split
 import peft
 import torch
 import transformers
-
-import linattn
 
 VOCABULARY = 32
 STEPS = 12
@@ -57,7 +58,7 @@ def main(backend: str = "auto") -> None:
     base = small_hybrid()
     base.activation_checkpointing_enable()
     unpatched = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
-    patched = linattn.transformers.patch(copy.deepcopy(unpatched), backend)
+    patched = patch(copy.deepcopy(unpatched), backend)
 
     print("step  patched  unpatched")
     for step, (ours, theirs) in enumerate(zip(losses(patched, ids), losses(unpatched, ids), strict=True), 1):

@@ -1,4 +1,4 @@
-"""The tools behind the figures of docs/models.md."""
+"""The tools behind the figures of docs/patching.md."""
 
 import runpy
 

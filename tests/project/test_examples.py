@@ -18,8 +18,9 @@ PAGES = [
 
 def check_chat(output):
     assert re.findall(r"is (\w+)\.", output) == ["Paris", "Madrid", "Rome", "Tokyo"]
-    kept, rewound, read = map(int, re.findall(r"kept (\d+) tokens, rewound (\d+), read (\d+)", output)[-1])
-    assert rewound > 0 and read < kept / 4
+    counts = [tuple(map(int, pair)) for pair in re.findall(r"reused (\d+) of (\d+)", output)]
+    (reused, length), longest = counts[-1], counts[-2][1]
+    assert 0.8 * length < reused < length < longest
 
 
 def check_decode_loop(output):
@@ -64,7 +65,7 @@ def succeed(*arguments, env=None, **options):
 
 @pytest.mark.parametrize(
     ("name", "absent", "extra"),
-    [("chat.py", "torch", "extra `transformers`"), ("serve.py", "gguf", "linattn[models]")],
+    [("fine_tune.py", "torch", "extra `transformers`"), ("serve.py", "gguf", "linattn[models]")],
 )
 def test_an_example_names_the_extra_that_it_lacks(name, absent, extra):
     hide = f"import runpy, sys; sys.modules[{absent!r}] = None"
