@@ -23,7 +23,8 @@
 //             dw is written along, [CHUNK, KP]; a_i q_i, [CHUNK, KP]; and a_last in two parts, [2, KP]
 //   columns   [unit, r or dw or do, VP, CHUNK]. Until the scan, r and dw lack their terms in S and dS.
 //   states    [unit, S or dS, KP / 16, VP, 16]
-//   partial   [unit, dq or dk, CHUNK, KP]: before the norm, and before value heads are added up
+//   partial   [unit, dq or dk, CHUNK, KP]: before the norm, and before value heads are added up. With BY_ROW a
+//             third plane has dg.
 
 #include "../include/spans.h"
 #include "slices.h"
@@ -51,6 +52,7 @@
 #define WRITTEN_GRADIENTS REVERSE
 #define OUTPUT_GRADIENTS 2
 
+#define PARTIAL_AT(unit, plane, t) ((((unit) * (2 + BY_ROW) + (plane)) * CHUNK + (t)) * KP)
 #define STATE_AT(unit, direction, d) ((((unit) * 2 + (direction)) * (KP / 16) + (d) / 16) * VP * 16 + (d) % 16)
 
 // The place of a token's head among the call's own [tokens, value heads].

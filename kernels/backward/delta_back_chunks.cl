@@ -51,9 +51,13 @@ INLINE void multiply_pairs(CONTEXT int unit, int kind, int j) {
     EACH(i, CHUNK) SHARED_SLICE(pairs, (kind * CHUNK + i) * CHUNK + j) = sums[i] * SHARED_SLICE(strengths, j) * (kind == 0 ? 1.0f : -STRENGTH(i));
 }
 
+#define ADD_PARTIAL(plane, t, x) ST_SLICE(partial, PARTIAL_AT(unit, plane, t) + d, SLICE, LD_SLICE(partial, PARTIAL_AT(unit, plane, t) + d, SLICE) + (x))
+#define GATE_SUM(t) gate_sums[(t) * (GROUP + 1) + LOCAL_ID]
+#define ADD_TO_GATE(t, x) { if (BY_ROW != 0) ADD_PARTIAL(2, t, x); if (BY_ROW == 0) GATE_SUM(t) += sum_of(x); }
+
 // The terms through A and P.
-INLINE void within_chunk(CONTEXT int unit, int d, INOUT Slice dq[CHUNK], INOUT Slice dk[CHUNK], INOUT Slice dg[CHUNK]) {
-    Slice key[CHUNK], fading[CHUNK];
+INLINE void within_chunk(CONTEXT int unit, int d) {
+    Slice key[CHUNK], fading[CHUNK], dk[CHUNK], dg[CHUNK];
     EACH(i, CHUNK) {
         const Slice query = QUERY(unit, i, d), decay = DECAY(unit, i, d);
         key[i] = KEY(unit, i, d);
@@ -69,58 +73,51 @@ INLINE void within_chunk(CONTEXT int unit, int d, INOUT Slice dq[CHUNK], INOUT S
             spanning += pull * faded;
             dg[(j + 1) % CHUNK] += spanning;
         }
-        dq[i] = of_query;
+        ST_SLICE(partial, PARTIAL_AT(unit, 0, i) + d, SLICE, of_query);
         dk[i] = of_key;
+    }
+    EACH(t, CHUNK) {
+        ST_SLICE(partial, PARTIAL_AT(unit, 1, t) + d, SLICE, dk[t]);
+        if (BY_ROW != 0) ST_SLICE(partial, PARTIAL_AT(unit, 2, t) + d, SLICE, dg[t]);
+        if (BY_ROW == 0) GATE_SUM(t) += sum_of(dg[t]);
     }
 }
 
-// Adds the terms through S and dS.
-INLINE void through_states(CONTEXT int unit, int d, INOUT Slice dq[CHUNK], INOUT Slice dk[CHUNK], INOUT Slice dg[CHUNK]) {
+// Adds the terms of q (which = 0) or k reading S, and with the first those of S decaying through the whole chunk.
+INLINE void through_state(CONTEXT int unit, int which, int d) {
     const int state = STATE_AT(unit, FORWARD, d), gradient = STATE_AT(unit, REVERSE, d);
-    Slice sums[CHUNK], kept[2], fading, spanning;
+    Slice sums[CHUNK], kept[2], fading = splat(1.0f);
+    MULTIPLY(sums, which == 0 ? OUTPUT_GRADIENTS : WRITTEN_GRADIENTS, states, state)
+    EACH_TOKEN(i, CHUNK) {
+        fading *= DECAY(unit, i, d);
+        sums[i] *= fading * (which == 0 ? 1.0f : -STRENGTH(i));
+        ADD_PARTIAL(which, i, sums[i]);
+    }
     EACH(c, 2) kept[c] = splat(0.0f);
-    if (HAS(d_g)) for (int first = 0; first < VP; first += 4) EACH(c, 4) {
+    if (which == 0 && HAS(d_g)) NO_UNROLL for (int first = 0; first < VP; first += 4) EACH(c, 4) {
         kept[c % 2] += LD_SLICE(states, state + (first + c) * 16, SLICE) * LD_SLICE(states, gradient + (first + c) * 16, SLICE);
     }
-
-    MULTIPLY(sums, OUTPUT_GRADIENTS, states, state)
-    fading = splat(1.0f);
-    EACH_TOKEN(i, CHUNK) {
-        fading *= DECAY(unit, i, d);
-        sums[i] *= fading;
-        dq[i] += sums[i];
-    }
-    spanning = (kept[0] + kept[1]) * fading;
+    Slice spanning = (kept[0] + kept[1]) * fading;
     EACH_TOKEN(n, CHUNK) {
-        spanning += sums[CHUNK - 1 - n] * QUERY(unit, CHUNK - 1 - n, d);
-        dg[CHUNK - 1 - n] += spanning;
+        spanning += sums[CHUNK - 1 - n] * LD_SLICE(rows, ROW_AT(unit / p.sharing, which, CHUNK - 1 - n) + d, SLICE);
+        ADD_TO_GATE(CHUNK - 1 - n, spanning)
     }
+}
 
-    MULTIPLY(sums, WRITTEN_GRADIENTS, states, state)
-    fading = splat(1.0f);
-    EACH_TOKEN(i, CHUNK) {
-        fading *= DECAY(unit, i, d);
-        sums[i] *= fading * -STRENGTH(i);
-        dk[i] += sums[i];
-    }
-    spanning = splat(0.0f);
-    EACH_TOKEN(n, CHUNK) {
-        spanning += sums[CHUNK - 1 - n] * KEY(unit, CHUNK - 1 - n, d);
-        dg[CHUNK - 1 - n] += spanning;
-    }
-
-    MULTIPLY(sums, RESIDUALS, states, gradient)
-    fading = splat(1.0f);
+// Adds the terms of k being written into the state after the chunk, which are the last.
+INLINE void through_gradient(CONTEXT Span span, int unit, int d) {
+    Slice sums[CHUNK], fading = splat(1.0f), spanning = splat(0.0f);
+    MULTIPLY(sums, RESIDUALS, states, STATE_AT(unit, REVERSE, d))
     EACH_TOKEN(n, CHUNK) {
         const int j = CHUNK - 1 - n;
         sums[j] *= fading * STRENGTH(j);
-        dk[j] += sums[j];
+        ADD_PARTIAL(1, j, sums[j]);
         fading *= DECAY(unit, j, d);
     }
-    spanning = splat(0.0f);
-    EACH_TOKEN(j, CHUNK - 1) {
-        spanning += sums[j] * KEY(unit, j, d);
-        dg[j + 1] += spanning;
+    EACH_TOKEN(t, CHUNK) {
+        ADD_TO_GATE(t, spanning)
+        spanning += sums[t] * KEY(unit, t, d);
+        if (BY_ROW != 0) ST_SLICE(d_g, TOKEN_HEAD(span, t, unit) * K + d, VALID_IN(span, t, K, d), LD_SLICE(partial, PARTIAL_AT(unit, 2, t) + d, SLICE));
     }
 }
 
@@ -128,7 +125,7 @@ KERNEL {
     const int unit = GROUP_ID;
     const Span span = load_span(PASS unit / HEADS);
     for (int t = LOCAL_ID; t < CHUNK; t += GROUP) STRENGTH(t) = t < span.count ? LD(beta, TOKEN_HEAD(span, t, unit)) : 0.0f;
-    EACH(t, CHUNK) gate_sums[t * (GROUP + 1) + LOCAL_ID] = 0.0f;
+    EACH(t, CHUNK) GATE_SUM(t) = 0.0f;
     BARRIER();
     EACH_SLICE(i, 3 * CHUNK) multiply_pairs(PASS unit, i / CHUNK, i % CHUNK);
     EACH_SLICE(column, VP) {
@@ -138,16 +135,11 @@ KERNEL {
     }
     BARRIER();
 
+    // Without these loops, compilers would keep one part's loads for the next, and run out of registers.
+    EACH_SLICE(d, KP) within_chunk(PASS unit, d);
     EACH_SLICE(d, KP) {
-        Slice dq[CHUNK], dk[CHUNK], dg[CHUNK];
-        within_chunk(PASS unit, d, dq, dk, dg);
-        through_states(PASS unit, d, dq, dk, dg);
-        EACH_TOKEN(t, CHUNK) {
-            ST_SLICE(partial, ROW_AT(unit, 0, t) + d, SLICE, dq[t]);
-            ST_SLICE(partial, ROW_AT(unit, 1, t) + d, SLICE, dk[t]);
-            if (BY_ROW != 0) ST_SLICE(d_g, TOKEN_HEAD(span, t, unit) * K + d, VALID_IN(span, t, K, d), dg[t]);
-            if (BY_ROW == 0) gate_sums[t * (GROUP + 1) + LOCAL_ID] += sum_of(dg[t]);
-        }
+        NO_UNROLL for (int which = 0; which < 2; which++) through_state(PASS unit, which, d);
+        through_gradient(PASS span, unit, d);
     }
     BARRIER();
 

@@ -19,7 +19,7 @@ KERNEL {
         along[which] = splat(0.0f);
         EACH_OWN_SLICE(n, d) {
             Slice sum = splat(0.0f);
-            for (int i = 0; i < p.sharing; i++) sum += LD_SLICE(partial, ROW_AT(key_unit * p.sharing + i, which, t) + d, SLICE);
+            for (int i = 0; i < p.sharing; i++) sum += LD_SLICE(partial, PARTIAL_AT(key_unit * p.sharing + i, which, t) + d, SLICE);
             sums[which * STEPS + n] = sum;
             if (NORM != 0) along[which] += sum * LD_SLICE(rows, ROW_AT(key_unit, which, t) + d, SLICE);
         }

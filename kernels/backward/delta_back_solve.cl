@@ -48,45 +48,53 @@ INLINE void store_chunk_decay(CONTEXT Span span, int unit, int d) {
     ST_SLICE(keys, KEYS_AT(unit, CHUNK_DECAY) + KP + d, SLICE, total * total < 0.0625f ? beyond_one : splat(0.0f));
 }
 
-INLINE void solve_keys(CONTEXT int unit, int d) {
-    Slice x[CHUNK], fading = splat(1.0f);
-    EACH(i, CHUNK) {
-        fading *= DECAY(unit, i, d);
-        x[i] = -KEY(unit, i, d) * fading;
-        ST_SLICE(keys, KEYS_AT(unit, WRITING_KEYS + REVERSE) + i * KP + d, SLICE, strengths[i] * x[i]);
-        ST_SLICE(keys, KEYS_AT(unit, FADED_QUERIES) + i * KP + d, SLICE, QUERY(unit, i, d) * fading);
+INLINE void fade_rows(CONTEXT int unit, int d) {
+    Slice since_start = splat(1.0f), until_end = splat(1.0f);
+    NO_UNROLL for (int first = 0; first < CHUNK; first += 4) EACH(n, 4) {
+        const int i = first + n, j = CHUNK - 1 - i;
+        since_start *= DECAY(unit, i, d);
+        ST_SLICE(keys, KEYS_AT(unit, WRITING_KEYS + REVERSE) + i * KP + d, SLICE, -strengths[i] * KEY(unit, i, d) * since_start);
+        ST_SLICE(keys, KEYS_AT(unit, FADED_QUERIES) + i * KP + d, SLICE, QUERY(unit, i, d) * since_start);
+        ST_SLICE(keys, KEYS_AT(unit, WRITING_KEYS + FORWARD) + j * KP + d, SLICE, strengths[j] * KEY(unit, j, d) * until_end);
+        until_end *= DECAY(unit, j, d);
     }
-    substitute_forward(PASS x);
-    STORE_BY_CHANNEL(keys, KEYS_AT(unit, READING_KEYS + FORWARD) + d * CHUNK, x)
-
-    fading = splat(1.0f);
-    EACH(n, CHUNK) {
-        const int j = CHUNK - 1 - n;
-        x[j] = KEY(unit, j, d) * fading;
-        fading *= DECAY(unit, j, d);
-        ST_SLICE(keys, KEYS_AT(unit, WRITING_KEYS + FORWARD) + j * KP + d, SLICE, strengths[j] * x[j]);
-    }
-    substitute_in_reverse(PASS x);
-    STORE_BY_CHANNEL(keys, KEYS_AT(unit, READING_KEYS + REVERSE) + d * CHUNK, x)
 }
 
-INLINE void solve_columns(CONTEXT Span span, int unit, int column) {
-    Slice x[CHUNK], of_output[CHUNK];
-    EACH_TOKEN(t, CHUNK) {
-        const int at = TOKEN_HEAD(span, t, unit) * V + column, valid = VALID_IN(span, t, V, column);
-        x[t] = LD_SLICE(v, at, valid);
-        of_output[t] = p.scale * LD_SLICE(d_out, at, valid);
+INLINE void solve_keys(CONTEXT int unit, int direction, int d) {
+    Slice x[CHUNK], fading = splat(1.0f);
+    if (direction == FORWARD) {
+        EACH(i, CHUNK) {
+            fading *= DECAY(unit, i, d);
+            x[i] = -KEY(unit, i, d) * fading;
+        }
+        substitute_forward(PASS x);
+    } else {
+        EACH(n, CHUNK) {
+            x[CHUNK - 1 - n] = KEY(unit, CHUNK - 1 - n, d) * fading;
+            fading *= DECAY(unit, CHUNK - 1 - n, d);
+        }
+        substitute_in_reverse(PASS x);
     }
+    STORE_BY_CHANNEL(keys, KEYS_AT(unit, READING_KEYS + direction) + d * CHUNK, x)
+}
+
+INLINE void solve_values(CONTEXT Span span, int unit, int column) {
+    Slice x[CHUNK];
+    EACH_TOKEN(t, CHUNK) x[t] = LD_SLICE(v, TOKEN_HEAD(span, t, unit) * V + column, VALID_IN(span, t, V, column));
     substitute_forward(PASS x);
     STORE_BY_CHANNEL(columns, COLUMNS_AT(unit, RESIDUALS) + column * CHUNK, x)
+}
 
-    EACH(j, CHUNK) {
-        x[j] = splat(0.0f);
-        EACH(i, CHUNK) if (i >= j) x[j] += PAIR(2, i, j) * of_output[i];
+INLINE void solve_gradients(CONTEXT Span span, int unit, int column) {
+    Slice x[CHUNK], of_output[CHUNK];
+    EACH_TOKEN(t, CHUNK) x[t] = of_output[t] = p.scale * LD_SLICE(d_out, TOKEN_HEAD(span, t, unit) * V + column, VALID_IN(span, t, V, column));
+    STORE_BY_CHANNEL(columns, COLUMNS_AT(unit, OUTPUT_GRADIENTS) + column * CHUNK, of_output)
+    EACH(i, CHUNK) {
+        EACH(j, CHUNK) if (j < i) x[j] += PAIR(2, i, j) * x[i];
+        x[i] *= PAIR(2, i, i);
     }
     substitute_in_reverse(PASS x);
     STORE_BY_CHANNEL(columns, COLUMNS_AT(unit, WRITTEN_GRADIENTS) + column * CHUNK, x)
-    STORE_BY_CHANNEL(columns, COLUMNS_AT(unit, OUTPUT_GRADIENTS) + column * CHUNK, of_output)
 }
 
 KERNEL {
@@ -114,7 +122,11 @@ KERNEL {
 
     EACH_SLICE(d, KP) {
         store_chunk_decay(PASS span, unit, d);
-        solve_keys(PASS unit, d);
+        fade_rows(PASS unit, d);
     }
-    EACH_SLICE(column, VP) solve_columns(PASS span, unit, column);
+    // Each has a loop of its own, so that compilers keep no loads from one for the next.
+    EACH_SLICE(d, KP) solve_keys(PASS unit, FORWARD, d);
+    EACH_SLICE(d, KP) solve_keys(PASS unit, REVERSE, d);
+    EACH_SLICE(column, VP) solve_values(PASS span, unit, column);
+    EACH_SLICE(column, VP) solve_gradients(PASS span, unit, column);
 }

@@ -15,10 +15,10 @@ layout(constant_id = 11) const int decays_type = 1;
 layout(constant_id = 12) const int beta_type = 1;
 layout(constant_id = 13) const int columns_type = 1;
 layout(constant_id = 14) const int states_type = 1;
-layout(constant_id = 15) const int partial_type = 1;
-layout(constant_id = 16) const int d_v_type = 1;
-layout(constant_id = 17) const int d_g_type = 1;
-layout(constant_id = 18) const int d_beta_type = 1;
+layout(constant_id = 15) const int d_v_type = 1;
+layout(constant_id = 16) const int d_g_type = 1;
+layout(constant_id = 17) const int d_beta_type = 1;
+layout(constant_id = 18) const int partial_type = 1;
 layout(constant_id = 19) const int pairs_length = 1;
 layout(constant_id = 20) const int strengths_length = 1;
 layout(constant_id = 21) const int gate_sums_length = 1;
@@ -30,10 +30,10 @@ layout(push_constant) uniform Scalars {
     int beta_at;
     int columns_at;
     int states_at;
-    int partial_at;
     int d_v_at;
     int d_g_at;
     int d_beta_at;
+    int partial_at;
     int key_heads;
     int all_key_heads;
     int first_key_head;
@@ -45,10 +45,10 @@ READS(2, decays)
 READS(3, beta)
 READS(4, columns)
 READS(5, states)
-WRITES(6, partial)
-WRITES(7, d_v)
-WRITES(8, d_g)
-WRITES(9, d_beta)
+WRITES(6, d_v)
+WRITES(7, d_g)
+WRITES(8, d_beta)
+WRITES(9, partial)
 shared float4 pairs[pairs_length];
 shared float4 strengths[strengths_length];
 shared float gate_sums[gate_sums_length];

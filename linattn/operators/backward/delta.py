@@ -69,7 +69,8 @@ CHUNKS = _kernel(
     "chunks",
     delta_host.gradients,
     "rows decays beta columns states",
-    writes="partial d_v d_g d_beta",
+    writes="d_v d_g d_beta",
+    updates="partial",
     switches="BY_ROW",
     shared={
         "pairs": ("float4", "132"),
@@ -106,7 +107,7 @@ class Backward:
             "keys": self.sharing * (5 * CHUNK + 2) * keys,
             "columns": self.sharing * 3 * values * CHUNK,
             "states": self.sharing * 2 * keys * values,
-            "partial": self.sharing * 2 * CHUNK * keys,
+            "partial": self.sharing * (2 + self.by_row) * CHUNK * keys,
         }
 
     @property

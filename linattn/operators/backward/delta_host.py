@@ -33,7 +33,7 @@ class _Chunk:
             "keys": (heads, 5 * CHUNK + 2, KP),
             "columns": (heads, 3, VP, CHUNK),
             "states": (heads, 2, KP // 16, VP, 16),
-            "partial": (heads, 2, CHUNK, KP),
+            "partial": (heads, 2 + self.a.BY_ROW, CHUNK, KP),
         }[name]
         return host_row(getattr(self.a, name), self.span.chunk, *shape)[0]
 
@@ -169,22 +169,21 @@ def gradients(a: Any) -> None:
         read_q, read_k, written_k = since_start * (d_out @ S), since_start * (-dv @ S), until_end * (w @ dS)
         dq = read_q + (dP * k[:, None]).sum(2)
         dk = read_k + written_k + (dA * k[:, None]).sum(2) + pull.sum(1)
-        chunk.scratch("partial")[:] = np.stack([dq, dk], axis=1)
+        # Gate t is in the terms that join a token before t, or S, to a token from t on, or to dS.
+        dg = ((_EARLIER @ (pull * k[:, None])) * ~_EARLIER.T[..., None]).sum(1)
+        dg += since_start[:, -1:] * (S * dS).sum(1, keepdims=True)
+        dg += ~_EARLIER @ (q * read_q + k * read_k) + _EARLIER @ (k * written_k)
+        chunk.scratch("partial")[:] = np.stack([dq, dk, dg][: 2 + a.BY_ROW], axis=1)
         chunk.tokens("d_v", a.V, a.sharing)[:] = dv[:, :count, : a.V]
         chunk.tokens("d_beta", 1, a.sharing)[:] = (dw * r).sum(-1, keepdims=True)[:, :count]
-        if a.d_g is None:
-            continue
-        # Gate t is in the terms that join a token before t, or S, to a token from t on, or to dS.
-        dg = since_start[:, -1:] * (S * dS).sum(1, keepdims=True)
-        dg = dg + ~_EARLIER @ (q * read_q + k * read_k) + _EARLIER @ (k * written_k)
-        dg += ((_EARLIER @ (pull * k[:, None])) * ~_EARLIER.T[..., None]).sum(1)
-        dg = dg[:, :count, : a.K] if a.BY_ROW else dg[:, :count].sum(-1, keepdims=True)
-        chunk.tokens("d_g", dg.shape[2], a.sharing)[:] = dg
+        if a.d_g is not None:
+            dg = dg[:, :count, : a.K] if a.BY_ROW else dg[:, :count].sum(-1, keepdims=True)
+            chunk.tokens("d_g", dg.shape[2], a.sharing)[:] = dg
 
 
 def finish(a: Any) -> None:
     for chunk in _chunks(a):
-        sums = exact(chunk.scratch("partial")).reshape(a.key_heads, a.sharing, 2, CHUNK, -1).sum(1)
+        sums = exact(chunk.scratch("partial")[:, :2]).reshape(a.key_heads, a.sharing, 2, CHUNK, -1).sum(1)
         if a.NORM:
             rows, factors = chunk.scratch("rows"), exact(chunk.scratch("factors")).prod(-1).swapaxes(1, 2)
             sums = (sums - (sums * rows).sum(-1, keepdims=True) * rows) * factors[..., None]
