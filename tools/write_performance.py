@@ -3,7 +3,8 @@
 
 A report is the JSON of tools/bench_peers.py, or of linattn-bench with --step or --engine. Each of its rows
 replaces the one of the same name, and the others stay, with their own dates. A row is left out if a
-contender failed in it, if it is older, or if it lacks a contender that the page has. It needs matplotlib.
+contender failed in it, if it is older, or if it lacks a contender that the page has. A row with no peers
+is shown beside those in docs/peers.json. It needs matplotlib.
 """
 
 from __future__ import annotations
@@ -52,10 +53,11 @@ def main(reports: tuple[Path, ...], docs: Path, force: bool) -> None:
             has_place = f"<!-- {kind} -->" in places
             if reason := records.merge(kept, kind, row, force) if has_place else "the page has no such table":
                 click.echo(f"left out {kind} {row['name']}: {reason}", err=True)
-    for page, text in pages(kept, docs.resolve()).items():
+    shown = records.with_recorded_peers(kept, docs / "peers.json")
+    for page, text in pages(shown, docs.resolve()).items():
         page.write_text(text, "utf-8")
     records.write(kept, docs / "performance.json")
-    charts.draw(kept, docs)
+    charts.draw(shown, docs)
 
 
 if __name__ == "__main__":

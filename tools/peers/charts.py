@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from peers.records import Records, Row, apis, figures, hardware, sweep
 from peers.tables import model_work
 
-_COLOURS = {"OpenCL": "#1f6fb2", "Vulkan": "#d1622b"}
-_PEER_COLOUR = "#8c8c8c"
-_MODEL_WORKS = ("decode", "prompt-512", "prompt-4096", "batch-32")
+_COLOURS = {"OpenCL": "#1f6fb2", "Vulkan": "#d1622b", "llama.cpp CUDA": "#555555"}
+_PEER_COLOUR = "#aaaaaa"
+_MODEL_WORKS = ("decode", "batch-4", "batch-32", "prompt-4096")
 # The names of rows that vary a size and say nothing new. The tables have them.
 _VARIANTS = {"odd", "hv48", "d64", "d256"}
 
@@ -24,19 +24,28 @@ def _values(row: Row) -> dict[str, float]:
 
 def _models(rows: list[Row]) -> Figure | None:
     """A panel of bars for each work."""
-    rows = [row for row in rows if row["work"] in _MODEL_WORKS and "no matrix" not in row["model"]]
+    rows = [
+        row
+        for row in rows
+        if row["work"] in _MODEL_WORKS and row["peers"] and "no matrix" not in row["model"]
+    ]
     if not rows:
         return None
     models = list(dict.fromkeys(row["model"] for row in rows))
     works = [work for work in _MODEL_WORKS if any(row["work"] == work for row in rows)]
     contenders = list(dict.fromkeys(name for row in rows for name in _values(row)))
-    figure = Figure(figsize=(2.1 * len(works) + 1.8, 0.62 * len(models) + 1.3), layout="constrained")
+    step = 0.82 / len(contenders)
+    figure = Figure(figsize=(2.1 * len(works) + 1.8, 0.8 * len(models) + 1.3), layout="constrained")
     for plot, work in zip(figure.subplots(1, len(works), squeeze=False, sharey=True)[0], works, strict=True):
         rates = {models.index(row["model"]): _values(row) for row in rows if row["work"] == work}
         for index, name in enumerate(contenders):
-            bars = {at + 0.27 * (index - 1): own[name] for at, own in rates.items() if name in own}
+            bars = {
+                at + step * (index - (len(contenders) - 1) / 2): own[name]
+                for at, own in rates.items()
+                if name in own
+            }
             colour = _COLOURS.get(name, _PEER_COLOUR)
-            drawn = plot.barh(list(bars), list(bars.values()), 0.25, color=colour, label=name)
+            drawn = plot.barh(list(bars), list(bars.values()), 0.92 * step, color=colour, label=name)
             plot.bar_label(drawn, fmt="{:,.0f}", padding=2, fontsize=8)
         plot.set_title(model_work(work), loc="left", fontsize=10)
         plot.set_yticks(range(len(models)), models, fontsize=9)
@@ -44,7 +53,7 @@ def _models(rows: list[Row]) -> Figure | None:
         plot.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle(f"Tokens/s on {hardware(rows)}; each panel has its own scale", fontsize=11)
     handles = figure.axes[0].get_legend_handles_labels()
-    figure.legend(*handles, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*handles, loc="outside lower center", ncols=len(contenders), frameon=False)
     return figure
 
 

@@ -25,7 +25,7 @@ def _api(contender: str) -> str | None:
 
 def label(run: dict[str, Any], contender: str) -> str:
     """A model's peer goes by its own name, since its description is of the device that it ran on."""
-    if contender in ("llama.cpp", "transformers"):
+    if contender in ("llama.cpp", "transformers") or contender not in run["contenders"]:
         return contender
     return _api(contender) or run["contenders"][contender].get("name", contender)
 
@@ -132,6 +132,19 @@ def read(path: Path) -> Records:
         kind: [row | {"run": each["runs"][row["run"]]} for row in each["rows"]]
         for kind, each in stored.items()
     }
+
+
+def with_recorded_peers(records: Records, path: Path) -> Records:
+    """Rows that were measured without their peers get those of a separate run, which the file describes."""
+    recorded = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    joined = dict(records)
+    for kind in recorded.keys() & records.keys():
+        joined[kind] = []
+        for row in records[kind]:
+            values = {} if row["peers"] else recorded[kind]["figures"].get(row["name"], {})
+            peers = {name: {"value": value} for name, value in values.items()}
+            joined[kind].append(row | {"peers": peers, "note": recorded[kind]["about"]} if peers else row)
+    return joined
 
 
 def write(records: Records, path: Path) -> None:

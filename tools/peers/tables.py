@@ -134,7 +134,8 @@ def _section(*tables: tuple[list[str], list[Line]]) -> str:
             lines = [(row, [*cells, str(runs.index(_described(row["run"])) + 1)]) for row, cells in lines]
         parts += [_markdown(head, [cells for _, cells in lines])] * bool(lines)
     listed = "\n".join(f"- Run {number}: {run}" for number, run in enumerate(runs, 1))
-    return "\n\n".join([*parts, listed if len(runs) > 1 else f"Measured on {''.join(runs)}"])
+    notes = dict.fromkeys(row["note"] for _, lines in tables for row, _ in lines if "note" in row)
+    return "\n\n".join([*parts, listed if len(runs) > 1 else f"Measured on {''.join(runs)}", *notes])
 
 
 def _grouped(lines: list[Line], depth: int) -> list[Line]:
@@ -162,9 +163,10 @@ def models(rows: list[Row]) -> str:
     columns, plotted, lines = apis(rows), sweep(rows), list[Line]()
     for row in (row for row in rows if row not in plotted):
         best = max(each["value"] for each in row["linattn"].values())
-        ratio = "".join(f"{best / peer['value']:.2f}" for peer in row["peers"].values())
+        peers = [peer["value"] for peer in row["peers"].values()]
+        ratio = f"{best / max(peers):.2f}" if peers else ""
         lines.append((row, [row["model"], model_work(row["work"]), *_beside_peers(row, columns), ratio]))
-    return _section((["Model", "Work", *columns, "Peer", "linattn over the peer"], _grouped(lines, 1)))
+    return _section((["Model", "Work", *columns, "Peers", "linattn over the best peer"], _grouped(lines, 1)))
 
 
 def steps(rows: list[Row]) -> str:
@@ -204,7 +206,8 @@ def headlines(records: Records) -> str:
     names = (
         f"{place}: {f'{cores} cores of ' * (place == 'CPU')}{hardware(own)}." for place, own in rows.items()
     )
-    return _markdown(["On", "Work", "Unit", *columns, "Peers"], lines) + "\n\n" + " ".join(names)
+    note = " The peers on the GPU are from a separate run." * any("note" in row for _, row in chosen)
+    return _markdown(["On", "Work", "Unit", *columns, "Peers"], lines) + "\n\n" + " ".join(names) + note
 
 
 SECTIONS: dict[str, Callable[[list[Row]], str]] = {
