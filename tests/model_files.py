@@ -26,6 +26,12 @@ IN_GGUF = (
     "qwen3_next",
     "granite_h",
     "granite_h_moe",
+    "qwen3_moe",
+    "lfm2_moe",
+    "falcon_h1",
+    "nemotron_h",
+    "nemotron_h_moe",
+    "kimi_linear",
 )
 FAMILIES = (*IN_GGUF, "olmo_hybrid")
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -36,6 +42,18 @@ TEMPLATE = (
     "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}{% endif %}"
 )
 _ARCHITECTURES = {"qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe", "qwen3_next": "qwen3next"}
+_OTHER_ARCHITECTURES = {
+    "granite_h": "granitehybrid",
+    "granite_h_moe": "granitehybrid",
+    "qwen3_moe": "qwen3moe",
+    "lfm2_moe": "lfm2moe",
+    "falcon_h1": "falcon-h1",
+    "kimi_linear": "kimi-linear",
+}
+
+
+def _router_biases(model):
+    return {name: x for name, x in model.named_buffers() if name.endswith("_bias")}
 
 
 def build(family, seed=0, **changes):
@@ -46,6 +64,8 @@ def build(family, seed=0, **changes):
     for name, weight in model.named_parameters():
         if weight.ndim == 1 and not name.endswith("A_log"):
             weight.data += 0.3 * torch.randn_like(weight)
+    for bias in _router_biases(model).values():
+        bias += 0.2 * torch.randn_like(bias)
     return model
 
 
@@ -59,6 +79,8 @@ def lasting(family):
         words = np.random.PCG64(zlib.crc32(name.encode())).random_raw(weight.numel()) >> 56
         values = torch.tensor(words.astype(np.float32) / 512 - 0.25).reshape(weight.shape)
         weight.data = torch.zeros_like(values) if name.endswith("A_log") else values
+    for bias in _router_biases(model).values():
+        bias.copy_(torch.arange(len(bias)) / 64)
     return model
 
 
@@ -111,8 +133,57 @@ def _in_turns(config, x, axis=0, first=0):
     return np.moveaxis(np.concatenate([before, turned]), 0, axis)
 
 
+def _falcon_multiplier(config, name):
+    """What a GGUF file has in this tensor."""
+    keys = config.mamba_n_groups * config.mamba_d_state
+    rows = [config.mamba_d_ssm, config.mamba_d_ssm, keys, keys, config.mamba_n_heads]
+    multipliers = {
+        "embed_tokens": config.embedding_multiplier,
+        "output": config.lm_head_multiplier,
+        "q_proj": config.attention_in_multiplier,
+        "k_proj": config.attention_in_multiplier * config.key_multiplier,
+        "v_proj": config.attention_in_multiplier,
+        "o_proj": config.attention_out_multiplier,
+        "in_proj": config.ssm_in_multiplier * np.repeat(config.ssm_multipliers, rows)[:, None],
+        "out_proj": config.ssm_out_multiplier,
+        "gate_proj": config.mlp_multipliers[0],
+        "down_proj": config.mlp_multipliers[1],
+    }
+    return np.float32(multipliers.get(name.split(".")[-2], 1))
+
+
+def _kimi_mixer(config, name, x):
+    name = name.replace("forget_gate.", "").replace("dt_bias", "dt_proj.bias")
+    if "conv1d" in name:
+        parts = zip("qkv", np.split(x, 3), strict=True)
+        return {name.replace("conv1d", f"{part}_conv1d"): own[None] for part, own in parts}
+    if "kv_b_proj" in name:
+        k, v = np.split(x.reshape(config.num_attention_heads, -1, x.shape[1]), [config.qk_nope_head_dim], 1)
+        return {name.replace("kv_b", "k_b"): k.swapaxes(1, 2), name.replace("kv_b", "v_b"): v}
+    return {name: -np.exp(x) if name.endswith("A_log") else x}
+
+
+def _nemotron_name(name):
+    if ".experts." in name:
+        return name.replace("mixer", "mlp") + ".weight" * ("up_proj" in name)
+    return name.replace("model.", "backbone.")
+
+
 def converted(family, config, name, x):
     """A checkpoint's tensor as the tensors that GGUF has for it."""
+    if name == "lm_head.weight":
+        name = "output.weight"
+    if found := re.search(r"shared_experts\.(\w+)_proj\.(\w+)", name):
+        return {f"blk.{name.split('.')[2]}.ffn_{found[1]}_shexp.{found[2]}": x}
+    if name.endswith(("expert_bias", "e_score_correction_bias")):
+        return {f"blk.{name.split('.')[2]}.exp_probs_b.bias": x}
+    if family == "kimi_linear" and "self_attn" in name:
+        return _kimi_mixer(config, name, x)
+    if family == "falcon_h1" and name.endswith("weight"):
+        x = x * _falcon_multiplier(config, name)
+    if family.startswith("nemotron"):
+        name = _nemotron_name(name)
+    name = name.replace("feed_forward.experts", "mlp.experts")
     if family.startswith(("llama", "granite")) and re.search(r"\.[qk]_proj", name):
         x = x.reshape(-1, 2, config.head_dim // 2, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)
     if re.search(r"conv(1d)?\.weight", name):
@@ -121,10 +192,12 @@ def converted(family, config, name, x):
         x = x + 1
     if name.endswith("A_log"):
         x = -np.exp(x)
-    if name.endswith(("mamba.A_log", "mamba.D")):
+    if name.endswith(("mamba.A_log", "mamba.D", "mixer.A_log", "mixer.D")):
         x = x[:, None]
     if name.endswith("mamba.norm.weight"):
         x = x.reshape(config.mamba_n_groups, -1)
+    if name.endswith("mixer.norm.weight"):
+        x = x.reshape(config.n_groups, -1)
     if "shared_mlp" in name:
         at = name.replace("shared_mlp", "mlp.shared_expert" if config.num_local_experts else "mlp")
         parts = ("gate", "up") if "input" in name else ("down",)
@@ -141,34 +214,82 @@ def converted(family, config, name, x):
     return {name: x[0] if "shared_expert_gate" in name else x}
 
 
+def _mamba_settings(writer, config):
+    writer.add_ssm_conv_kernel(config.mamba_d_conv)
+    writer.add_ssm_state_size(config.mamba_d_state)
+    writer.add_ssm_group_count(config.mamba_n_groups)
+    writer.add_ssm_time_step_rank(config.mamba_n_heads)
+    writer.add_ssm_inner_size(config.mamba_n_heads * config.mamba_d_head)
+
+
+def _grouped_router_settings(writer, config):
+    writer.add_expert_count(config.num_local_experts)
+    writer.add_expert_used_count(config.num_experts_per_tok)
+    writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    writer.add_expert_shared_count(config.n_shared_experts)
+    writer.add_expert_weights_scale(config.routed_scaling_factor)
+    writer.add_expert_group_count(config.n_group)
+    writer.add_expert_group_used_count(config.topk_group)
+
+
+def _nemotron_settings(writer, config):
+    kinds = config.layer_types
+    writer.add_head_count_kv([config.num_key_value_heads * (x == "full_attention") for x in kinds])
+    writer.add_key_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.layer_norm_epsilon)
+    writer.add_ssm_conv_kernel(config.conv_kernel)
+    writer.add_ssm_state_size(config.ssm_state_size)
+    writer.add_ssm_group_count(config.n_groups)
+    writer.add_ssm_time_step_rank(config.mamba_num_heads)
+    writer.add_ssm_inner_size(config.mamba_num_heads * config.mamba_head_dim)
+    if "moe" in kinds:
+        _grouped_router_settings(writer, config)
+        writer.add_expert_weights_norm(config.norm_topk_prob)
+        writer.add_expert_shared_feed_forward_length(config.moe_shared_expert_intermediate_size)
+        writer.add_uint32("nemotron_h_moe.moe_latent_size", config.moe_latent_size)
+
+
+def _kimi_settings(writer, config):
+    writer.add_head_count_kv([int(x == "full_attention") for x in config.layer_types])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_kda_head_dim(config.linear_head_dim)
+    writer.add_kv_lora_rank(config.kv_lora_rank)
+    writer.add_rope_dimension_count(config.qk_rope_head_dim)
+    writer.add_key_length(config.kv_lora_rank + config.qk_rope_head_dim)
+    writer.add_key_length_mla(config.qk_nope_head_dim + config.qk_rope_head_dim)
+    writer.add_value_length_mla(config.v_head_dim)
+    writer.add_leading_dense_block_count(config.mlp_layer_types.count("dense"))
+    _grouped_router_settings(writer, config)
+
+
 def _granite_settings(writer, config):
     writer.add_embedding_scale(config.embedding_multiplier)
     writer.add_attention_scale(config.attention_multiplier)
     writer.add_residual_scale(config.residual_multiplier)
     writer.add_logit_scale(config.logits_scaling)
     writer.add_rope_scaling_finetuned(config.position_embedding_type == "rope")
-    writer.add_ssm_conv_kernel(config.mamba_d_conv)
-    writer.add_ssm_state_size(config.mamba_d_state)
-    writer.add_ssm_group_count(config.mamba_n_groups)
-    writer.add_ssm_time_step_rank(config.mamba_n_heads)
-    writer.add_ssm_inner_size(config.mamba_n_heads * config.mamba_d_head)
+    _mamba_settings(writer, config)
     writer.add_expert_count(config.num_local_experts)
     writer.add_expert_used_count(config.num_experts_per_tok)
     writer.add_expert_shared_feed_forward_length(config.shared_intermediate_size)
 
 
 def _settings(writer, family, config):
-    rotary, layers = config.rope_parameters, config.num_hidden_layers
-    writer.add_block_count(layers)
+    writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(getattr(config, "intermediate_size", 0))
     writer.add_head_count(config.num_attention_heads)
-    kv = config.num_key_value_heads
+    if family.startswith("nemotron"):
+        return _nemotron_settings(writer, config)
+    if family == "kimi_linear":
+        return _kimi_settings(writer, config)
+    rotary, kv = config.rope_parameters, config.num_key_value_heads
     by_layer = family.startswith(("lfm2", "granite"))
     writer.add_head_count_kv([kv * (x == "full_attention") for x in config.layer_types] if by_layer else kv)
     writer.add_key_length(config.head_dim)
-    writer.add_layer_norm_rms_eps(config.norm_eps if family == "lfm2" else config.rms_norm_eps)
+    writer.add_layer_norm_rms_eps(config.norm_eps if family.startswith("lfm2") else config.rms_norm_eps)
     writer.add_rope_freq_base(rotary["rope_theta"])
     writer.add_rope_dimension_count(int(config.head_dim * rotary.get("partial_rotary_factor", 1)))
     if rotary["rope_type"] in ("linear", "yarn"):
@@ -177,7 +298,12 @@ def _settings(writer, family, config):
         writer.add_rope_scaling_orig_ctx_len(rotary.get("original_max_position_embeddings", 1))
     if family.startswith("granite"):
         _granite_settings(writer, config)
-    if family == "lfm2":
+    if family == "falcon_h1":
+        _mamba_settings(writer, config)
+    if family == "lfm2_moe":
+        writer.add_leading_dense_block_count(config.num_dense_layers)
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    if family.startswith("lfm2"):
         writer.add_shortconv_l_cache(config.conv_L_cache)
     if family in _ARCHITECTURES:
         writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
@@ -185,10 +311,11 @@ def _settings(writer, family, config):
         writer.add_ssm_group_count(config.linear_num_key_heads)
         writer.add_ssm_time_step_rank(config.linear_num_value_heads)
         writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
-    if family in ("qwen3_5_moe", "qwen3_next"):
+    if family in ("qwen3_5_moe", "qwen3_next", "qwen3_moe", "lfm2_moe"):
         writer.add_expert_count(config.num_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
         writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    if family in ("qwen3_5_moe", "qwen3_next"):
         writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
 
 
@@ -206,13 +333,14 @@ def _text(writer):
 
 def save_gguf(model, family, path, edit=lambda writer, tensors: None, **options):
     """`edit` may change the metadata and the tensors: arrays, or pairs of bytes and a ggml type."""
-    config, architecture = model.config, _ARCHITECTURES.get(family, family)
-    architecture = "granitehybrid" if family.startswith("granite") else architecture
+    config, architecture = model.config, (_ARCHITECTURES | _OTHER_ARCHITECTURES).get(family, family)
     code = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.get_tensor_name_map(code, config.num_hidden_layers), {}
-    for name, weight in model.named_parameters():
+    for name, weight in [*model.named_parameters(), *_router_biases(model).items()]:
         for own, x in converted(family, config, name, weight.detach().numpy()).items():
-            tensors[names.get_name(own, (".weight", ".bias"))] = np.ascontiguousarray(x)
+            tensors[names.get_name(own, (".weight", ".bias")) or own] = np.ascontiguousarray(x)
+    if family == "falcon_h1":
+        tensors = {name.replace("ffn_norm.weight", "ffn_norm"): x for name, x in tensors.items()}
     writer = gguf.GGUFWriter(path, architecture, **options)
     _settings(writer, family, config)
     _text(writer)

@@ -83,11 +83,63 @@ _GRANITE = {
 }
 # As in the real model, v has more channels than q or k.
 _OLMO = {"linear_value_head_dim": 16, "rope_parameters": {"rope_theta": None}, "rms_norm_eps": 0.01}
+_FALCON = {
+    "mamba_d_ssm": 48,
+    "mamba_n_heads": 6,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+    "mamba_rms_norm": True,
+    "mamba_norm_before_gate": False,
+    "embedding_multiplier": 3.0,
+    "lm_head_multiplier": 0.3,
+    "attention_in_multiplier": 1.2,
+    "attention_out_multiplier": 0.6,
+    "key_multiplier": 0.7,
+    "ssm_in_multiplier": 0.8,
+    "ssm_out_multiplier": 0.4,
+    "ssm_multipliers": [0.5, 1.3, 0.9, 1.5, 0.7],
+    "mlp_multipliers": [1.4, 0.5],
+}
+_NEMOTRON = {
+    "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 8,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "chunk_size": 16,
+    "layer_norm_epsilon": 0.01,
+}
+_GROUPED = {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
+_NEMOTRON_EXPERTS = {
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "moe"],
+    "num_hidden_layers": 4,
+    "n_routed_experts": 12,
+    "moe_shared_expert_intermediate_size": 24,
+    "moe_latent_size": 24,
+    "routed_scaling_factor": 2.5,
+}
+_KIMI = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_key_value_heads": 4,
+    "linear_num_heads": 4,
+    "linear_head_dim": 16,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "num_local_experts": 12,
+    "rms_norm_eps": 0.01,
+}
 # Families that only `load_model` has.
 _UNPATCHED = {
     "granite_h": ("granitemoehybrid", _GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0}),
     "granite_h_moe": ("granitemoehybrid", _GRANITE | _LOCAL | {"mamba_n_groups": 2}),
     "olmo_hybrid": ("olmo_hybrid", _DELTA | _OLMO),
+    "falcon_h1": ("falcon_h1", _FALCON),
+    "nemotron_h": ("nemotron_h", _NEMOTRON),
+    "nemotron_h_moe": ("nemotron_h", _NEMOTRON | _GROUPED | _NEMOTRON_EXPERTS),
+    "kimi_linear": ("kimi_linear", _KIMI | _GROUPED),
 }
 
 
@@ -100,7 +152,7 @@ def remember_long(model):
     """As initialised, a gated-delta layer forgets within a token, which would hide a wrong state."""
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
-            weight.data = torch.linspace(-7, -3, len(weight))
+            weight.data = torch.linspace(-7, -3, weight.numel()).reshape(weight.shape)
     return model.eval()
 
 

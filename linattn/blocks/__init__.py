@@ -5,15 +5,27 @@ from a `Value` to a `Value`. It is called once, while loading, to build a graph;
 gates and residuals into their neighbours. This module needs the extra `models`.
 """
 
-from linattn.blocks.basic import LayerNorm, Linear, RMSNorm, gelu, sigmoid, silu, squared_relu
-from linattn.blocks.feedforward import Experts, GatedMLP, MixtureOfExperts
+from linattn.blocks.basic import (
+    HeadLinear,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+    concatenate,
+    gelu,
+    sigmoid,
+    silu,
+    squared_relu,
+)
+from linattn.blocks.feedforward import Experts, GatedMLP, MixtureOfExperts, SigmoidRouting, SquaredReluMLP
+from linattn.blocks.latent_attention import LatentAttention
+from linattn.blocks.mamba import Mamba2
 from linattn.blocks.mixers import (
     Attention,
     Convolution,
     DecayGates,
     GatedDeltaNet,
     Heads,
-    Mamba2,
+    KimiDeltaAttention,
     ShortConvolution,
 )
 from linattn.blocks.predictor import TokenPredictor
@@ -29,7 +41,10 @@ __all__ = [
     "Experts",
     "GatedDeltaNet",
     "GatedMLP",
+    "HeadLinear",
     "Heads",
+    "KimiDeltaAttention",
+    "LatentAttention",
     "Layer",
     "LayerNorm",
     "Linear",
@@ -39,10 +54,13 @@ __all__ = [
     "RMSNorm",
     "Rotary",
     "ShortConvolution",
+    "SigmoidRouting",
+    "SquaredReluMLP",
     "TokenPredictor",
     "Transformer",
     "Value",
     "Weights",
+    "concatenate",
     "gelu",
     "layer_types",
     "sigmoid",

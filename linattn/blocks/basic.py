@@ -20,18 +20,20 @@ def check_width(block: str, x: Value, width: int) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """x rows^T + bias. Make one with `read`; its matrix stays in the file until the model is placed.
+    """(x rows^T + bias) scale. Make one with `read`; its matrix stays in the file until the model is placed.
 
     rows: the matrix.
     bias: a NumPy vector, or None.
     is_exact: whether x and the result are never rounded, as a router needs.
     interleave: the matrix takes the heads of a normalised x in this many turns, as some GGUF files have it.
+    scale: a positive number.
     """
 
     rows: Rows
     bias: np.ndarray | None = None
     is_exact: bool = False
     interleave: int = 1
+    scale: float = 1.0
 
     @classmethod
     def read(cls, weights: Weights, module: str, outputs: int, inputs: int, has_bias: bool = False) -> Linear:
@@ -46,6 +48,7 @@ class Linear:
     @classmethod
     def stack(cls, *parts: Linear) -> Linear:
         """One layer with the outputs of all `parts` in turn. If their formats differ, it is float32."""
+        parts = tuple(map(_with_scale_in_weights, parts))
         rows = [part.rows for part in parts]
         if not all(map(rows[0].joins, rows)):
             rows = [each.as_floats() for each in rows]
@@ -65,8 +68,13 @@ class Linear:
         return replace(self, rows=self.rows.chosen(indices), bias=bias)
 
     def shifted(self, shift: np.ndarray) -> Linear:
-        """The layer with the vector `shift` added to its bias."""
+        """The layer with the vector `shift` added to its result."""
+        shift = shift / self.scale
         return replace(self, bias=shift if self.bias is None else self.bias + shift)
+
+    def scaled(self, factor: float) -> Linear:
+        """The layer with its result multiplied by the positive number `factor`."""
+        return replace(self, scale=self.scale * factor)
 
     def __call__(self, x: Value) -> Value:
         check_width("a Linear", x, self.rows.depth)
@@ -75,7 +83,37 @@ class Linear:
             params["round_x"] = False
         if self.interleave > 1:
             params["interleave"] = self.interleave
-        return Value(Node("linear", {"x": x, "weight": self.rows, "bias": self.bias}, params), self.outputs)
+        y = Value(Node("linear", {"x": x, "weight": self.rows, "bias": self.bias}, params), self.outputs)
+        return y if self.scale == 1 else y * self.scale
+
+
+def _with_scale_in_weights(linear: Linear) -> Linear:
+    if linear.scale == 1:
+        return linear
+    bias = None if linear.bias is None else linear.bias * linear.scale
+    return replace(linear, rows=linear.rows.scaled(linear.scale), bias=bias, scale=1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class HeadLinear:
+    """Multiplies each of the `heads` of x by a matrix of its own. `rows` has each head's rows in turn."""
+
+    rows: Rows
+    heads: int
+
+    @classmethod
+    def read(cls, weights: Weights, module: str, heads: int, outputs: int, inputs: int) -> HeadLinear:
+        """The stack `module` of `weights`, from `inputs` to `outputs` channels for each of `heads`."""
+        return cls(weights.rows(f"{module}.weight", heads, outputs, inputs), heads)
+
+    def transposed(self) -> HeadLinear:
+        """The layer with each head's matrix transposed."""
+        return replace(self, rows=self.rows.transposed(self.heads))
+
+    def __call__(self, x: Value) -> Value:
+        check_width("a HeadLinear", x, self.heads * self.rows.depth)
+        shapes = {"x": (-1, self.heads, self.rows.depth)}
+        return Value(Node("head_linear", {"x": x, "weight": self.rows}, shapes=shapes), self.rows.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +156,14 @@ class LayerNorm:
         check_width("a LayerNorm", x, self.weight.size)
         inputs: Inputs = {"x": x, "weight": self.weight, "bias": self.bias}
         return Value(Node("layer_norm", inputs, {"eps": self.eps}), x.width)
+
+
+def concatenate(x: Value, y: Value, heads: int = 1) -> Value:
+    """Each of the `heads` of `x`, followed by that of `y`."""
+    if x.width % heads or y.width % heads:
+        raise InputError(f"cannot concatenate values of widths {x.width} and {y.width} in {heads} heads")
+    shapes = {"x": (-1, heads, x.width // heads), "y": (-1, heads, y.width // heads)}
+    return Value(Node("concatenate", {"x": x, "y": y}, shapes=shapes), x.width + y.width)
 
 
 def silu(x: Value) -> Value:

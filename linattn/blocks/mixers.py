@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from linattn.blocks.basic import Linear, RMSNorm, check_width, sigmoid, silu
+from linattn.blocks.basic import Linear, RMSNorm, check_width, concatenate, sigmoid, silu
 from linattn.blocks.rotary import Rotary
 from linattn.memory.page_format import MAX_WIDTH
 from linattn.models.graph import Node, Value
@@ -15,12 +15,11 @@ from linattn.models.weights import Weights
 from linattn.operators.delta.stage_ops import MAX_HEAD
 
 _MAX_TAPS = 16
-_MAX_HEADS = 4096
+MAX_HEADS = 4096
 
 
-def _recurrent(
-    op: str, values: dict[str, Value], weights: dict[str, Any], width: int, **params: Any
-) -> Value:
+def recurrent(op: str, values: dict[str, Value], weights: dict[str, Any], width: int, **params: Any) -> Value:
+    """The result of a recurrent op, `width` wide, on these `values` and `weights`."""
     shapes = {name: (1, -1, x.width) for name, x in values.items()}
     return Value(Node(op, values | weights, params, shapes, has_state=True), width)
 
@@ -133,7 +132,7 @@ class Convolution(NamedTuple):
         return Convolution(self.weight[indices], None if self.bias is None else self.bias[indices])
 
 
-def _inputs(convolution: Convolution) -> dict[str, np.ndarray | None]:
+def convolution_inputs(convolution: Convolution) -> dict[str, np.ndarray | None]:
     return {"conv_weight": convolution.weight, "conv_bias": convolution.bias}
 
 
@@ -181,21 +180,21 @@ class GatedDeltaNet:
         """Refuses `weights` unless `key_heads` of `key_width` can serve value `heads` of this `width`."""
         if (
             heads % key_heads
-            or heads > _MAX_HEADS
+            or heads > MAX_HEADS
             or not 0 < min(key_width, width) <= max(key_width, width) <= MAX_HEAD
         ):
             weights.config.refuse(
                 f"it has {heads} value heads of {width} for {key_heads} key heads of {key_width}; expected a "
-                f"multiple, up to {_MAX_HEADS}, of at most {MAX_HEAD} channels"
+                f"multiple, up to {MAX_HEADS}, of at most {MAX_HEAD} channels"
             )
 
     def __call__(self, x: Value) -> Value:
         qkv, z = self.qkv(x), self.z(x)
         g, beta = self.gates(x)
-        y = _recurrent(
+        y = recurrent(
             "linear_attention",
             {"qkv": qkv, "g": g, "beta": beta},
-            _inputs(self.convolution),
+            convolution_inputs(self.convolution),
             width=qkv.width - 2 * self.key_heads * self.key_width,
             num_k_heads=self.key_heads,
             head_k_dim=self.key_width,
@@ -204,57 +203,57 @@ class GatedDeltaNet:
 
 
 @dataclass
-class Mamba2:
-    """S = exp(A dt) S + B (x) dt x and y = S^T C + D x, after a `convolution` and SiLU.
+class KimiDeltaAttention:
+    """KDA: the gated delta rule with a decay for each channel of a key, on square `heads`.
 
-    That is linear attention with C, B and x as q, k and v.
-
-    cbx: projects to C, B and x, side by side. Each of `groups` has one B and one C of `state_size`.
-    gates: give A dt and dt.
-    skip: D, a NumPy vector.
-    z, norm: the result is multiplied by the SiLU of this projection, and normalised by group.
+    q, k, v: their results go through the `convolution` side by side, and then through SiLU.
+    decay_in, decay_out, rates: the log decay is rates * softplus(decay_out(decay_in(x))). `rates` is a NumPy
+        vector with one for each head.
+    strength: a projection whose sigmoid is beta.
+    norm, gate_in, gate_out: the result is normalised by head, and multiplied by
+        sigmoid(gate_out(gate_in(x))).
     out: the last projection.
     """
 
-    cbx: Linear
-    z: Linear
-    gates: DecayGates
+    heads: int
+    q: Linear
+    k: Linear
+    v: Linear
     convolution: Convolution
-    skip: np.ndarray
+    decay_in: Linear
+    decay_out: Linear
+    rates: np.ndarray
+    strength: Linear
+    gate_in: Linear
+    gate_out: Linear
     norm: RMSNorm
     out: Linear
-    groups: int
-    state_size: int
 
-    @staticmethod
-    def check_heads(weights: Weights, groups: int, state_size: int, heads: int, channels: int) -> None:
-        """Refuses `weights` unless `groups` with this `state_size` can serve `heads` of `channels` in all."""
-        if (
-            heads % groups
-            or channels % heads
-            or heads > _MAX_HEADS
-            or max(state_size, channels // heads) > MAX_HEAD
-        ):
-            weights.config.refuse(
-                f"it has {channels} Mamba channels in {heads} heads and {groups} groups, with states of "
-                f"{state_size}; expected equal groups of equal heads, and sizes of at most {MAX_HEAD}"
-            )
+    def _qkv(self, x: Value) -> Value:
+        """Matrices of different formats stay apart, since as one they would be float32."""
+        if not self.q.rows.joins(self.k.rows):
+            return concatenate(concatenate(self.q(x), self.k(x)), self.v(x))
+        if not self.q.rows.joins(self.v.rows):
+            return concatenate(Linear.stack(self.q, self.k)(x), self.v(x))
+        return Linear.stack(self.q, self.k, self.v)(x)
 
     def __call__(self, x: Value) -> Value:
-        cbx, z = self.cbx(x), self.z(x)
-        g, dt = self.gates(x)
-        y = _recurrent(
+        width = self.k.outputs // self.heads
+        qkv = self._qkv(x)
+        beta = sigmoid(self.strength(x))
+        gate = self.gate_out(self.gate_in(x))
+        # The product gives g in its own launch, and in float32. Its second output has no use here.
+        g, _ = DecayGates(self.decay_out, self.decay_out, self.rates.repeat(width))(self.decay_in(x))
+        y = recurrent(
             "linear_attention",
-            {"qkv": cbx, "g": g, "dt": dt},
-            _inputs(self.convolution) | {"skip": self.skip},
-            width=cbx.width - 2 * self.groups * self.state_size,
-            num_k_heads=self.groups,
-            head_k_dim=self.state_size,
-            scale=1.0,
-            delta=False,
-            use_qk_l2norm=False,
+            {"qkv": qkv, "g": g, "beta": beta},
+            convolution_inputs(self.convolution),
+            width=self.v.outputs,
+            num_k_heads=self.heads,
+            head_k_dim=width,
         )
-        return self.out(self.norm(y * silu(z)))
+        y.node.shapes["g"] = (1, -1, self.heads, width)
+        return self.out(self.norm(y) * sigmoid(gate))
 
 
 @dataclass
@@ -267,4 +266,6 @@ class ShortConvolution:
 
     def __call__(self, x: Value) -> Value:
         bcx = self.bcx(x)
-        return self.out(_recurrent("short_conv", {"bcx": bcx}, _inputs(self.convolution), bcx.width // 3))
+        return self.out(
+            recurrent("short_conv", {"bcx": bcx}, convolution_inputs(self.convolution), bcx.width // 3)
+        )

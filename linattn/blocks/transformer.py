@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from linattn.blocks.basic import Linear, check_width
 from linattn.blocks.rotary import stated_context
-from linattn.models.files.gguf_model import MAX_LAYERS
+from linattn.models.files.gguf_config import MAX_LAYERS
 from linattn.models.graph import Node, Value, graph_input, next_serial
 from linattn.models.network import Network
 from linattn.models.weights import Weights

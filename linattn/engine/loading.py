@@ -39,7 +39,7 @@ _DTYPE = Param(tuple(map(str, dtypes.FLOATS)), None, "")
 _QUANTIZE = Param(("q8_0", "q4_0"), None, "")
 _LONG_LAYER_BYTES = 2**27
 _BYTES = Param(range(2**63), None, "")
-_IN_LAYER = re.compile(r"(?:blk|(?:model\.|language_model\.)*layers)\.(\d{1,9})\.(?!.*inv_freq)")
+_IN_LAYER = re.compile(r"(?:blk|(?:model\.|language_model\.|backbone\.)*layers)\.(\d{1,9})\.(?!.*inv_freq)")
 # Towers for images and sound, predictors of further tokens, heads for other tasks, and derived values.
 _OF_ANOTHER_PART = re.compile(
     r"^(?:v|a|mm|mtp|score|classifier|v_head|value_head)\.|\.mtp\.|vis(?:ual|ion)|audio|multi_modal|inv_freq"

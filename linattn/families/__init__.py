@@ -7,7 +7,17 @@ from typing import NamedTuple
 
 from linattn.blocks import TokenPredictor, Transformer, Weights
 from linattn.errors import InputError
-from linattn.families import granite, lfm2, llama, olmo_hybrid, qwen3_5
+from linattn.families import (
+    falcon_h1,
+    granite,
+    kimi_linear,
+    lfm2,
+    llama,
+    nemotron_h,
+    olmo_hybrid,
+    qwen3_5,
+    qwen3_moe,
+)
 from linattn.models.files.checkpoint import Settings
 
 Build = Callable[[Weights], Transformer]
@@ -25,8 +35,12 @@ _FAMILIES: dict[str, Family] = {
     **dict.fromkeys(_QWEN3_5, Family(qwen3_5.build, qwen3_5.build_predictor)),
     "olmo_hybrid": Family(olmo_hybrid.build),
     "granitemoehybrid": Family(granite.build),
-    "lfm2": Family(lfm2.build),
+    "falcon_h1": Family(falcon_h1.build),
+    "nemotron_h": Family(nemotron_h.build),
+    "kimi_linear": Family(kimi_linear.build),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), Family(lfm2.build)),
     **dict.fromkeys(("llama", "qwen2", "qwen3"), Family(llama.build)),
+    "qwen3_moe": Family(qwen3_moe.build),
 }
 
 

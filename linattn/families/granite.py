@@ -6,14 +6,8 @@ Granite's instead, which only the embedding and the norms' epsilon notice.
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
 from linattn.blocks import (
     Attention,
-    Convolution,
-    DecayGates,
     Experts,
     GatedMLP,
     Heads,
@@ -29,52 +23,26 @@ from linattn.blocks import (
     layer_types,
 )
 
-_NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])  # as transformers has spelled it
-
 
 def _mamba(weights: Weights, at: str) -> Mamba2:
     config = weights.config
-    config.get("time_step_limit", None, _NO_LIMIT.__contains__, "no limit, [0, Infinity]")
-    width, has_bias = config.count("hidden_size"), config.flag("mamba_proj_bias")
-    heads, groups = config.count("mamba_n_heads", 128), config.count("mamba_n_groups", 1)
-    state_size = config.count("mamba_d_state", 256)
+    heads = config.count("mamba_n_heads", 128)
     if config.values.get("mamba_d_head") in (None, "auto"):
-        inner = config.count("mamba_expand", 2) * width
+        channels = config.count("mamba_expand", 2) * config.count("hidden_size")
     else:
-        inner = heads * config.count("mamba_d_head")
-    Mamba2.check_heads(weights, groups, state_size, heads, inner)
-
-    # The file has the rows of z, x, B, C and dt in turn.
-    channels = inner + 2 * groups * state_size
-    whole = Linear.read(weights, f"{at}.in_proj", inner + channels + heads, width, has_bias)
-    x, b, c = np.split(np.arange(channels), [inner, inner + groups * state_size])
-    order = np.concatenate([c, b, x])
-    dt = whole.select(slice(-heads, None)).shifted(weights.values(f"{at}.dt_bias", heads))
-    if weights.is_gguf:
-        rates = weights.values(f"{at}.A_log", heads, 1)[:, 0]
-        skip = weights.values(f"{at}.D", heads, 1)[:, 0]
-        scales = weights.values(f"{at}.norm.weight", groups, inner // groups)
-    else:
-        rates = -np.exp(weights.values(f"{at}.A_log", heads))
-        skip = weights.values(f"{at}.D", heads)
-        scales = weights.values(f"{at}.norm.weight", inner).reshape(groups, -1)
-    convolution = Convolution.read(
+        channels = heads * config.count("mamba_d_head")
+    return Mamba2.read(
         weights,
-        f"{at}.conv1d",
-        channels,
-        config.count("mamba_d_conv", 4),
-        config.flag("mamba_conv_bias", True),
-    )
-    return Mamba2(
-        cbx=whole.select(inner + order),
-        z=whole.select(slice(inner)),
-        gates=DecayGates(dt, dt, rates, strength="softplus"),
-        convolution=convolution.select(order),
-        skip=skip,
-        norm=RMSNorm(scales, config.number("rms_norm_eps", 1e-6)),
-        out=Linear.read(weights, f"{at}.out_proj", width, inner, has_bias),
-        groups=groups,
-        state_size=state_size,
+        at,
+        heads=heads,
+        channels=channels,
+        groups=config.count("mamba_n_groups", 1),
+        state_size=config.count("mamba_d_state", 256),
+        taps=config.count("mamba_d_conv", 4),
+        eps=config.number("rms_norm_eps", 1e-6),
+        in_has_bias=config.flag("mamba_proj_bias"),
+        conv_has_bias=config.flag("mamba_conv_bias", True),
+        out_has_bias=config.flag("mamba_proj_bias"),
     )
 
 

@@ -1,4 +1,7 @@
-"""LFM2: gated short convolutions, with attention on normalised queries and keys in some layers."""
+"""LFM2: gated short convolutions, with attention on normalised queries and keys in some layers.
+
+LFM2-MoE has experts in place of all but its first MLPs.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,23 @@ import math
 from linattn.blocks import (
     Attention,
     Convolution,
+    Experts,
     GatedMLP,
     Heads,
+    Layer,
     Linear,
+    MixtureOfExperts,
     PreNormLayer,
     RMSNorm,
     Rotary,
     ShortConvolution,
+    SigmoidRouting,
     Transformer,
     Weights,
     layer_types,
 )
+
+_MLP_NAMES = ("w1", "w3", "w2")  # of gate, up and down
 
 
 def _norm(weights: Weights, module: str, width: int) -> RMSNorm:
@@ -54,18 +63,49 @@ def _attention(weights: Weights, at: str, heads: Heads, rotary: Rotary) -> Atten
     return attention
 
 
+def _experts(weights: Weights, at: str) -> MixtureOfExperts:
+    config = weights.config
+    count = config.count("num_experts", 32)
+    routing = SigmoidRouting(scale=config.number("routed_scaling_factor", 1), eps=1e-6)
+    if config.flag("use_expert_bias", True):
+        routing.bias = weights.values(f"{at}.expert_bias", count)
+    return MixtureOfExperts(
+        router=Linear.read_router(weights, f"{at}.gate", count, config.count("hidden_size")),
+        experts=Experts.read(
+            weights,
+            f"{at}.experts",
+            count,
+            config.count("moe_intermediate_size"),
+            config.flag("norm_topk_prob", True),
+            routing=routing,
+            names=_MLP_NAMES,
+        ),
+    )
+
+
+def _mlp(weights: Weights, index: int) -> Layer:
+    config = weights.config
+    at = f"layers.{index}.feed_forward"
+    if config.text("model_type") == "lfm2":
+        return GatedMLP.read(weights, at, _inner_width(weights), names=_MLP_NAMES)
+    if index < config.count("num_dense_layers", 2, least=0):
+        return GatedMLP.read(weights, at, config.count("intermediate_size"), names=_MLP_NAMES)
+    return _experts(weights, at)
+
+
 def build(weights: Weights) -> Transformer:
     config = weights.config
     width, heads = config.count("hidden_size"), Heads.read(weights)
     rotary = Rotary.read(weights, heads.width, base=1e6)
 
-    def layer(at: str, kind: str) -> PreNormLayer:
+    def layer(index: int, kind: str) -> PreNormLayer:
+        at = f"layers.{index}"
         return PreNormLayer(
             mixer_norm=_norm(weights, f"{at}.operator_norm", width),
             mixer=_convolution(weights, f"{at}.conv")
             if kind == "conv"
             else _attention(weights, f"{at}.self_attn", heads, rotary),
-            mlp=GatedMLP.read(weights, f"{at}.feed_forward", _inner_width(weights), names=("w1", "w3", "w2")),
+            mlp=_mlp(weights, index),
             mlp_norm=_norm(weights, f"{at}.ffn_norm", width),
         )
 
@@ -74,7 +114,7 @@ def build(weights: Weights) -> Transformer:
         return "full_attention" if attending is None or index in attending else "conv"
 
     kinds = layer_types(weights, ("conv", "full_attention"), default_kind)
-    layers = [layer(f"layers.{index}", kind) for index, kind in enumerate(kinds)]
+    layers = [layer(index, kind) for index, kind in enumerate(kinds)]
     norm = _norm(weights, "embedding_norm", width)
     return Transformer(
         weights, layers, norm, context=rotary.context, is_tied=config.flag("tie_embedding", True)

@@ -100,7 +100,7 @@ class Forward(ABC):
             inputs[name] = inputs[name].reshape(shape)
         if instruction.role is not None:
             params["dtype"] = self.precision.dtype(instruction.role, rows)
-        if node.op in ("linear", "experts"):
+        if node.op in ("linear", "head_linear", "experts"):
             params.setdefault("round_x", self.precision.rounds)
         outputs = self.run(node.op, inputs, instruction.state, **params)
         return {name: x.reshape(rows, -1) if len(x.shape) > 2 else x for name, x in outputs.items()}

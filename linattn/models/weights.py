@@ -63,6 +63,21 @@ class Rows(NamedTuple):
             data = (data.view(np.float32) * self.factors[:, None]).view(np.uint8)
         return Rows("f32", "f32", self.depth, (data,), np.arange(self.size))
 
+    def scaled(self, factor: float) -> Rows:
+        """As float32, so it is for small matrices."""
+        floats = self.as_floats()
+        data = floats.pieces[0].view(np.float32) * np.float32(factor)
+        return floats._replace(pieces=(data.view(np.uint8),))
+
+    def transposed(self, count: int) -> Rows:
+        """Each matrix of a stack of `count`, transposed at once. Quantised ones become float32."""
+        plain = self._replace(format=self.stored) if self.stored in _FLOATS else self.as_floats()
+        stack = (
+            plain.read(slice(None)).view(FORMATS[plain.format].layout.dtype).reshape(count, -1, self.depth)
+        )
+        data = np.ascontiguousarray(stack.swapaxes(1, 2)).reshape(count * self.depth, -1)
+        return Rows(plain.format, plain.format, data.shape[1], (data.view(np.uint8),), np.arange(len(data)))
+
     def read(self, run: slice) -> np.ndarray:
         starts, wanted = np.cumsum([0, *map(len, self.pieces)]), self.order[run]
         homes = np.searchsorted(starts, wanted, side="right") - 1
@@ -97,7 +112,9 @@ class Weights:
     Tensors go by transformers' names, without `model.`, and `name in weights` says whether one is there.
 
     config: the settings. `count(name)`, `number(name)`, `flag(name)` and `text(name)` each give a checked
-        one, or their second argument if it is absent. `refuse(cause)` raises an `InputError`.
+        one, or their second argument if it is absent. `spelling(*names)` is the name under
+        which a setting is there. `refuse(cause)` raises an `InputError`, and so does
+        `require(name, *allowed)` for any other value.
     is_gguf: whether they come from a GGUF file.
 
     `rows`, `used`, `converted`, `quantized_to` and `fingerprint` are internal.

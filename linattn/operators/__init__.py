@@ -15,6 +15,7 @@ for _module in (
     "rope.op",
     "activation.ops",
     "experts.op",
+    "experts.head_linear",
     "sample.op",
     "sample.penalize",
     "sample.logprobs",

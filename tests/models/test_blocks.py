@@ -78,6 +78,11 @@ def test_the_built_in_families_use_only_the_public_blocks():
         ("granite_h_moe", {"linear": 15, "linear_attention": 2, "attention": 1, "rms_norm": 5, "experts": 3}),
         ("olmo_hybrid", {"linear": 12, "linear_attention": 2, "attention": 1, "rms_norm": 4}),
         ("lfm2", {"linear": 12, "short_conv": 2, "rope": 1, "attention": 1}),
+        (
+            "nemotron_h",
+            {"linear": 6, "linear_attention": 1, "attention": 1, "rms_norm": 1, "squared_relu": 1},
+        ),
+        ("lfm2_moe", {"linear": 10, "short_conv": 2, "rope": 1, "attention": 1, "rms_norm": 2, "experts": 2}),
     ],
 )
 def test_norms_gates_and_residuals_take_no_call_of_their_own(family, ops, tmp_path):

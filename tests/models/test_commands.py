@@ -203,7 +203,7 @@ def test_a_model_is_checked_layer_by_layer(api, folder):
     } < cases
 
 
-@pytest.mark.parametrize("family", ["granite_h_moe", "olmo_hybrid"])
+@pytest.mark.parametrize("family", ["granite_h_moe", "olmo_hybrid", "falcon_h1", "kimi_linear"])
 def test_the_check_knows_every_familys_blocks(family, tmp_path):
     results = check_model(model_files.save(model_files.build(family), tmp_path), "numpy", 0)["results"]
     assert len(results) == 3 * 6

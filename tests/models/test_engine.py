@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from model_files import build, ids, save
+from model_files import build, ids, logits, save
 
 import linattn
 from linattn import Engine
@@ -18,7 +18,7 @@ from linattn.errors import OutOfMemoryError
 from linattn.models.forward import Precision
 from linattn.models.tracer import Tracer
 
-KINDS = ["qwen3_5", "llama", "lfm2", "granite_h_moe", "olmo_hybrid"]
+KINDS = ["qwen3_5", "llama", "lfm2", "granite_h_moe", "olmo_hybrid", "falcon_h1", "kimi_linear"]
 POISON = 319  # the token whose embedding is NaN in a poisoned model
 
 
@@ -246,6 +246,20 @@ def test_a_system_prompt_is_computed_once_or_twice(load, family, together):
     requests = [request for batch in batches for request in engine.generate(batch, max_tokens=3)]
     assert sum(300 - min(300, request.reused) for request in requests) <= (300 if together else 600)
     assert_as_alone(model, requests[-1], prompts[-1], max_tokens=3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "lfm2_moe", "falcon_h1", "nemotron_h_moe", "kimi_linear"])
+def test_a_reused_prefix_gives_the_logits_of_transformers(load, family, backend):
+    reference = build(family, tie_word_embeddings=False, max_position_embeddings=2**15)
+    engine = Engine(load(family, backend), max_sequences=1, draft=None)
+    (first,) = engine.generate([ids(70)], max_tokens=2)
+    prompt = ids(70) + first.tokens + ids(3, seed=1)
+    (second,) = engine.generate([prompt], max_tokens=3, logprobs=0)
+    assert second.reused >= 64
+    exact = logits(reference, prompt + second.tokens)[len(prompt) - 1 : -1]
+    exact -= np.log(np.exp(exact).sum(axis=1, keepdims=True))
+    assert second.tokens == exact.argmax(axis=1).tolist()
+    np.testing.assert_allclose(second.logprobs, exact.max(axis=1), atol=1e-4)
 
 
 @pytest.mark.parametrize("draft", [None, "lookup"])

@@ -19,6 +19,11 @@ from linattn.models.forward import Precision
 from linattn.operators.linear.formats import random_blocks
 
 NO_WINDOW = {"use_sliding_window": False, "layer_types": None}  # GGUF has no way to say it
+_AS_IN_GGUF = {
+    "qwen2": NO_WINDOW,
+    "qwen3": NO_WINDOW,
+    "qwen3_moe": {"use_sliding_window": False, "norm_topk_prob": True},
+}
 
 
 def assert_exact(ours, theirs):
@@ -33,7 +38,7 @@ def assert_loads_as(reference, source, count=30, backend="numpy"):
 
 
 # Devices leave out the families that would launch nothing new.
-_AS_OTHERS = ("qwen2", "qwen3_next", "granite_h")
+_AS_OTHERS = ("qwen2", "qwen3_next", "granite_h", "nemotron_h")
 _CASES = [
     (backend, family)
     for backend in ("numpy", "opencl", "vulkan")
@@ -62,7 +67,7 @@ def test_logits_are_those_of_transformers_however_the_state_came_about(backend, 
 
 @pytest.mark.parametrize("family", IN_GGUF)
 def test_a_gguf_file_gives_the_checkpoints_logits(family, tmp_path):
-    reference = build(family, **NO_WINDOW if family in ("qwen2", "qwen3") else {})
+    reference = build(family, **_AS_IN_GGUF.get(family, {}))
     assert_loads_as(reference, save_gguf(reference, family, tmp_path / "model.gguf"))
 
 
@@ -78,12 +83,12 @@ def test_a_gguf_file_may_have_the_mixers_projections_joined(tmp_path):
     assert_loads_as(reference, save_gguf(reference, "qwen3_5", tmp_path / "model.gguf", join))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "lfm2", "granite_h"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "lfm2", "granite_h", "falcon_h1", "kimi_linear"])
 def test_a_gguf_file_may_have_q_k_and_v_fused(family, tmp_path):
     def fuse(writer, tensors):
-        for name in [name for name in tensors if ".attn_q." in name]:
-            parts = [tensors.pop(name.replace("attn_q", f"attn_{x}")) for x in "qkv"]
-            tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+        for name in [name for name in tensors if ".attn_k." in name]:
+            parts = [tensors.pop(name.replace("attn_k", f"attn_{x}")) for x in "qkv"]
+            tensors[name.replace("attn_k", "attn_qkv")] = np.concatenate(parts)
 
     reference = build(family, **NO_WINDOW if family == "qwen2" else {})
     assert_loads_as(reference, save_gguf(reference, family, tmp_path / "model.gguf", fuse))
@@ -153,6 +158,14 @@ def test_rotary_scaling(kind, tmp_path):
         ("granite_h", {"mamba_proj_bias": True, "mamba_conv_bias": False, "tie_word_embeddings": True}),
         ("granite_h", {"layer_types": None, "mamba_n_groups": 8, "mamba_d_conv": 2, "mamba_expand": 3}),
         ("granite_h_moe", {"position_embedding_type": "rope", "attention_bias": True}),
+        ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [0], "attention_bias": True}),
+        ("qwen3_moe", {"decoder_sparse_step": 2, "tie_word_embeddings": True}),
+        ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1.5}),
+        ("falcon_h1", {"mamba_rms_norm": False, "attention_bias": True, "mlp_bias": True}),
+        ("falcon_h1", {"mamba_norm_before_gate": True, "mamba_proj_bias": True, "projectors_bias": True}),
+        ("nemotron_h_moe", {"moe_latent_size": None, "n_group": 1, "topk_group": 1, "use_bias": True}),
+        ("nemotron_h_moe", {"mlp_bias": True, "norm_topk_prob": False, "use_conv_bias": False}),
+        ("kimi_linear", {"q_lora_rank": 24, "attention_bias": True, "n_shared_experts": 2}),
     ],
 )
 def test_less_common_settings_from_shards(family, changes, tmp_path):
@@ -161,7 +174,9 @@ def test_less_common_settings_from_shards(family, changes, tmp_path):
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
 
 
-@pytest.mark.parametrize("family", ["olmo_hybrid", "granite_h_moe"])
+@pytest.mark.parametrize(
+    "family", ["olmo_hybrid", "granite_h_moe", "lfm2_moe", "nemotron_h_moe", "kimi_linear"]
+)
 def test_tensors_may_have_their_published_names_or_those_of_transformers(family, tmp_path):
     reference, names = build(family), []
     for is_original in (True, False):
@@ -169,6 +184,39 @@ def test_tensors_may_have_their_published_names_or_those_of_transformers(family,
         assert_loads_as(reference, folder)
         names.append(load_file(folder / "model.safetensors").keys())
     assert names[0] != names[1]
+
+
+_PUBLISHED_SETTINGS = {
+    "nemotron_h_moe": {"layers_block_type": None, "hybrid_override_pattern": "ME*E"},
+    "kimi_linear": {
+        **dict.fromkeys(("layer_types", "mlp_layer_types", "linear_num_heads", "linear_head_dim")),
+        **dict.fromkeys(("num_local_experts", "num_experts_per_tok", "n_group", "max_position_embeddings")),
+        "linear_attn_config": {"full_attn_layers": [2], "kda_layers": [1, 3], "num_heads": 4, "head_dim": 16},
+        "first_k_dense_replace": 1,
+        "num_experts": 12,
+        "num_experts_per_token": 3,
+        "num_expert_group": 4,
+        "model_max_length": 2048,
+        "mla_use_nope": True,
+    },
+}
+
+
+@pytest.mark.parametrize("family", _PUBLISHED_SETTINGS)
+def test_settings_may_have_their_published_names(family, tmp_path):
+    reference = build(family)
+    path = save(reference, tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | _PUBLISHED_SETTINGS[family]))
+    assert assert_loads_as(reference, tmp_path).context == 2048
+
+
+def test_kimis_cache_holds_one_latent_for_all_heads(tmp_path):
+    reference = build("kimi_linear")
+    model = linattn.load_model(save(reference, tmp_path), "numpy")
+    state = model.new_state()
+    model.logits(ids(5), state)
+    (cache,) = [layer for layer in state.values() if isinstance(layer, linattn.KVCache)]
+    assert {name: x.shape for name, x in cache.arrays().items()} == {"k": (1, 5, 1, 40), "v": (1, 5, 1, 32)}
 
 
 def test_olmos_convolution_may_be_cut_between_q_k_and_v(tmp_path):
@@ -277,6 +325,24 @@ def test_mixed_types_and_one_that_no_kernel_reads_are_not_rounded_again(tmp_path
     with pytest.warns(UserWarning, match="TQ2_0.*become F16"):
         model = linattn.load_model(path, "numpy")
     assert_exact(model.logits(ids(9)), model_files.logits(reference, ids(9)))
+
+
+@pytest.mark.parametrize("keys", ["Q4_0", "Q5_0"])
+def test_kimi_with_mixed_types_and_its_latents_matrix_whole(keys, tmp_path):
+    kinds = {"q_proj": "Q4_0", "k_proj": keys, "v_proj": "Q8_0", "kv_b_proj": "Q8_0"}
+    reference = build("kimi_linear")
+    quantise = _quantised(
+        reference, lambda name: getattr(gguf.GGMLQuantizationType, kinds.get(name.split(".")[-2], ""), None)
+    )
+
+    def edit(writer, tensors):
+        del tensors["blk.1.attn_k_b.weight"], tensors["blk.1.attn_v_b.weight"]
+        tensors["blk.1.attn_kv_b.weight"] = (
+            reference.model.layers[1].self_attn.kv_b_proj.weight.detach().numpy()
+        )
+        quantise(writer, tensors)
+
+    assert_loads_as(reference, save_gguf(reference, "kimi_linear", tmp_path / "model.gguf", edit))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe"])

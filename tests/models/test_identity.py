@@ -119,6 +119,12 @@ NAMES = {
     "granite_h": ["0@285e796e0718", "0@5a935b028512"],
     "granite_h_moe": ["0@7b5859beaf8f", "0@e1b8555f43c8"],
     "olmo_hybrid": ["0@9f359a2169f8"],
+    "qwen3_moe": ["0@b50389000fe4", "0@97d8b0cacce2"],
+    "lfm2_moe": ["0@43fcfb7b5709", "0@602fbcbd9280"],
+    "falcon_h1": ["0@7154eb88fbc1", "0@1fa9d1ee21f0"],
+    "nemotron_h": ["0@3d716a7febc6", "0@10d43dc7948d"],
+    "nemotron_h_moe": ["0@f38d775373da", "0@7487f6232485"],
+    "kimi_linear": ["0@30d4e556734e", "0@b44954efeae3"],
 }
 
 

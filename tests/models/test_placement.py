@@ -52,6 +52,15 @@ def test_logits_have_the_same_bits_whatever_is_cached(folder, backend, experts):
         np.testing.assert_array_equal(cached.logits(tokens, states[1]), whole.logits(tokens, states[0]))
 
 
+@pytest.mark.parametrize("family", ["nemotron_h_moe", "kimi_linear"])
+@pytest.mark.parametrize("experts", [-2, 3])
+def test_experts_without_a_gate_and_the_matrices_of_heads_may_stay_on_the_host(family, experts, tmp_path):
+    source = model_files.save(model_files.build(family), tmp_path)
+    whole, parted = load(source, "numpy"), load(source, "numpy", experts)
+    assert bool(parted.decoder.network.caches) == (experts > 0)
+    np.testing.assert_array_equal(parted.logits(ids(20)), whole.logits(ids(20)))
+
+
 @pytest.mark.parametrize("experts", [3, 2 * EXPERTS])
 def test_a_prompt_fetches_each_expert_at_most_once(folder, experts):
     model = load(folder, "numpy", experts)

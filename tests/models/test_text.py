@@ -1,5 +1,6 @@
 """Text into ids and back, compared with transformers."""
 
+import base64
 import itertools
 import json
 import shutil
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from tokenizer_files import dictate
 
 import linattn
+from linattn.models.files.tokenizer_kinds import SCHEMES
 from linattn.models.text.answer import AnswerText
 
 pytestmark = pytest.mark.quick
@@ -287,3 +289,31 @@ def test_a_model_keeps_its_own_tokenizer_after_a_change_of_folder(pairs, tmp_pat
 
 def test_the_lazy_names_are_listed():
     assert {"Model", "Completion", "Engine", "Request", "load", "fla", "transformers"} <= set(dir(linattn))
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("pixtral", ["camel", "Case", " it", "'s", " ", "1", "2", "3", "4", " a漢字", ".\n/", "x"]),
+        ("kimi-k2", ["camel", "Case", " it's", " ", "123", "4", " a", "漢字", ".\n", "/x"]),
+    ],
+)
+def test_nemotron_and_kimi_cut_words_in_their_own_ways(name, words):
+    cut = tokenizers.pre_tokenizers.Split(tokenizers.Regex(SCHEMES[name].pattern), "isolated")
+    assert [word for word, _ in cut.pre_tokenize_str("".join(words))] == words
+
+
+def test_kimis_tokenizer_is_a_tiktoken_file(tmp_path):
+    tokens = [bytes([byte]) for byte in range(256)] + [b"bc", b"ab", b" a", b"bcd", "字".encode()]
+    lines = [f"{base64.b64encode(token).decode()} {id}\n" for id, token in enumerate(tokens)]
+    model_files.save(model_files.build("llama"), tmp_path)
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    special = {
+        "261": {"content": "[BOS]", "special": True},
+        "264": {"content": "<|im_end|>", "special": True},
+    }
+    config = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": special, "bos_token": "[BOS]"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    model = linattn.load_model(tmp_path, "numpy")
+    assert model.tokenize("abcd ab字\xad<|im_end|>") == [97, 259, 32, 257, 260, 0xC2, 0xAD, 264]
+    assert model.detokenize([97, 259, 32, 257, 260, 0xC2, 0xAD]) == "abcd ab字\xad"

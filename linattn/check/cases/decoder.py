@@ -133,18 +133,31 @@ def experts_case(
     count, inner = 6, 32
     shapes = {"gate_weight": (count * inner * (2 - apart), width), "down_weight": (count * width, inner)}
     shapes |= {"up_weight": (count * inner, width)} if apart else {}
+    if params.get("activation") == "squared_relu":
+        del shapes["gate_weight"]
     formats = {name: "q8_0" if name == "down_weight" else format for name in shapes}
     rows = dict.fromkeys(("x", "shared", "residual"), (tokens, width))
 
     def make(rng: np.random.Generator) -> Arrays:
         inputs = normal(FLOAT32, 1, **rows, router_logits=(tokens, count), shared_gate=(tokens, 1))(rng)
         inputs["router_logits"][:, 1] = -100  # an expert that gets no row
+        if params.get("scoring") == "sigmoid":
+            inputs |= normal(scale=0.3, router_bias=(count,))(rng)
         inputs |= {name: 0.02 * inputs[name] for name in ("shared", "residual")}
         return inputs | {name: random_blocks(rng, formats[name], *shape) for name, shape in shapes.items()}
 
     if slots:
         return _CachedCase("experts", name, make, {"top_k": 2} | params, formats=formats, slots=slots)
     return WeightCase("experts", name, make, {"top_k": 2} | params, formats=formats)
+
+
+def _head_linear(name: str, rows: int, format: str | None, columns: int, depth: int, **params: Any) -> Case:
+    def make(rng: np.random.Generator) -> Arrays:
+        if format is None:
+            return normal(x=(rows, 3, depth), weight=(3 * columns, depth))(rng)
+        return normal(x=(rows, 3, depth))(rng) | {"weight": random_blocks(rng, format, 3 * columns, depth)}
+
+    return WeightCase("head_linear", name, make, params, formats={"weight": format} if format else {})
 
 
 def _logits(tokens: int) -> Maker:
@@ -223,6 +236,7 @@ class _ListingCase(Case):
 
 _COMMON = ("f16", "q4_k", "q6_k", "iq3_s")
 _MANY: dict[str, Any] = {"columns": 136, "depth": 256}
+_GROUPED: dict[str, Any] = {"scoring": "sigmoid", "groups": 3, "top_groups": 2, "top_k": 3, "eps": 0.1}
 
 CASES = [
     Case("rms_norm", "gated", normal(x=(3, 4, 24), weight=(24,), gate=(3, 4, 24)), {"interleave": 2}),
@@ -285,6 +299,11 @@ CASES = [
     experts_case("one-cached", 1, slots=3, normalize=False, apart=True),
     experts_case("waves", 8, slots=2, round_x=True),
     experts_case("all-cached", 70, slots=7, round_x=True),
+    experts_case("sigmoid", 1, scoring="sigmoid", normalize=False, scale=2.5),
+    experts_case("groups-without-gate", 20, **_GROUPED, apart=True, activation="squared_relu"),
+    _head_linear("one", 1, "q5_0", columns=72, depth=128, round_x=True),
+    _head_linear("few-odd", 3, None, columns=9, depth=21),
+    _head_linear("many", 70, "q4_k", columns=32, depth=256, round_x=True),
     _ExactCase("sample", "filters", _logits(1001)),
     _ExactCase("sample", "248320-tokens", _logits(248320), full=True),
     _BanningCase("penalize", "every-input", _penalties(1001)),

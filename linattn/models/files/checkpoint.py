@@ -64,6 +64,14 @@ class Settings:
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
+    def spelling(self, *names: str) -> str:
+        """Of a setting that has several names: the first that is there, or else the first."""
+        return next((name for name in names if name in self), names[0])
+
+    def require(self, name: str, *allowed: Any) -> None:
+        """Refuses a setting that is there with any other value."""
+        self.get(name, None, allowed.__contains__, " or ".join(map(json.dumps, allowed)))
+
     def refuse(self, cause: str) -> NoReturn:
         raise InputError(f"{self.path}: {cause}")
 

@@ -39,6 +39,8 @@ _PUBLISHED = {
     "block_sparse_moe.router.": "block_sparse_moe.router.layer.",
     "input_layernorm": "attention_layer_norm",
     "post_attention_layernorm": "feedforward_layer_norm",
+    "self_attn.forget_gate.": "self_attn.",
+    ".mlp.": ".block_sparse_moe.",
 }
 
 
@@ -123,13 +125,20 @@ def _explain_absent_weights(folder: Path) -> None:
         )
 
 
+def _prefix(tensors: dict[str, Stored]) -> str:
+    """What stands before the names of the text model's tensors."""
+    for prefix in ("model.language_model.", "model.", "language_model.model.", "backbone.", ""):
+        if f"{prefix}embed_tokens.weight" in tensors or f"{prefix}embeddings.weight" in tensors:
+            return prefix
+    return "model."
+
+
 def read_folder(folder: Path) -> ModelFiles:
     config, names = read_config(folder), shards(folder)
     if not (folder / names[0]).exists():
         _explain_absent_weights(folder)
     tensors = {name: stored for shard in names for name, stored in _tensors(folder / shard).items()}
-    prefixes = ("model.language_model.", "model.", "language_model.model.", "")
-    prefix = next((prefix for prefix in prefixes if f"{prefix}embed_tokens.weight" in tensors), "model.")
+    prefix = _prefix(tensors)
 
     def own_name(name: str) -> str:
         own = name if name.startswith("lm_head.") else prefix + name

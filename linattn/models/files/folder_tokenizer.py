@@ -11,6 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from linattn.errors import InputError
 from linattn.models.files.checkpoint import Settings, mapped
+from linattn.models.files.tiktoken_file import from_tiktoken
 from linattn.models.files.tokenizer_kinds import SCHEMES, byte_level, sentencepiece_decoder
 from linattn.models.text.chat import Chat
 from linattn.models.text.tokenizer import Tokenizer
@@ -107,16 +108,29 @@ def _from_vocabulary(folder: Path, config: Settings) -> tokenizers.Tokenizer:
     return byte_level(vocabulary, merges, SCHEMES[_SCHEMES[_class_name(config)]])
 
 
+def _from_tiktoken(path: Path, config: Settings) -> tokenizers.Tokenizer:
+    listed = config.section("added_tokens_decoder").values
+    return from_tiktoken(_read_text(path), {int(id): _token(config, x).content for id, x in listed.items()})
+
+
 def read_text_parts(folder: Path) -> tuple[Tokenizer, Chat]:
     config = _merged_config(folder)
     named = {name: token.content for name, token in _named_tokens(config).items()}
     path = folder / "tokenizer.json"
     if not path.exists() and (folder / "vocab.json").exists() and _class_name(config) in _SCHEMES:
         path = folder / "vocab.json"
+    if (
+        not path.exists()
+        and (folder / "tiktoken.model").exists()
+        and _class_name(config) == "TikTokenTokenizer"
+    ):
+        path = folder / "tiktoken.model"
 
     def assemble() -> tokenizers.Tokenizer:
         if path.name == "vocab.json":
             built = _from_vocabulary(folder, config)
+        elif path.name == "tiktoken.model":
+            built = _from_tiktoken(path, config)
         else:
             built = tokenizers.Tokenizer.from_str(_read_text(path))
         if _class_name(config) == "LlamaTokenizer" and not isinstance(built.decoder, decoders.ByteLevel):

@@ -109,7 +109,7 @@ def read_text_parts(metadata: Settings) -> tuple[Tokenizer, Chat]:
                 if own in added and token
             ]
         )
-        adds_bos = metadata.flag(_KEY + "add_bos_token", kind == "llama" or scheme.prefers_whole_words)
+        adds_bos = metadata.flag(_KEY + "add_bos_token", kind == "llama" or scheme.starts_with_bos)
         if adds_bos and "bos_token" in named:
             first = {"id": "first", "ids": [ids["bos_token"]], "tokens": [named["bos_token"]]}
             built.post_processor = processors.TemplateProcessing(single="first $A", special_tokens=[first])

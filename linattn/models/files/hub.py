@@ -31,7 +31,7 @@ _SMALL_FILES = (
     INDEX,
 )
 # What a tokenizer is built from where there is no tokenizer.json.
-_VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
+_VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "tiktoken.model")
 
 # The words that mark a GGUF file which goes with a model: a drafter, an importance matrix or a projector.
 _COMPANION_WORDS = ("mtp", "dflash", "eagle3", "imatrix", "mmproj")

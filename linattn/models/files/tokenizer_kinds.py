@@ -16,13 +16,36 @@ def _words(letters: str, digits: str) -> str:
     )
 
 
+def _cased_words(excluded: str, ending: str) -> str:
+    """Words that also end where a small letter meets a capital. They have no letter of `excluded`."""
+    before = r"[^\r\n\p{L}\p{N}]?"
+    rest = rf"&&[^{excluded}]" if excluded else ""
+    capital = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{rest}]"
+    small = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{rest}]"
+    return f"{before}{capital}*{small}+{ending}|{before}{capital}+{small}*{ending}"
+
+
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_TEKKEN = "|".join([_cased_words("", ""), r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+_KIMI = "|".join(
+    [
+        r"\p{Han}+",
+        _cased_words(r"\p{Han}", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"),
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        _SPACES,
+    ]
+)
+
+
 class Scheme(NamedTuple):
     """How a byte-level tokenizer prepares text."""
 
     pattern: str | None = None  # cuts first
     cuts_as_gpt2: bool = False  # and then
     composes: bool = False  # whether text is put in Unicode's form NFC
-    prefers_whole_words: bool = False  # to what the merges would make; such models also start with BOS
+    prefers_whole_words: bool = False  # to what the merges would make
+    starts_with_bos: bool = False  # unless the file says otherwise
 
 
 # By the names that GGUF files have for them, in `tokenizer.ggml.pre`.
@@ -33,9 +56,12 @@ SCHEMES = {
     "dbrx": Scheme(_words(r"\p{L}", "{1,3}")),  # also Granite 4.0's
     "qwen35": Scheme(_words(r"\p{L}\p{M}", ""), composes=True),
     **dict.fromkeys(
-        ("llama3", "llama-v3", "llama-bpe", "lfm2"),
-        Scheme(_words(r"\p{L}", "{1,3}"), prefers_whole_words=True),
+        ("llama3", "llama-v3", "llama-bpe", "lfm2", "falcon-h1"),
+        Scheme(_words(r"\p{L}", "{1,3}"), prefers_whole_words=True, starts_with_bos=True),
     ),
+    # Also Nemotron's.
+    **dict.fromkeys(("tekken", "pixtral"), Scheme(_TEKKEN, prefers_whole_words=True, starts_with_bos=True)),
+    "kimi-k2": Scheme(_KIMI, prefers_whole_words=True),
 }
 
 

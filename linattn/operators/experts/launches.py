@@ -11,26 +11,19 @@ from linattn import dtypes
 from linattn.integers import ceil_div
 from linattn.operators.activation.launches import add_elementwise
 from linattn.operators.experts import reference
-from linattn.operators.experts.cache import MAX_EXPERTS, CachedExperts
+from linattn.operators.experts.cache import CachedExperts
+from linattn.operators.experts.routing import Routing, add_routing
 from linattn.operators.linear.launches import MOST_ROWS, Ending, Routes, add_routed
 from linattn.operators.linear.matrix import Matrix
 from linattn.operators.linear.operand import PADDING, Operand
 from linattn.operators.linear.tiling import Tiling, choose
-from linattn.operators.teams import TEAM_VALUES, row_runs, rows_of, whole_team
+from linattn.operators.teams import row_runs, rows_of, whole_team
 from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
 from linattn.runtime.tensor import Tensor
 
-MAX_TOP = 64
 # From so many rows for each expert, a prompt needs nearly all, and they are fetched before it is routed.
 _ROWS_FOR_ALL = 16
-
-
-def _route(a: Any) -> None:
-    logits = a.logits[: a.groups * a.experts].reshape(a.groups, -1).astype(np.float64)
-    chosen, shares = reference.route(logits, a.top, a.normalize)
-    a.shares[: shares.size] = shares.ravel()
-    a.chosen[: 2 * chosen.size] = np.stack([chosen.ravel(), np.arange(chosen.size)], axis=1).ravel()
 
 
 def _group(a: Any) -> None:
@@ -58,15 +51,6 @@ def _combine(a: Any) -> None:
     rows(a.result, a.width)[:] = reference.with_extras(out, *extras)
 
 
-ROUTE = Kernel(
-    "experts_route",
-    reads="logits",
-    writes="chosen shares",
-    ints="experts top normalize",
-    constants="TEAM",
-    shared={"keys": ("uint", str(MAX_EXPERTS)), "winners": ("int", str(MAX_TOP)), **TEAM_VALUES},
-    host=_route,
-)
 GROUP = Kernel(
     "experts_group",
     reads="chosen",
@@ -123,20 +107,7 @@ def _add_run(
     (tokens, width), experts = x.shape, tensors["router_logits"].size // x.shape[0]
     rows, inner = tokens * top, weights["down_weight"].depth
     chosen, shares = graph.scratch(dtypes.INT32, rows, 2), graph.scratch(dtypes.FLOAT32, rows)
-    team, routing = (
-        whole_team(device, 256),
-        {"experts": experts, "top": top, "normalize": params["normalize"]},
-    )
-    graph.launch(
-        ROUTE,
-        tokens,
-        team,
-        logits=tensors["router_logits"],
-        chosen=chosen,
-        shares=shares,
-        TEAM=team,
-        **routing,
-    )
+    add_routing(graph, Routing.of(params), tensors["router_logits"], tensors["router_bias"], chosen, shares)
 
     may_round, usual = params["round_x"] or x.dtype != dtypes.FLOAT32, max(1, rows // experts)
     usual += usual // 2  # so that most experts need one tile
@@ -154,7 +125,11 @@ def _add_run(
         else:
             products[name] = _Product(matrix, columns, tiling, [routes])
 
-    if "up_weight" in weights:
+    if params["activation"] == "squared_relu":
+        hidden = graph.scratch(dtypes.FLOAT32, rows, inner)
+        up = products["up_weight"].of(graph, x, rows)
+        add_elementwise(graph, up, None, hidden, function="squared_relu")
+    elif "up_weight" in weights:
         hidden = graph.scratch(dtypes.FLOAT32, rows, inner)
         gate, up = (products[name].of(graph, x, rows) for name in ("gate_weight", "up_weight"))
         add_elementwise(graph, gate, up, hidden, function="silu")
@@ -188,4 +163,5 @@ def add_experts(
     for run in row_runs(graph.device, tokens, widest, most):
         names = ("x", "router_logits", "shared", "shared_gate", "residual", "result")
         own = {name: rows_of(tensors.get(name), run, widths.get(name, width)) for name in names}
+        own["router_bias"] = tensors.get("router_bias")
         _add_run(graph, own | {"x": own["x"].reshape(-1, width)}, weights, caches, params)

@@ -7,10 +7,29 @@ from linattn.operators.base import DTYPE, REQUIRED, Input, Op, Param, Signature,
 from linattn.operators.call import OUTPUT, Call, Exact, StepPlan, Tensors
 from linattn.operators.experts import reference
 from linattn.operators.experts.cache import MAX_EXPERTS
-from linattn.operators.experts.launches import MAX_TOP, add_experts
+from linattn.operators.experts.launches import add_experts
+from linattn.operators.experts.routing import Routing
 from linattn.operators.linear.matrix import MAX_DEPTH, Matrix
 from linattn.operators.linear.ops import ROUND_X
 from linattn.runtime.graph import Graph
+
+
+def _check_routing(signature: Signature, count: int) -> None:
+    routing = Routing.of(signature.params)
+    signature.match("router_bias")
+    if routing.scoring != "sigmoid" and ("router_bias" in signature.specs or routing.groups > 1):
+        raise InputError("router_bias and groups need scoring='sigmoid'")
+    if fault := routing.fault(count):
+        raise InputError(fault)
+
+
+def _check_activation(signature: Signature) -> None:
+    specs = signature.specs
+    if signature.params["activation"] == "silu":
+        if "gate_weight" not in specs:
+            raise InputError("experts needs the input gate_weight, unless activation='squared_relu'")
+    elif "gate_weight" in specs or "up_weight" not in specs:
+        raise InputError("activation='squared_relu' has no gate; expected up_weight without gate_weight")
 
 
 def _experts(signature: Signature) -> Call:
@@ -22,8 +41,8 @@ def _experts(signature: Signature) -> Call:
         signature.within("D", "x", 1, MAX_DEPTH),
         signature.within("E", "router_logits", 1, MAX_EXPERTS),
     )
-    if params["top_k"] > min(count, MAX_TOP):
-        raise InputError(f"top_k is {params['top_k']}; expected at most {min(count, MAX_TOP)}")
+    _check_routing(signature, count)
+    _check_activation(signature)
     if "shared_gate" in specs and "shared" not in specs:
         raise InputError("shared_gate is given without shared")
     dims["E*D"] = count * width
@@ -50,13 +69,17 @@ def _experts(signature: Signature) -> Call:
 
 Op(
     "experts",
-    "Sends each row through its top_k experts, down(silu(gate x) * up x), and adds those up by their shares.",
+    "Sends each row through its top_k experts, each an MLP, and adds those up by their shares.",
     {
         "x": Input("...,D", "rows"),
-        "router_logits": Input("...,E", "the largest choose a row's experts, and their softmax the shares"),
+        "router_logits": Input("...,E", "the largest choose a row's experts, and their scores the shares"),
+        "router_bias": Input(
+            "E", "added to the sigmoids for the choice, but not for the shares", optional=True
+        ),
         "gate_weight": Input(
             "E*I,D or E*2I,D",
             "each expert's rows in turn; without up_weight, gate and up rows alternate",
+            optional=True,
             takes_formats=True,
         ),
         "up_weight": Input("E*I,D", "each expert's rows in turn", optional=True, takes_formats=True),
@@ -68,7 +91,19 @@ Op(
     {"out": "...,D"},
     {
         "top_k": Param(int, REQUIRED, "experts for each row"),
-        "normalize": Param(bool, True, "whether the softmax is over the chosen experts, and not over all"),
+        "normalize": Param(bool, True, "whether the scores are divided by their sum over the chosen experts"),
+        "scoring": Param(("softmax", "sigmoid"), "softmax", "what makes scores of the logits"),
+        "scale": Param(float, 1.0, "multiplies the shares"),
+        "groups": Param(int, 1, "equal groups of neighbouring experts"),
+        "top_groups": Param(
+            int, 1, "only so many groups take part: those whose two best have the largest sum"
+        ),
+        "eps": Param(float, 1e-20, "is added to the sum of the chosen sigmoids", low=0),
+        "activation": Param(
+            ("silu", "squared_relu"),
+            "silu",
+            "an expert is down(silu(gate x) * up x), or down(max(up x, 0)^2)",
+        ),
         "dtype": DTYPE,
         "round_x": ROUND_X,
     },

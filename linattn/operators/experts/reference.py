@@ -1,4 +1,4 @@
-"""`experts` in float64."""
+"""`experts` and `head_linear` in float64."""
 
 from __future__ import annotations
 
@@ -7,16 +7,9 @@ from typing import Any
 import numpy as np
 
 from linattn.operators.activation.reference import sigmoid, silu
+from linattn.operators.experts.routing import Routing
 from linattn.operators.linear.reference import gated_pairs, product
 from linattn.operators.reference import Outputs, exact
-
-
-def route(logits: np.ndarray, top_k: int, normalize: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's experts, the best first, and their shares."""
-    chosen = np.argsort(-np.nan_to_num(logits, nan=np.inf), axis=1, kind="stable")[:, :top_k]
-    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    shares = np.take_along_axis(weights, chosen, axis=1)
-    return chosen, shares / (shares if normalize else weights).sum(axis=1, keepdims=True)
 
 
 def with_extras(out: np.ndarray, shared: Any, shared_gate: Any, residual: Any) -> np.ndarray:
@@ -28,18 +21,19 @@ def with_extras(out: np.ndarray, shared: Any, shared_gate: Any, residual: Any) -
 def experts(
     x: Any,
     router_logits: Any,
-    gate_weight: Any,
     down_weight: Any,
-    top_k: int,
+    gate_weight: Any = None,
     up_weight: Any = None,
+    router_bias: Any = None,
     shared: Any = None,
     shared_gate: Any = None,
     residual: Any = None,
-    normalize: bool = True,
-    **_: Any,
+    activation: str = "silu",
+    **params: Any,
 ) -> Outputs:
     count, rows = router_logits.shape[-1], exact(x).reshape(-1, x.shape[-1])
-    chosen, shares = route(exact(router_logits).reshape(-1, count), top_k, normalize)
+    bias = None if router_bias is None else exact(router_bias)
+    chosen, shares = Routing.of(params).route(exact(router_logits).reshape(-1, count), bias)
     out = np.zeros_like(rows)
     for expert in np.unique(chosen).tolist():
 
@@ -48,7 +42,18 @@ def experts(
             return product(values, weight[expert * size : (expert + 1) * size])
 
         tokens, ranks = np.nonzero(chosen == expert)
-        y = through(gate_weight, rows[tokens])
-        hidden = gated_pairs(y) if up_weight is None else silu(y) * through(up_weight, rows[tokens])
+        if activation == "squared_relu":
+            hidden = np.maximum(through(up_weight, rows[tokens]), 0) ** 2
+        elif up_weight is None:
+            hidden = gated_pairs(through(gate_weight, rows[tokens]))
+        else:
+            hidden = silu(through(gate_weight, rows[tokens])) * through(up_weight, rows[tokens])
         out[tokens] += shares[tokens, ranks, None] * through(down_weight, hidden)
     return {"out": with_extras(out.reshape(x.shape), shared, shared_gate, residual)}
+
+
+def head_linear(x: Any, weight: Any, **_: Any) -> Outputs:
+    heads = x.shape[-2]
+    size = weight.shape[0] // heads
+    results = [product(exact(x)[..., h, :], weight[h * size : (h + 1) * size]) for h in range(heads)]
+    return {"out": np.stack(results, axis=-2)}
