@@ -11,13 +11,15 @@ KERNEL {
     const int row = GLOBAL_ID / TEAM, t = row % CHUNK, key_unit = row / CHUNK;
     const Span span = load_span(PASS key_unit / p.key_heads);
     const int start = ((span.first + t) * p.all_key_heads + p.first_key_head + key_unit % p.key_heads) * K;
+    ASK_AHEAD(d_q, start + 4 * p.all_key_heads * K, K);
+    ASK_AHEAD(d_k, start + 4 * p.all_key_heads * K, K);
 
     Slice sums[2 * STEPS], along[2];
     EACH(which, 2) {
         along[which] = splat(0.0f);
         EACH_OWN_SLICE(n, d) {
             Slice sum = splat(0.0f);
-            for (int i = 0; i < p.sharing; i++) sum += LD_SLICE(partial, ROW_AT(key_unit * p.sharing + i, which, t) + d, SLICE);
+            for (int i = 0; i < p.sharing; i++) sum += LD_SLICE(partial, PARTIAL_AT(key_unit * p.sharing + i, which, t) + d, SLICE);
             sums[which * STEPS + n] = sum;
             if (NORM != 0) along[which] += sum * LD_SLICE(rows, ROW_AT(key_unit, which, t) + d, SLICE);
         }
