@@ -23,6 +23,7 @@ from linattn.engine.model import Model
 from linattn.engine.request import Request
 from linattn.engine.sequence import Sequence
 from linattn.errors import Error
+from linattn.runtime.free_memory import device_free
 
 Figures = dict[str, float]
 
@@ -199,7 +200,10 @@ class EngineBench:
     def mtp(self) -> Figures:
         """with multi-token prediction, over without: a round of 3 drafts, a decode, a batch and a prompt"""
         prompt, count = self._bench.ids(self._sized(128)), self._sized(256)
-        plain, auto, forced = (Engine(self._model, draft=draft) for draft in (None, "mtp", "mtp"))
+        limit = device_free(self._model.device) // 4  # by default each would count on most of the memory
+        plain, auto, forced = (
+            Engine(self._model, draft=draft, memory_limit=limit) for draft in (None, "mtp", "mtp")
+        )
         assert self._model.predictor is not None
         forced.scheduler.drafter = _ThreeDrafts(
             self._model.predictor, self._model.sampler, forced.cache, self._model.vocabulary

@@ -261,7 +261,7 @@ class Mamba2(Recurrent):
         channels = np.r_[channels[: 2 * self.state], channels[-self.head :]]  # one value head is enough
         last = {name: inputs[name][..., -1:] for name in ("g", "dt", "skip")}
         last |= {"qkv": inputs["qkv"][..., channels], "conv_weight": inputs["conv_weight"][channels]}
-        return out[:, :, -1:], self._exact(last, **self.params | {"num_k_heads": 1})
+        return out[:, :, -1:], self._exact(last, "out", **self.params | {"num_k_heads": 1})
 
 
 @dataclass(frozen=True)
