@@ -5,6 +5,8 @@ Its config has multipliers for many of the values on the way. A GGUF file has th
 
 from __future__ import annotations
 
+import warnings
+
 from linattn.blocks import (
     Attention,
     GatedMLP,
@@ -93,6 +95,12 @@ def _layer(weights: Weights, at: str, heads: Heads, rotary: Rotary) -> Layer:
 
 
 def build(weights: Weights) -> Transformer:
+    if weights.is_gguf and "lm_head.weight" not in weights:
+        warnings.warn(
+            "this GGUF file of Falcon-H1 has a tied embedding, and so lacks lm_head_multiplier. Its greedy "
+            "answers are right, but sampled ones and log probabilities may not be: use the safetensors",
+            stacklevel=2,
+        )
     heads = Heads.read(weights)
     rotary = Rotary.read(weights, heads.width)
     kinds = layer_types(weights, ("hybrid",), lambda _: "hybrid")

@@ -94,6 +94,15 @@ def test_a_gguf_file_may_have_q_k_and_v_fused(family, tmp_path):
     assert_loads_as(reference, save_gguf(reference, family, tmp_path / "model.gguf", fuse))
 
 
+def test_a_falcon_file_that_has_lost_its_heads_multiplier_is_named(tmp_path):
+    def tie(writer, tensors):
+        del tensors["output.weight"]
+
+    path = save_gguf(build("falcon_h1"), "falcon_h1", tmp_path / "model.gguf", tie)
+    with pytest.warns(UserWarning, match="lacks lm_head_multiplier"):
+        linattn.load_model(path, "numpy")
+
+
 def test_lfm2_as_ollama_writes_it(tmp_path):
     def rename(writer, tensors):
         tensors["output_norm.weight"] = tensors.pop("token_embd_norm.weight")
