@@ -122,27 +122,38 @@ class Backward:
     def state_elements(self) -> int:
         return self.key_heads * self.sharing * self.K * self.V
 
-    def _at_once(self, device: Device) -> tuple[int, Cost]:
-        """The key heads of a launch, and what bounds its tokens."""
-        is_gpu = device.kind == "gpu"
-        allowed = max(int(device.total_bytes() * _GPU_SCRATCH_SHARE * is_gpu), _CPU_SCRATCH_BYTES)
-        head_chunks = max(1, allowed // (4 * sum(self.records.values())))
-        largest = max(self.records.values())
+    def _room(self, device: Device) -> int:
+        """The chunks of one key head that the scratch may hold."""
+        allowed = _CPU_SCRATCH_BYTES
+        if device.kind == "gpu":
+            allowed = max(allowed, int(device.total_bytes() * _GPU_SCRATCH_SHARE))
+        in_memory = allowed // (4 * sum(self.records.values()))
         # A slab's padding may triple it, and must still fit a binding.
-        head_chunks = max(1, min(head_chunks, device.capacity(dtypes.FLOAT32) // (4 * largest)))
-        wanted = head_chunks // max(1, ceil_div(self.offsets[-1], CHUNK))
-        fewest = ceil_div(_FEWEST_GPU_HEADS, self.sharing) if is_gpu else 1
-        rounds = ceil_div(self.key_heads, min(max(wanted, fewest), head_chunks))
-        heads = ceil_div(self.key_heads, rounds)
-        token_elements = max(heads * largest // CHUNK, *self.strides.values())
-        work = 20.0 * heads * self.sharing * self.K * self.V
-        return heads, Cost(
-            token_elements, work, 2 * self.K + 256, CHUNK * (head_chunks // heads), chunk=CHUNK, exact=True
+        in_binding = device.capacity(dtypes.FLOAT32) // (4 * max(self.records.values()))
+        return max(1, min(in_memory, in_binding))
+
+    def _heads_at_once(self, device: Device) -> int:
+        """As many key heads as leave the sequences uncut, in rounds of equal size."""
+        room = self._room(device)
+        uncut = room // max(1, ceil_div(self.offsets[-1], CHUNK))
+        fewest = ceil_div(_FEWEST_GPU_HEADS, self.sharing) if device.kind == "gpu" else 1
+        rounds = ceil_div(self.key_heads, min(max(uncut, fewest), room))
+        return ceil_div(self.key_heads, rounds)
+
+    def _cost(self, device: Device, key_heads: int) -> Cost:
+        return Cost(
+            token_elements=max(key_heads * max(self.records.values()) // CHUNK, *self.strides.values()),
+            work=20.0 * key_heads * self.sharing * self.K * self.V,
+            loops=2 * self.K + 256,
+            max_tokens=CHUNK * (self._room(device) // key_heads),
+            chunk=CHUNK,
+            exact=True,
         )
 
     def add(self, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
         """`tensors` are the op's inputs and outputs."""
-        at_once, cost = self._at_once(graph.device)
+        at_once = self._heads_at_once(graph.device)
+        cost = self._cost(graph.device, at_once)
         method = Method(cost, _add_slab, lambda spans: [spans, chunks(spans, CHUNK)])
         slabs = slabs_for(graph, method, whole_sequences(self.offsets), self.state_elements)
         key_units = at_once * max(1, *(slab.sizes[1] for slab in slabs))
@@ -198,11 +209,14 @@ def _add_slab(graph: Graph, own: _Round, slab: Slab) -> None:
     heads, values = len(own.heads) * call.sharing, round_up(call.V, 16)
 
     def launch(kernel: Kernel, groups: int, group: int, share: float, **more: Any) -> None:
+        """`share` is its part of the slab's work."""
         arguments = {name: x for name, x in (given | more).items() if name in kernel.arguments}
         if groups:
             graph.launch(kernel, groups, group, share * slab.work, **arguments)
 
-    team, group, unit_group = (whole_team(device, size) for size in (32, 128, 64))
+    team = whole_team(device, 32)
+    group = whole_team(device, 128)
+    unit_group = whole_team(device, 64)
     row_groups = chunk_count * len(own.heads) * CHUNK * team // group
     columns = next(
         n for n in (32, 16, 8) if values % n == 0 and device.fits(SCAN, group, K=call.K, COLUMNS=n)
