@@ -51,7 +51,7 @@ def decode(date=LATER, **changes):
 
 
 def test_the_manual_has_the_figures_of_the_records(tmp_path):
-    kept = records.read(DOCS / "performance.json")
+    kept = records.with_recorded_peers(records.read(DOCS / "performance.json"), DOCS / "peers.json")
     pages = write_performance.pages(kept, DOCS)
     assert len(pages) == 2 and all(page.read_text("utf-8") == text for page, text in pages.items())
     charts.draw(kept, tmp_path)
