@@ -3,6 +3,7 @@
 import gc
 import json
 import shutil
+import sys
 
 import machine
 import pytest
@@ -55,8 +56,9 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """The Kompute environment lacks the peers, so it reads no test file that names one."""
-    if config.getoption("kompute") and collection_path.suffix == ".py":
+    """The Kompute environment and Python 3.10 lack the peers, so they read no test file that names one."""
+    lacks_peers = config.getoption("kompute") or sys.version_info < (3, 11)
+    if lacks_peers and collection_path.suffix == ".py":
         text = collection_path.read_text()
         return any(f"{verb} {peer}" in text for verb in ("import", "from") for peer in _PEERS) or None
 
