@@ -12,7 +12,6 @@ from linattn.runtime.kernel import KERNELS
 
 BUILD = runpy.run_path(str(machine.ROOT / "tools/build_shaders.py"))
 SHADER_KERNELS = BUILD["shader_kernels"]()
-pytestmark = pytest.mark.quick
 STALE = "run tools/build_shaders.py"
 
 # The SPIR-V capabilities that the Vulkan backend has checked or enabled, for each feature.
@@ -42,6 +41,7 @@ def code_of(kernel):
     return re.sub(r"//.*", "", sources.expand(sources.source_path(kernel)))
 
 
+@pytest.mark.quick
 def test_every_file_belongs_to_a_declared_kernel():
     def stems(pattern):
         return {path.stem for path in machine.ROOT.glob(pattern)}
@@ -53,6 +53,7 @@ def test_every_file_belongs_to_a_declared_kernel():
 
 
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=name_of)
+@pytest.mark.quick
 def test_the_source_keeps_to_its_declaration(kernel):
     """Barriers follow from what is declared as read or written, so a store must never surprise them."""
     code = code_of(kernel)
@@ -68,6 +69,7 @@ def test_the_source_keeps_to_its_declaration(kernel):
 
 
 @pytest.mark.parametrize("kernel", SHADER_KERNELS, ids=name_of)
+@pytest.mark.quick
 def test_the_shader_and_its_spirv_are_current(kernel):
     assert (sources.shader_path(kernel)).read_text() == sources.glsl_source(kernel), STALE
     for path, text in BUILD["builds"](kernel):

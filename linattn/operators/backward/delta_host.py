@@ -107,9 +107,8 @@ def solve(a: Any) -> None:
         total = np.broadcast_to(chunk.gates().sum(1, keepdims=True), (chunk.heads, 1, chunk.KP))
         planes = [forward(-since_start * k), reverse(until_end * k)]
         planes += [beta * until_end * k, -beta * since_start * k, since_start * q]
-        planes += [
-            np.where(abs(total) < 0.25, *parts) for parts in ((1, np.exp(total)), (np.expm1(total), 0))
-        ]
+        is_faint = abs(total) < 0.25
+        planes += [np.where(is_faint, 1, np.exp(total)), np.where(is_faint, np.expm1(total), 0)]
         chunk.scratch("keys")[:] = np.concatenate([x.reshape(chunk.heads, -1, chunk.KP) for x in planes], 1)
         v, d_out = (chunk.padded(name, a.V, a.sharing, chunk.VP) for name in ("v", "d_out"))
         d_out *= a.scale
