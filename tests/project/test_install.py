@@ -11,6 +11,11 @@ import pytest
 
 # The dependencies and the build backend are those of this environment, so nothing is downloaded.
 PIP_INSTALL = ("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target")
+READ_EVERY_KERNEL = """
+from linattn.runtime import sources
+assert all([sources.expand(path) for path in sources.SOURCES.values()])
+print(sources.ROOT)
+"""
 
 
 def check_installed(requirement, folder):
@@ -20,7 +25,7 @@ def check_installed(requirement, folder):
     assert installing.returncode == 0, installing.stderr
     outside = {"env": {"PYTHONPATH": str(site)}, "cwd": folder}
 
-    root = machine.python("-c", "from linattn.runtime import sources; print(sources.ROOT)", **outside)
+    root = machine.python("-c", READ_EVERY_KERNEL, **outside)
     assert root.stdout.startswith(str(site)), root.stderr
     arguments = ["--backend", "opencl", "--backend", "vulkan", "--op", "short_conv", "--json"]
     checking = machine.python(site / "bin/linattn-check", *arguments, **outside)
