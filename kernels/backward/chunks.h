@@ -37,9 +37,9 @@
 #define REVERSE 1
 
 #define ROW_AT(key_unit, which, t) ((((key_unit) * 2 + (which)) * CHUNK + (t)) * KP)
-#define QUERY(unit, t, d) LD_SLICE(rows, ROW_AT((unit) / p.sharing, 0, t) + (d), SLICE)
-#define KEY(unit, t, d) LD_SLICE(rows, ROW_AT((unit) / p.sharing, 1, t) + (d), SLICE)
-#define DECAY(unit, t, d) (BY_ROW != 0 ? LD_SLICE(decays, ((unit) * CHUNK + (t)) * KP + (d), SLICE) : splat(LD(decays, (unit) * CHUNK + (t))))
+#define QUERY(unit, t, d) LD_SCRATCH(rows, ROW_AT((unit) / p.sharing, 0, t) + (d))
+#define KEY(unit, t, d) LD_SCRATCH(rows, ROW_AT((unit) / p.sharing, 1, t) + (d))
+#define DECAY(unit, t, d) (BY_ROW != 0 ? LD_SCRATCH(decays, ((unit) * CHUNK + (t)) * KP + (d)) : splat(as_float(LDW(decays, (unit) * CHUNK + (t)))))
 
 #define KEYS_AT(unit, plane) (((unit) * (5 * CHUNK + 2) + (plane) * CHUNK) * KP)
 #define READING_KEYS 0
@@ -65,6 +65,6 @@
 #define STORE_BY_CHANNEL(b, at, x) { transpose16(x); EACH(l, 16) ST16(b, (at) + l * CHUNK, 16, x[l]); }
 #define LOAD_BY_CHANNEL(b, at, x) { EACH(l, 16) x[l] = LD16(b, (at) + l * CHUNK, 16); transpose16(x); }
 #else
-#define STORE_BY_CHANNEL(b, at, x) EACH(n, 4) ST4(b, (at) + 4 * n, make4(x[4 * n], x[4 * n + 1], x[4 * n + 2], x[4 * n + 3]));
-#define LOAD_BY_CHANNEL(b, at, x) EACH(t, CHUNK) x[t] = part4(LD4(b, (at) + t / 4 * 4), t % 4);
+#define STORE_BY_CHANNEL(b, at, x) EACH(n, 4) STW4(b, (at) + 4 * n, as_uint4(make4(x[4 * n], x[4 * n + 1], x[4 * n + 2], x[4 * n + 3])));
+#define LOAD_BY_CHANNEL(b, at, x) EACH(t, CHUNK) x[t] = part4(as_float4(LDW4(b, (at) + t / 4 * 4)), t % 4);
 #endif

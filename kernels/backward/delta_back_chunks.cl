@@ -11,7 +11,7 @@
 
 #include "chunks.h"
 
-#define PAIR(kind, i, j) part4(pairs[((kind) * CHUNK + (i)) * 4 + (j) / 4], (j) % 4)
+#define PAIR(kind, i, j) QUAD_FLOAT(pairs, ((kind) * CHUNK + (i)) * 4, j)
 #define STRENGTH(t) QUAD_FLOAT(strengths, 0, t)
 #if !defined(HAS_CPU)
 #define OWN 16  // tokens whose sums are in registers
@@ -27,10 +27,16 @@
         Slice own[OWN];                                                                                      \
         EACH(t, OWN) own[t] = splat(0.0f);                                                                   \
         NO_UNROLL for (int first = 0; first < VP; first += 4) EACH(c, 4) {                                   \
-            const Slice factor = LD_SLICE(b, (at) + (first + c) * 16, SLICE);                                \
+            const Slice factor = LD_SCRATCH(b, (at) + (first + c) * 16);                                     \
             ASK_AHEAD(b, (at) + (VP + first + c) * 16, 1);                                                   \
             const int tokens = COLUMNS_AT(unit, plane) + (first + c) * CHUNK + block * OWN;                  \
-            EACH(t, OWN) own[t] += part4(LD4(columns, tokens + t / 4 * 4), t % 4) * factor;                  \
+            EACH(n, OWN / 4) {                                                                               \
+                const float4 quad = as_float4(LDW4(columns, tokens + 4 * n));                                \
+                own[4 * n] += quad.x * factor;                                                               \
+                own[4 * n + 1] += quad.y * factor;                                                           \
+                own[4 * n + 2] += quad.z * factor;                                                           \
+                own[4 * n + 3] += quad.w * factor;                                                           \
+            }                                                                                                \
         }                                                                                                    \
         EACH(t, OWN) sums[block * OWN + t] = own[t];                                                         \
     }
@@ -41,7 +47,7 @@ INLINE void multiply_pairs(CONTEXT int unit, int kind, int j) {
     if (kind == 2) {
         Slice sum = splat(0.0f);
         for (int c = 0; c < VP; c++) {
-            sum += LD_SLICE(columns, residuals + c * CHUNK, SLICE) * LD_SLICE(columns, COLUMNS_AT(unit, WRITTEN_GRADIENTS) + j + c * CHUNK, SLICE);
+            sum += LD_SCRATCH(columns, residuals + c * CHUNK) * LD_SCRATCH(columns, COLUMNS_AT(unit, WRITTEN_GRADIENTS) + j + c * CHUNK);
         }
         SHARED_SLICE(pairs, 2 * CHUNK * CHUNK + j) = sum;
         return;
@@ -51,7 +57,7 @@ INLINE void multiply_pairs(CONTEXT int unit, int kind, int j) {
     EACH(i, CHUNK) SHARED_SLICE(pairs, (kind * CHUNK + i) * CHUNK + j) = sums[i] * SHARED_SLICE(strengths, j) * (kind == 0 ? 1.0f : -STRENGTH(i));
 }
 
-#define ADD_PARTIAL(plane, t, x) ST_SLICE(partial, PARTIAL_AT(unit, plane, t) + d, SLICE, LD_SLICE(partial, PARTIAL_AT(unit, plane, t) + d, SLICE) + (x))
+#define ADD_PARTIAL(plane, t, x) ST_SCRATCH(partial, PARTIAL_AT(unit, plane, t) + d, LD_SCRATCH(partial, PARTIAL_AT(unit, plane, t) + d) + (x))
 #define GATE_SUM(t) gate_sums[(t) * (GROUP + 1) + LOCAL_ID]
 #define ADD_TO_GATE(t, x) { if (BY_ROW != 0) ADD_PARTIAL(2, t, x); if (BY_ROW == 0) GATE_SUM(t) += sum_of(x); }
 
@@ -66,19 +72,20 @@ INLINE void within_chunk(CONTEXT int unit, int d) {
         dg[i] = splat(0.0f);
         EACH(j, CHUNK) if (j < i) {
             fading[j] *= decay;
-            const Slice faded = key[j] * fading[j], pull = PAIR(0, i, j) * query + PAIR(1, i, j) * key[i];
-            of_query += PAIR(0, i, j) * faded;
-            of_key += PAIR(1, i, j) * faded;
+            const float dP = PAIR(0, i, j), dA = PAIR(1, i, j);
+            const Slice faded = key[j] * fading[j], pull = dP * query + dA * key[i];
+            of_query += dP * faded;
+            of_key += dA * faded;
             dk[j] += pull * fading[j];
             spanning += pull * faded;
             dg[(j + 1) % CHUNK] += spanning;
         }
-        ST_SLICE(partial, PARTIAL_AT(unit, 0, i) + d, SLICE, of_query);
+        ST_SCRATCH(partial, PARTIAL_AT(unit, 0, i) + d, of_query);
         dk[i] = of_key;
     }
     EACH(t, CHUNK) {
-        ST_SLICE(partial, PARTIAL_AT(unit, 1, t) + d, SLICE, dk[t]);
-        if (BY_ROW != 0) ST_SLICE(partial, PARTIAL_AT(unit, 2, t) + d, SLICE, dg[t]);
+        ST_SCRATCH(partial, PARTIAL_AT(unit, 1, t) + d, dk[t]);
+        if (BY_ROW != 0) ST_SCRATCH(partial, PARTIAL_AT(unit, 2, t) + d, dg[t]);
         if (BY_ROW == 0) GATE_SUM(t) += sum_of(dg[t]);
     }
 }
@@ -89,17 +96,19 @@ INLINE void through_state(CONTEXT int unit, int which, int d) {
     Slice sums[CHUNK], kept[2], fading = splat(1.0f);
     MULTIPLY(sums, which == 0 ? OUTPUT_GRADIENTS : WRITTEN_GRADIENTS, states, state)
     EACH_TOKEN(i, CHUNK) {
+        // With a load under the condition, SwiftShader does not finish compiling this.
+        const float taken = -STRENGTH(i);
         fading *= DECAY(unit, i, d);
-        sums[i] *= fading * (which == 0 ? 1.0f : -STRENGTH(i));
+        sums[i] *= fading * (which == 0 ? 1.0f : taken);
         ADD_PARTIAL(which, i, sums[i]);
     }
     EACH(c, 2) kept[c] = splat(0.0f);
     if (which == 0 && HAS(d_g)) NO_UNROLL for (int first = 0; first < VP; first += 4) EACH(c, 4) {
-        kept[c % 2] += LD_SLICE(states, state + (first + c) * 16, SLICE) * LD_SLICE(states, gradient + (first + c) * 16, SLICE);
+        kept[c % 2] += LD_SCRATCH(states, state + (first + c) * 16) * LD_SCRATCH(states, gradient + (first + c) * 16);
     }
     Slice spanning = (kept[0] + kept[1]) * fading;
     EACH_TOKEN(n, CHUNK) {
-        spanning += sums[CHUNK - 1 - n] * LD_SLICE(rows, ROW_AT(unit / p.sharing, which, CHUNK - 1 - n) + d, SLICE);
+        spanning += sums[CHUNK - 1 - n] * LD_SCRATCH(rows, ROW_AT(unit / p.sharing, which, CHUNK - 1 - n) + d);
         ADD_TO_GATE(CHUNK - 1 - n, spanning)
     }
 }
@@ -117,7 +126,7 @@ INLINE void through_gradient(CONTEXT Span span, int unit, int d) {
     EACH_TOKEN(t, CHUNK) {
         ADD_TO_GATE(t, spanning)
         spanning += sums[t] * KEY(unit, t, d);
-        if (BY_ROW != 0) ST_SLICE(d_g, TOKEN_HEAD(span, t, unit) * K + d, VALID_IN(span, t, K, d), LD_SLICE(partial, PARTIAL_AT(unit, 2, t) + d, SLICE));
+        if (BY_ROW != 0) ST_SLICE(d_g, TOKEN_HEAD(span, t, unit) * K + d, VALID_IN(span, t, K, d), LD_SCRATCH(partial, PARTIAL_AT(unit, 2, t) + d));
     }
 }
 

@@ -19,9 +19,9 @@ KERNEL {
         along[which] = splat(0.0f);
         EACH_OWN_SLICE(n, d) {
             Slice sum = splat(0.0f);
-            for (int i = 0; i < p.sharing; i++) sum += LD_SLICE(partial, PARTIAL_AT(key_unit * p.sharing + i, which, t) + d, SLICE);
+            for (int i = 0; i < p.sharing; i++) sum += LD_SCRATCH(partial, PARTIAL_AT(key_unit * p.sharing + i, which, t) + d);
             sums[which * STEPS + n] = sum;
-            if (NORM != 0) along[which] += sum * LD_SLICE(rows, ROW_AT(key_unit, which, t) + d, SLICE);
+            if (NORM != 0) along[which] += sum * LD_SCRATCH(rows, ROW_AT(key_unit, which, t) + d);
         }
     }
     // The norm takes away the part of a gradient that lies along its row.
@@ -30,8 +30,8 @@ KERNEL {
     EACH_OWN_SLICE(n, d) {
         Slice of_query = sums[n], of_key = sums[STEPS + n];
         if (NORM != 0) {
-            of_query = (of_query - parts.x * LD_SLICE(rows, ROW_AT(key_unit, 0, t) + d, SLICE)) * norms.x * norms.y;
-            of_key = (of_key - parts.y * LD_SLICE(rows, ROW_AT(key_unit, 1, t) + d, SLICE)) * norms.z * norms.w;
+            of_query = (of_query - parts.x * LD_SCRATCH(rows, ROW_AT(key_unit, 0, t) + d)) * norms.x * norms.y;
+            of_key = (of_key - parts.y * LD_SCRATCH(rows, ROW_AT(key_unit, 1, t) + d)) * norms.z * norms.w;
         }
         ST_SLICE(d_q, start + d, VALID_IN(span, t, K, d), of_query);
         ST_SLICE(d_k, start + d, VALID_IN(span, t, K, d), of_key);

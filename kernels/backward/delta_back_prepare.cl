@@ -17,7 +17,7 @@ KERNEL {
         if (BY_ROW != 0) {
             EACH_OWN_SLICE(d) {
                 const Slice gates = LD_SLICE(g, TOKEN_HEAD(span, t, unit) * K + d, VALID_IN(span, t, K, d));
-                ST_SLICE(decays, (unit * CHUNK + t) * KP + d, SLICE, exp_of(gates));
+                ST_SCRATCH(decays, (unit * CHUNK + t) * KP + d, exp_of(gates));
             }
         } else if (TEAM_LANE == 0) {
             ST(decays, unit * CHUNK + t, HAS(g) && t < span.count ? gate_exp(LD(g, TOKEN_HEAD(span, t, unit))) : 1.0f);
@@ -36,6 +36,6 @@ KERNEL {
         const float2 sums = team_sum(make2(sum_of(squares), sum_of(shrunk_squares)));
         norms[which] = NORM != 0 ? norm_factors(sums.x, sums.y) : make2(1.0f, 1.0f);
     }
-    EACH(which, 2) EACH_OWN_SLICE(d) ST_SLICE(rows, ROW_AT(key_unit, which, t) + d, SLICE, INPUT(which, d) * norms[which].x * norms[which].y);
+    EACH(which, 2) EACH_OWN_SLICE(d) ST_SCRATCH(rows, ROW_AT(key_unit, which, t) + d, INPUT(which, d) * norms[which].x * norms[which].y);
     if (TEAM_LANE == 0) ST4(factors, 4 * row, make4(norms[0].x, norms[0].y, norms[1].x, norms[1].y));
 }

@@ -40,16 +40,16 @@ INLINE void store_last_value(CONTEXT Span span, int direction, int in_call, int 
 INLINE void read_state(CONTEXT int unit, int direction, int first_column, int first, int t) {
     const int reading = KEYS_AT(unit, READING_KEYS + direction) + t, own = (first_column + first) * CHUNK + t;
     Slice sums[OWN];
-    EACH(c, OWN) sums[c] = LD_SLICE(columns, COLUMNS_AT(unit, direction) + own + c * CHUNK, SLICE);
+    EACH(c, OWN) sums[c] = LD_SCRATCH(columns, COLUMNS_AT(unit, direction) + own + c * CHUNK);
     NO_UNROLL for (int quad = 0; quad < KP / 4; quad += 4) EACH(n, 4) EACH(l, 4) {
-        const Slice key = LD_SLICE(keys, reading + (4 * (quad + n) + l) * CHUNK, SLICE);
+        const Slice key = LD_SCRATCH(keys, reading + (4 * (quad + n) + l) * CHUNK);
         EACH(c, OWN) sums[c] += part4(s[(first + c) * PITCH + quad + n], l) * key;
     }
     EACH(c, OWN) {
-        ST_SLICE(columns, COLUMNS_AT(unit, direction) + own + c * CHUNK, SLICE, sums[c]);
+        ST_SCRATCH(columns, COLUMNS_AT(unit, direction) + own + c * CHUNK, sums[c]);
         SHARED_SLICE(written, (first + c) * CHUNK + t) = sums[c];
         if (direction == REVERSE) {
-            SHARED_SLICE(written, (COLUMNS + first + c) * CHUNK + t) = LD_SLICE(columns, COLUMNS_AT(unit, OUTPUT_GRADIENTS) + own + c * CHUNK, SLICE);
+            SHARED_SLICE(written, (COLUMNS + first + c) * CHUNK + t) = LD_SCRATCH(columns, COLUMNS_AT(unit, OUTPUT_GRADIENTS) + own + c * CHUNK);
         }
     }
 }
@@ -64,17 +64,17 @@ INLINE void ask_for_keys(CONTEXT int unit, int direction, int step) {
 
 // Takes a slice of the state's rows from d on past the chunk.
 INLINE void write_state(CONTEXT int unit, int direction, int first_column, int d) {
-    const Slice high = LD_SLICE(keys, KEYS_AT(unit, CHUNK_DECAY) + d, SLICE), low = LD_SLICE(keys, KEYS_AT(unit, CHUNK_DECAY) + KP + d, SLICE);
+    const Slice high = LD_SCRATCH(keys, KEYS_AT(unit, CHUNK_DECAY) + d), low = LD_SCRATCH(keys, KEYS_AT(unit, CHUNK_DECAY) + KP + d);
     Slice along[CHUNK], queries[CHUNK];
     EACH(t, CHUNK) {
-        along[t] = LD_SLICE(keys, KEYS_AT(unit, WRITING_KEYS + direction) + t * KP + d, SLICE);
-        queries[t] = direction == REVERSE ? LD_SLICE(keys, KEYS_AT(unit, FADED_QUERIES) + t * KP + d, SLICE) : splat(0.0f);
+        along[t] = LD_SCRATCH(keys, KEYS_AT(unit, WRITING_KEYS + direction) + t * KP + d);
+        queries[t] = direction == REVERSE ? LD_SCRATCH(keys, KEYS_AT(unit, FADED_QUERIES) + t * KP + d) : splat(0.0f);
     }
     NO_UNROLL for (int first = 0; first < COLUMNS; first += OWN) {
         Slice sums[OWN];
         EACH(c, OWN) {
             const Slice value = SHARED_SLICE(s, 4 * (first + c) * PITCH + d);
-            if (HAS(states)) ST_SLICE(states, STATE_AT(unit, direction, d) + (first_column + first + c) * 16, SLICE, value);
+            if (HAS(states)) ST_SCRATCH(states, STATE_AT(unit, direction, d) + (first_column + first + c) * 16, value);
             sums[c] = value * low;
         }
         ask_for_keys(PASS unit + (direction == FORWARD ? HEADS : -HEADS), direction, first / OWN * (KP / SLICE) + d / SLICE);

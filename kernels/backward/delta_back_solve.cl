@@ -44,8 +44,8 @@ INLINE void store_chunk_decay(CONTEXT Span span, int unit, int d) {
     }
     const Slice tail = 1.0f / 24.0f + total * (1.0f / 120.0f + total * (1.0f / 720.0f + total * (1.0f / 5040.0f)));
     const Slice beyond_one = total + total * total * (0.5f + total * (1.0f / 6.0f + total * tail));
-    ST_SLICE(keys, KEYS_AT(unit, CHUNK_DECAY) + d, SLICE, total * total < 0.0625f ? splat(1.0f) : exp_of(total));
-    ST_SLICE(keys, KEYS_AT(unit, CHUNK_DECAY) + KP + d, SLICE, total * total < 0.0625f ? beyond_one : splat(0.0f));
+    ST_SCRATCH(keys, KEYS_AT(unit, CHUNK_DECAY) + d, total * total < 0.0625f ? splat(1.0f) : exp_of(total));
+    ST_SCRATCH(keys, KEYS_AT(unit, CHUNK_DECAY) + KP + d, total * total < 0.0625f ? beyond_one : splat(0.0f));
 }
 
 INLINE void fade_rows(CONTEXT int unit, int d) {
@@ -53,9 +53,9 @@ INLINE void fade_rows(CONTEXT int unit, int d) {
     NO_UNROLL for (int first = 0; first < CHUNK; first += 4) EACH(n, 4) {
         const int i = first + n, j = CHUNK - 1 - i;
         since_start *= DECAY(unit, i, d);
-        ST_SLICE(keys, KEYS_AT(unit, WRITING_KEYS + REVERSE) + i * KP + d, SLICE, -strengths[i] * KEY(unit, i, d) * since_start);
-        ST_SLICE(keys, KEYS_AT(unit, FADED_QUERIES) + i * KP + d, SLICE, QUERY(unit, i, d) * since_start);
-        ST_SLICE(keys, KEYS_AT(unit, WRITING_KEYS + FORWARD) + j * KP + d, SLICE, strengths[j] * KEY(unit, j, d) * until_end);
+        ST_SCRATCH(keys, KEYS_AT(unit, WRITING_KEYS + REVERSE) + i * KP + d, -strengths[i] * KEY(unit, i, d) * since_start);
+        ST_SCRATCH(keys, KEYS_AT(unit, FADED_QUERIES) + i * KP + d, QUERY(unit, i, d) * since_start);
+        ST_SCRATCH(keys, KEYS_AT(unit, WRITING_KEYS + FORWARD) + j * KP + d, strengths[j] * KEY(unit, j, d) * until_end);
         until_end *= DECAY(unit, j, d);
     }
 }

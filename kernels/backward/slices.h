@@ -3,6 +3,7 @@
 //
 //   LD_SLICE(b, i, valid), ST_SLICE(b, i, valid, x)   of a buffer; only the first `valid` floats exist
 //   LD_APART(b, i, step, valid), ST_APART(...)        the same, with the floats `step` apart
+//   LD_SCRATCH(b, i), ST_SCRATCH(b, i, x)             a whole slice of float32, in far less code for a driver to fold
 //   SHARED_SLICE(array, i)                            from float i of a shared float4 array, to read or assign
 //   ASK_AHEAD(b, i, count)                            on a CPU, asks the cache for elements, which need not exist
 
@@ -18,6 +19,8 @@
 #define sum_of sum16
 #define LD_SLICE LD16
 #define ST_SLICE ST16
+#define LD_SCRATCH(b, i) LD16(b, i, 16)
+#define ST_SCRATCH(b, i, x) ST16(b, i, 16, x)
 #define LD_APART(b, i, step, valid) load16(ADDRESS(b, i), b##_type, step, valid)
 #define ST_APART(b, i, step, valid, x)                                                      \
     {                                                                                       \
@@ -45,6 +48,8 @@ INLINE Slice floor_of_gates(Slice x) { return x < LOWEST_GATE ? splat(LOWEST_GAT
 #define sum_of(x) (x)
 #define LD_SLICE(b, i, valid) ((valid) > 0 ? LD(b, i) : 0.0f)
 #define ST_SLICE(b, i, valid, x) { if ((valid) > 0) ST(b, i, x); }
+#define LD_SCRATCH(b, i) as_float(LDW(b, i))
+#define ST_SCRATCH(b, i, x) STW(b, i, as_uint(x))
 #define LD_APART(b, i, step, valid) LD_SLICE(b, i, valid)
 #define ST_APART(b, i, step, valid, x) ST_SLICE(b, i, valid, x)
 #define SHARED_SLICE(array, i) QUAD_FLOAT(array, 0, i)

@@ -29,7 +29,7 @@ def guarded(code):
         name = call[1]
         if name in own | NOT_FUNCTIONS or name.startswith("as_"):
             return call[0]
-        return f"{'NARROW_VOID' if name.startswith('vstore') else 'NARROW'}({name}, "
+        return f"{'NARROW_VOID' if name.startswith(('vstore', 'barrier')) else 'NARROW'}({name}, "
 
     return GUARD + re.sub(r"\b([a-z]\w*)\(", guard, code)
 
