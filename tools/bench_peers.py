@@ -10,7 +10,6 @@ Exits with 1 if a contender failed or two disagreed.
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import json
 import os
@@ -88,7 +87,6 @@ def _compare_models(options: dict[str, Any], devices: list[Any], report: dict[st
 @click.option("--json", type=UserPath(dir_okay=False), help="Rewritten after each row.")
 @click.option("--seconds", type=FiniteRange(0, 60), help="Time spent on each turn of a contender.")
 @click.option("--retune", is_flag=True, help="Tune flash-linear-attention for other head counts too.")
-@click.option("--no-peers", is_flag=True, help="Time only linattn's layers.")
 @click.option("--small", is_flag=True, help="Small sizes, to try the tool.")
 @click.option("--model", multiple=True, metavar="SOURCE", help="Time this model; --row names its workloads.")
 @click.option("--llama-bench", type=UserPath(exists=True, dir_okay=False), help="The peer for GGUF files.")
@@ -109,8 +107,6 @@ def main(**options: Any) -> None:
     except linattn.Error as error:
         raise click.UsageError(str(error)) from error
     chosen = [known[name] for name in names if name not in skipped]
-    if options["no_peers"]:
-        chosen = [dataclasses.replace(row, peers=()) for row in chosen]
     if options["list"]:
         click.echo("\n".join(f"{row.name:<28}{row.work}" for row in chosen))
         return

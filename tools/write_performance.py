@@ -3,8 +3,8 @@
 
 A report is the JSON of tools/bench_peers.py, or of linattn-bench with --step or --engine. Each of its rows
 replaces the one of the same name, and the others stay, with their own dates. A row is left out if a
-contender failed in it, if it is older, or if it lacks a contender that the page has. A row with no peers
-is shown beside those in docs/peers.json. It needs matplotlib.
+contender failed in it, if it is older, or if it lacks a contender that the page has. The peers in
+docs/peers.json are shown too. It needs matplotlib.
 """
 
 from __future__ import annotations

@@ -67,7 +67,10 @@ def test_a_partial_run_replaces_only_its_own_rows(docs, publish):
     assert [(new["name"], new["run"]["date"]) for old, new in pairs if new != old] == [
         (f"{MODEL}/decode", LATER)
     ]
-    page, cells = (docs / "performance.md").read_text("utf-8"), "| **4,321** | 3,210† | llama.cpp 2,109 |"
+    page, cells = (
+        (docs / "performance.md").read_text("utf-8"),
+        "| **4,321** | 3,210† | llama.cpp 2,109, llama.cpp CUDA 229 |",
+    )
     number = page.partition(f"{cells} 2.05 | ")[2].split()[0]
     assert f"- Run {number}: {LATER}, 3 CPU cores. OpenCL: a GPU" in page and "† Noisy" in page
     assert cells in (docs.parent / "README.md").read_text("utf-8")

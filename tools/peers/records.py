@@ -135,15 +135,16 @@ def read(path: Path) -> Records:
 
 
 def with_recorded_peers(records: Records, path: Path) -> Records:
-    """Rows that were measured without their peers get those of a separate run, which the file describes."""
+    """Adds the peers of a separate run, which the file describes."""
     recorded = json.loads(path.read_text("utf-8")) if path.exists() else {}
     joined = dict(records)
     for kind in recorded.keys() & records.keys():
         joined[kind] = []
         for row in records[kind]:
-            values = {} if row["peers"] else recorded[kind]["figures"].get(row["name"], {})
+            values = recorded[kind]["figures"].get(row["name"], {})
             peers = {name: {"value": value} for name, value in values.items()}
-            joined[kind].append(row | {"peers": peers, "note": recorded[kind]["about"]} if peers else row)
+            added = {"peers": row["peers"] | peers, "note": recorded[kind]["about"]}
+            joined[kind].append(row | added if peers else row)
     return joined
 
 

@@ -206,7 +206,9 @@ def headlines(records: Records) -> str:
     names = (
         f"{place}: {f'{cores} cores of ' * (place == 'CPU')}{hardware(own)}." for place, own in rows.items()
     )
-    note = " The peers on the GPU are from a separate run." * any("note" in row for _, row in chosen)
+    note = " On the GPU llama.cpp uses Vulkan, and its CUDA build is from a separate run." * any(
+        "note" in row for _, row in chosen
+    )
     return _markdown(["On", "Work", "Unit", *columns, "Peers"], lines) + "\n\n" + " ".join(names) + note
 
 
