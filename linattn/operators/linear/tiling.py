@@ -165,7 +165,7 @@ def _team_shapes(device: Device, rows: int, weights: Matrix, kernel: Kernel) -> 
         own = min(own, 2)
     most = 4 if own == 4 or rows <= 4 else 2  # columns whose sums an invocation holds
     if weights.bits > 4 and rows >= 4 and device.caps.vendor == "intel":  # and so would Xe
-        most = own
+        own = most = 1 if rows == 4 else own
     return [TeamShape(own, sets=1, batches=batches) for batches in (1, 2, 4) if own * batches <= most]
 
 
