@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,16 @@ def weighted_sum(weights: np.ndarray, values: np.ndarray, seen: np.ndarray) -> n
 
 
 def each_sequence(
-    layer: Callable[..., Outputs], cu_seqlens: Sequence[int], tokens: dict[str, Any], states: dict[str, Any]
+    layer: Callable[..., Outputs],
+    cu_seqlens: Sequence[int],
+    tokens: dict[str, Any],
+    states: dict[str, Any],
+    summed: Collection[str] = (),
 ) -> Outputs:
-    """Runs a layer on each packed sequence alone. `tokens` are cut along T and `states` along S."""
+    """Runs a layer on each packed sequence alone. `tokens` are cut along T and `states` along S.
+
+    `out` and the gradients of `tokens` are joined along T, `summed` outputs added, the rest joined along S.
+    """
     results = [
         layer(
             **{name: x[:, start:end] for name, x in tokens.items() if x is not None},
@@ -36,4 +43,10 @@ def each_sequence(
         )
         for row, (start, end) in enumerate(itertools.pairwise(np.asarray(cu_seqlens).tolist()))
     ]
-    return {name: np.concatenate([r[name] for r in results], axis=int(name == "out")) for name in results[0]}
+    per_token = {"out", *(f"d_{name}" for name in tokens)}
+    joined = {}
+    for name in results[0]:
+        parts = [result[name] for result in results]
+        axis = int(name in per_token)
+        joined[name] = np.sum(parts, axis=0) if name in summed else np.concatenate(parts, axis)
+    return joined

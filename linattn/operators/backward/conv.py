@@ -12,7 +12,7 @@ from linattn.integers import ceil_div
 from linattn.operators.backward.reference import conv_silu_backward
 from linattn.operators.conv.launches import Conv
 from linattn.operators.host import host_row, host_tokens, read_spans
-from linattn.operators.slabs import Cost, Method, Slab, chunks, slabs_for, whole_sequences
+from linattn.operators.slabs import Cost, Method, Slab, add_slabs, chunks, whole_sequences
 from linattn.runtime.graph import Graph
 from linattn.runtime.kernel import Kernel
 from linattn.runtime.tensor import Tensor
@@ -98,5 +98,4 @@ def add_conv_backward(
 
     cost = Cost(channels, channels * (6.0 * width + 30), max_tokens=2**14, chunk=_RUN, exact=True)
     method = Method(cost, add, lambda spans: [chunks(spans, _RUN, empty=True)])
-    for slab in slabs_for(graph, method, whole_sequences(offsets), conv.state_elements):
-        add(graph, None, slab)
+    add_slabs(graph, method, whole_sequences(offsets), None, conv.state_elements)

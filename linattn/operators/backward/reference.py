@@ -3,40 +3,15 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from linattn.operators.conv.reference import convolve, with_past
 from linattn.operators.delta.reference import per_value_head, with_rows
-from linattn.operators.reference import Outputs, exact
+from linattn.operators.reference import Outputs, each_sequence, exact
 
 _KEPT_EVERY = 64  # tokens between the states that are kept; the others are computed again
-
-
-def _each_sequence(
-    backward: Callable[..., Outputs],
-    cu_seqlens: Any,
-    tokens: dict[str, Any],
-    states: dict[str, Any],
-    summed: Collection[str] = (),
-) -> Outputs:
-    """Gradients are joined as their inputs were cut, and those of weights are `summed`."""
-    results = [
-        backward(
-            **{name: x[:, start:end] for name, x in tokens.items() if x is not None},
-            **{name: x[row : row + 1] for name, x in states.items() if x is not None},
-        )
-        for row, (start, end) in enumerate(itertools.pairwise(np.asarray(cu_seqlens).tolist()))
-    ]
-    joined = {}
-    for name in results[0]:
-        parts = [result[name] for result in results]
-        axis = int(name.removeprefix("d_") in tokens)
-        joined[name] = np.sum(parts, axis=0) if name in summed else np.concatenate(parts, axis)
-    return joined
 
 
 def _through_rule(q: Any, k: Any, v: Any, decay: Any, beta: Any, S: Any, d_out: Any, dS: Any) -> Outputs:
@@ -90,7 +65,7 @@ def gated_delta_rule_backward(
         backward = functools.partial(gated_delta_rule_backward, scale=scale, use_qk_l2norm=use_qk_l2norm)
         tokens = {"q": q, "k": k, "v": v, "beta": beta, "d_out": d_out, "g": g}
         states = {"initial_state": initial_state, "d_final_state": d_final_state}
-        return _each_sequence(backward, cu_seqlens, tokens, states)
+        return each_sequence(backward, cu_seqlens, tokens, states)
     (batch, count, key_heads, depth), heads = k.shape, v.shape[2]
     rows = {"d_q": exact(q), "d_k": exact(k)}
     norms = {name: np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for name, x in rows.items()}
@@ -131,7 +106,7 @@ def conv_silu_backward(
     if cu_seqlens is not None:
         backward = functools.partial(conv_silu_backward, conv_weight=conv_weight, conv_bias=conv_bias)
         tokens, states = {"x": x, "d_out": d_out}, {"conv_state": conv_state}
-        return _each_sequence(backward, cu_seqlens, tokens, states, summed=("d_conv_weight", "d_conv_bias"))
+        return each_sequence(backward, cu_seqlens, tokens, states, summed=("d_conv_weight", "d_conv_bias"))
     weight, count = exact(conv_weight).reshape(x.shape[2], -1), x.shape[1]
     width = weight.shape[1]
     inputs, y = with_past(x, conv_state, width), convolve(x, conv_weight, conv_bias, conv_state)
