@@ -80,18 +80,15 @@ class DeviceMatrix(NamedTuple):
 
     def runs(self, rows: slice = slice(None)) -> Iterator[tuple[slice, Buffer]]:
         """Some rows at a time, with the memory from their start on."""
-        first, end, _ = rows.indices(self.shape[0])
+        wanted = range(self.shape[0])[rows]
         step = max(1, min(self.device.capacity(dtypes.UINT8) // self._row_bytes, _AT_ONCE // self.shape[1]))
-        while first < end:
-            buffer, row, count = self.buffer, first, min(step, end - first)
-            if self.storage and isinstance(buffer, JoinedBuffer):
-                piece, row = divmod(self.storage.first_row + first, self.storage.piece_rows)
-                buffer, count = (
-                    buffer.parts[Part.FIRST_PIECE + piece],
-                    min(count, self.storage.piece_rows - row),
-                )
-            yield slice(first, first + count), buffer.after(row * self._row_bytes)
-            first += count
+        pieces = [(wanted, self.buffer, wanted.start)]
+        if self.storage and isinstance(self.buffer, JoinedBuffer):
+            pieces = [(run, self.buffer.parts[part], row) for run, part, row in self.storage.pieces(wanted)]
+        for run, buffer, row in pieces:
+            for done in range(0, len(run), step):
+                own = run[done : done + step]
+                yield slice(own.start, own.stop), buffer.after((row + done) * self._row_bytes)
 
     def _place(self, data: np.ndarray, factors: np.ndarray | None, target: Buffer) -> None:
         """Takes some of a file's rows to the start of `target`."""

@@ -10,7 +10,7 @@ import numpy as np
 from linattn.blocks.basic import Linear, RMSNorm, check_width, concatenate, sigmoid, silu
 from linattn.blocks.rotary import Rotary
 from linattn.memory.page_format import MAX_WIDTH
-from linattn.models.graph import Node, Value
+from linattn.models.graph import Node, Shape, Value
 from linattn.models.weights import Weights
 from linattn.operators.delta.stage_ops import MAX_HEAD
 
@@ -18,9 +18,21 @@ _MAX_TAPS = 16
 MAX_HEADS = 4096
 
 
-def recurrent(op: str, values: dict[str, Value], weights: dict[str, Any], width: int, **params: Any) -> Value:
-    """The result of a recurrent op, `width` wide, on these `values` and `weights`."""
-    shapes = {name: (1, -1, x.width) for name, x in values.items()}
+def recurrent(
+    op: str,
+    values: dict[str, Value],
+    weights: dict[str, Any],
+    width: int,
+    gated_heads: int = 0,
+    **params: Any,
+) -> Value:
+    """The result of a recurrent op, `width` wide, on these `values` and `weights`.
+
+    gated_heads: the number of heads, if `g` has a decay for each of their channels.
+    """
+    shapes: dict[str, Shape] = {name: (1, -1, x.width) for name, x in values.items()}
+    if gated_heads:
+        shapes["g"] = (1, -1, gated_heads, values["g"].width // gated_heads)
     return Value(Node(op, values | weights, params, shapes, has_state=True), width)
 
 
@@ -249,10 +261,10 @@ class KimiDeltaAttention:
             {"qkv": qkv, "g": g, "beta": beta},
             convolution_inputs(self.convolution),
             width=self.v.outputs,
+            gated_heads=self.heads,
             num_k_heads=self.heads,
             head_k_dim=width,
         )
-        y.node.shapes["g"] = (1, -1, self.heads, width)
         return self.out(self.norm(y) * sigmoid(gate))
 
 

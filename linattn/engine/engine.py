@@ -15,6 +15,7 @@ from linattn.engine.draft_model import DraftModel
 from linattn.engine.draft_predictor import PredictorDrafts
 from linattn.engine.drafts import Drafter, Lookup
 from linattn.engine.model import Model
+from linattn.engine.options import BYTE_COUNT
 from linattn.engine.prefix_cache import PrefixCache
 from linattn.engine.prefix_files import PrefixFiles
 from linattn.engine.request import Request
@@ -30,7 +31,7 @@ from linattn.paths import user_path
 from linattn.runtime.free_memory import device_free
 
 _DRAFT_NAMES = ("auto", "mtp", "lookup")
-_SEQUENCES, _BYTES = Param(int, 32, ""), Param(range(2**63), None, "")
+_SEQUENCES = Param(int, 32, "")
 _DISK_BYTES = 2**34
 _NOT_RECORDED = "an engine takes its own steps, which cannot be recorded: call it outside record()"
 _TYPICAL_TOKENS = 2048  # of a sequence, by which a model and its draft model share the memory
@@ -62,7 +63,7 @@ def _best_draft(model: Model, limit: int, formats: Mapping[str, str | None]) -> 
 
 
 def _prefix_files(folder: str | os.PathLike[str] | None, limit: int | None) -> PrefixFiles | None:
-    limit = _DISK_BYTES if limit is None else _BYTES.check("cache_dir_limit", limit)
+    limit = _DISK_BYTES if limit is None else BYTE_COUNT.check("cache_dir_limit", limit)
     if folder is None:
         return None
     return PrefixFiles(user_path("cache_dir", folder, "a folder"), limit)
@@ -130,7 +131,7 @@ class Engine:
             raise InputError(f"model is a {type(model).__name__}; expected the result of load_model()")
         _check_draft(model, draft)
         sequences = min(_SEQUENCES.check("max_sequences", max_sequences), MOST_DRAWS)
-        limit = _BYTES.check("memory_limit", memory_limit)
+        limit = BYTE_COUNT.check("memory_limit", memory_limit)
         self._model = model
         self._limit = _default_limit(model) if limit is None else limit
         self._lock = threading.Lock()

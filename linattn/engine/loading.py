@@ -15,7 +15,7 @@ from linattn import dtypes
 from linattn.blocks import Transformer
 from linattn.engine.defaults import Defaults
 from linattn.engine.model import Model
-from linattn.engine.options import checked_defaults
+from linattn.engine.options import BYTE_COUNT, checked_defaults
 from linattn.errors import InputError, OutOfMemoryError
 from linattn.families import family
 from linattn.models.decoder import Decoder
@@ -38,7 +38,6 @@ Progress = Callable[[int, int], None]
 _DTYPE = Param(tuple(map(str, dtypes.FLOATS)), None, "")
 _QUANTIZE = Param(("q8_0", "q4_0"), None, "")
 _LONG_LAYER_BYTES = 2**27
-_BYTES = Param(range(2**63), None, "")
 _IN_LAYER = re.compile(r"(?:blk|(?:model\.|language_model\.|backbone\.)*layers)\.(\d{1,9})\.(?!.*inv_freq)")
 # Towers for images and sound, predictors of further tokens, heads for other tasks, and derived values.
 _OF_ANOTHER_PART = re.compile(
@@ -201,7 +200,7 @@ def load(
 ) -> Model:
     """`progress` is told the bytes on the device so far, and in all."""
     dtype = str(np.dtype(dtype)) if isinstance(dtype, type | np.dtype) else dtype
-    device_memory = _BYTES.check("device_memory", device_memory)
+    device_memory = BYTE_COUNT.check("device_memory", device_memory)
     plan = planned(source, dtype, quantize)
     checkpoint, weights, network, prompts, defaults, _ = plan
     target = model_device(backend, plan.prefers_vulkan(device_memory))

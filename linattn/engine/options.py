@@ -23,6 +23,7 @@ from linattn.operators.base import Param
 from linattn.operators.sample.logprobs import MOST_TOP
 from linattn.operators.sample.op import PARAMS
 
+BYTE_COUNT = Param(range(2**63), None, "a limit on memory or on disk")
 _NUMBERS = PARAMS | {
     "frequency_penalty": Param(float, 0.0, ""),
     "max_tokens": Param(range(2**63), None, ""),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 
+import gguf.vocab
 import tokenizers
 
 from linattn.models.files.tokenizer_kinds import SCHEMES, byte_level
@@ -11,15 +12,9 @@ from linattn.models.files.tokenizer_kinds import SCHEMES, byte_level
 _RESERVED = 256  # ids for special tokens, which follow the file's
 
 
-def _characters() -> dict[int, int]:
-    """The character that spells each byte in a byte-level vocabulary, if that is not the byte itself."""
-    unprintable = [*range(33), *range(127, 161), 173]
-    return {byte: 256 + index for index, byte in enumerate(unprintable)}
-
-
 def from_tiktoken(text: str, special: dict[int, str]) -> tokenizers.Tokenizer:
     """`special` has the spellings of the reserved ids that are in use."""
-    characters = _characters()
+    characters = gguf.vocab.bytes_to_unicode()
     vocabulary = {}
     for line in text.splitlines():
         if line:

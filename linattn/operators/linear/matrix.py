@@ -11,7 +11,7 @@ from linattn import dtypes
 from linattn.operators.base import Spec
 from linattn.operators.linear.formats import FORMATS
 from linattn.operators.linear.layout import ITEM, Layout
-from linattn.operators.linear.storage import CacheShape, Part, Storage
+from linattn.operators.linear.storage import CacheShape, Storage
 from linattn.operators.linear.tables import codebook_words
 from linattn.runtime.buffers import PART_BYTES
 from linattn.runtime.device import Device
@@ -81,15 +81,9 @@ class Matrix(NamedTuple):
         if self.storage is None:
             yield 0, self
             return
-        first = 0
-        while first < self.rows:
-            piece, row = divmod(self.storage.first_row + first, self.storage.piece_rows)
-            count = min(self.storage.piece_rows - row, self.rows - first)
-            tensor = self.stored(
-                Part.FIRST_PIECE + piece, self.tensor.dtype, count * self.stride, row * self.stride
-            )
-            yield first, self._replace(tensor=tensor, rows=count, storage=None)
-            first += count
+        for run, part, row in self.storage.pieces(range(self.rows)):
+            tensor = self.stored(part, self.tensor.dtype, len(run) * self.stride, row * self.stride)
+            yield run.start, self._replace(tensor=tensor, rows=len(run), storage=None)
 
     def parts(
         self, device: Device, most: int = dtypes.MAX_ELEMENTS, unit: int = 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -31,3 +32,12 @@ class Storage(NamedTuple):
     first_row: int = 0  # of a range of the rows
     on_host: bool = False
     cache: CacheShape | None = None
+
+    def pieces(self, rows: range) -> Iterator[tuple[range, int, int]]:
+        """Cuts rows where pieces end. Each run comes with its part of the buffer, and its first row there."""
+        first = rows.start
+        while first < rows.stop:
+            piece, row = divmod(self.first_row + first, self.piece_rows)
+            end = min(rows.stop, first + self.piece_rows - row)
+            yield range(first, end), Part.FIRST_PIECE + piece, row
+            first = end
