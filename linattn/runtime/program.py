@@ -13,6 +13,7 @@ from linattn.backends.base import Capabilities, Dispatch
 from linattn.integers import ceil_div, round_up
 from linattn.runtime.buffers import PART_BYTES, Buffer, JoinedBuffer
 from linattn.runtime.graph import BufferKind, Graph, Launch
+from linattn.runtime.stages import scratch_of, stages_of
 from linattn.runtime.tensor import UNBOUND
 
 if TYPE_CHECKING:
@@ -33,17 +34,9 @@ def unused_binding(absent: Buffer, caps: Capabilities) -> tuple[Any, int, int]:
     return absent.memory.handle, 0, 16 if caps.alignment else 0
 
 
-def _scratch_slots(graph: Graph) -> tuple[dict[int, int], list[int]]:
-    """Gives scratch buffers whose lifetimes do not overlap the same slot. Returns slots and sizes."""
-    uses = [
-        [
-            x.buffer
-            for x in launch.tensors
-            if x and x.buffer != UNBOUND and graph.buffers[x.buffer][0] is BufferKind.SCRATCH
-        ]
-        for launch in graph.launches
-        if launch.groups
-    ]
+def _scratch_slots(graph: Graph, stages: list[list[int]]) -> tuple[dict[int, int], list[int]]:
+    """Gives scratch buffers whose stages do not overlap the same slot. Returns slots and sizes."""
+    uses = [[buffer for at in stage for buffer in scratch_of(graph, graph.launches[at])] for stage in stages]
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     slots: dict[int, int] = {}
     sizes: list[int] = []
@@ -71,7 +64,8 @@ class Program:
         runtime: Runtime = graph.device.runtime
         self.serial = next(_serials)
         self._caps = graph.caps
-        scratch, self.scratch_sizes = _scratch_slots(graph)
+        stages = stages_of(graph)
+        scratch, self.scratch_sizes = _scratch_slots(graph, stages)
 
         def of(source: BufferKind) -> list[int]:
             return [buffer for buffer, (own, _) in enumerate(graph.buffers) if own is source]
@@ -86,9 +80,9 @@ class Program:
             filled += round_up(graph.buffers[buffer][1], 16)
         pipelines = runtime.compiled(graph.launches, graph.caps)
         self._launches = [
-            (launch, pipeline, _ranges(launch, places))
-            for launch, pipeline in zip(graph.launches, pipelines, strict=True)
-            if launch.groups
+            (graph.launches[at], pipelines[at], _ranges(graph.launches[at], places))
+            for stage in stages
+            for at in stage
         ]
 
         self.table = runtime.pool.take(filled) if filled else runtime.absent  # and then the constants

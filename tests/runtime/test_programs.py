@@ -12,6 +12,7 @@ from linattn.check.guards import GuardedRuntime
 from linattn.dtypes import INT32
 from linattn.errors import OutOfMemoryError
 from linattn.operators.copy import COPY_WORDS, add_copy, add_row_copies, row_table
+from linattn.runtime import stages
 from linattn.runtime.buffers import Pool
 from linattn.runtime.device import Device
 from linattn.runtime.graph import Graph
@@ -118,6 +119,32 @@ def test_scratch_is_shared_only_when_lifetimes_do_not_overlap(backend, moves, sl
     made = copies(backend, moves)
     assert len(made[0].scratch_sizes) == slots
     assert launch(backend, made) == after
+
+
+def test_independent_chains_share_their_barriers(watched):
+    made = copies(watched, "a0 01 12 b3 34 45 2b 5a")
+    assert launch(watched, made) == {"a": "b", "b": "a"}
+    (batch,) = watched.runtime.driver.batches
+    assert [dispatch.barrier for dispatch in batch[:7]] == [False, False, True, False, True, False, True]
+
+
+def test_large_scratch_is_not_held_for_two_chains_at_once(watched, monkeypatch):
+    monkeypatch.setattr(stages, "_LARGE_BYTES", WORDS)
+    program, _ = copies(watched, "a0 01 12 b3 34 45 2b 5a")
+    assert len(program.scratch_sizes) == 3
+
+
+def test_reordered_launches_compute_what_they_would_in_order(watched):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        held, moves = {name: name for name in "abcd"}, []
+        for _ in range(30):
+            source = rng.choice(list(held))
+            target = rng.choice([name for name in "abcd" + "0123456789" * 3 if name != source])
+            held[target] = held[source]
+            moves.append(source + target)
+        after = launch(watched, copies(watched, " ".join(moves)))
+        assert after == {name: held[name] for name in after}
 
 
 def test_long_work_is_split_into_bounded_submissions(watched):
