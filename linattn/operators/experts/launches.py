@@ -46,7 +46,7 @@ def _combine(a: Any) -> None:
     def rows(buffer: Any, *shape: int) -> Any:
         return None if buffer is None else buffer[: tokens * int(np.prod(shape))].reshape(tokens, *shape)
 
-    out = (rows(a.shares, a.top, 1).astype(np.float64) * rows(a.y, a.top, a.width)).sum(axis=1)
+    out = (rows(a.shares, a.TOP, 1).astype(np.float64) * rows(a.y, a.TOP, a.width)).sum(axis=1)
     extras = rows(a.shared_out, a.width), rows(a.shared_gate, 1), rows(a.residual, a.width)
     rows(a.result, a.width)[:] = reference.with_extras(out, *extras)
 
@@ -65,8 +65,8 @@ COMBINE = Kernel(
     "experts_combine",
     reads="y shares shared_out shared_gate residual",
     writes="result",
-    ints="items top width",
-    constants="ALIGNED",
+    ints="items width",
+    constants="ALIGNED TOP",
     host=_combine,
 )
 
@@ -142,7 +142,7 @@ def _add_run(
         "shared_out": tensors["shared"],
     }
     graph.launch_items(
-        COMBINE, tokens * ceil_div(width, 4), top=top, width=width, ALIGNED=width % 4 == 0, **given
+        COMBINE, tokens * ceil_div(width, 4), TOP=top, width=width, ALIGNED=width % 4 == 0, **given
     )
 
 

@@ -79,8 +79,8 @@ class Routing(NamedTuple):
 
 def _host(a: Any) -> None:
     routing = Routing(
-        top_k=a.top,
-        normalize=a.normalize,
+        top_k=a.TOP,
+        normalize=a.NORMALIZE,
         scoring="sigmoid" if a.SIGMOID else "softmax",
         scale=a.scale,
         groups=a.EXPERT_GROUPS,
@@ -97,13 +97,13 @@ ROUTE = Kernel(
     "experts_route",
     reads="logits bias",
     writes="chosen shares",
-    ints="experts top top_groups normalize",
+    ints="experts top_groups",
     floats="scale eps",
-    constants="TEAM SIGMOID EXPERT_GROUPS",
+    constants="TEAM TOP NORMALIZE SIGMOID EXPERT_GROUPS",
     shared={
-        "keys": ("uint", str(MAX_EXPERTS)),
+        "keys": ("uint4", str(MAX_EXPERTS // 4)),
         "group_keys": ("uint", "EXPERT_GROUPS"),
-        "winners": ("int", str(MAX_TOP)),
+        "chosen_logits": ("float", "TOP"),
         **TEAM_VALUES,
     },
     host=_host,
@@ -125,12 +125,12 @@ def add_routing(
         chosen=chosen,
         shares=shares,
         experts=logits.size // tokens,
-        top=routing.top_k,
         top_groups=routing.top_groups,
-        normalize=routing.normalize,
         scale=routing.scale,
         eps=routing.eps,
         TEAM=team,
+        TOP=routing.top_k,
+        NORMALIZE=routing.normalize,
         SIGMOID=routing.scoring == "sigmoid",
         EXPERT_GROUPS=routing.groups,
     )
