@@ -10,7 +10,8 @@ import numpy as np
 
 from linattn.backends import advice, headroom, huge_pages, pocl_cache
 from linattn.backends.base import LLVMPIPE_LOOPS, VENDORS, Capabilities, Code, DeviceInfo, Dispatch, Driver
-from linattn.backends.opencl_launch import Clock, LaunchList, Pipeline, cl, failure, launcher
+from linattn.backends.opencl_launch import Clock, LaunchList, Pipeline, cl, failure, is_nvidia, launcher
+from linattn.backends.opencl_small_copies import SmallCopies
 from linattn.backends.pinning import native_threads, pin_workers
 from linattn.backends.pocl_wheel import name_the_cpu
 from linattn.backends.polling import Poller
@@ -99,13 +100,13 @@ def _capabilities(device: Any, kind: str) -> Capabilities:
     is_llvmpipe = "llvmpipe" in device.name  # a CPU that runs kernels as a GPU would
     features = {"cpu"} if kind == "cpu" and not is_llvmpipe else set()
     # NVIDIA's OpenCL has no subgroup or matrix extension, but accepts inline PTX for both.
-    is_nvidia = "NVIDIA" in device.platform.name and "cl_nv_device_attribute_query" in device.extensions
-    ptx = device.compute_capability_major_nv if is_nvidia else 0
+    takes_ptx = "NVIDIA" in device.platform.name and "cl_nv_device_attribute_query" in device.extensions
+    ptx = device.compute_capability_major_nv if takes_ptx else 0
     if ptx >= 5:
         features.add("subgroup")
     if ptx >= 7:
         features |= {"dot", "half"}
-    if "cl_khr_fp16" in device.extensions.split() and "cpu" not in features and not is_nvidia:
+    if "cl_khr_fp16" in device.extensions.split() and "cpu" not in features and not takes_ptx:
         features.add("half")
     if ptx >= 8:
         features |= {"matrix", "bfloat"}
@@ -140,6 +141,7 @@ class OpenCLDriver(Driver):
         self.shares_host_memory = kind == "cpu"
         self._context = queue.context
         self._launcher = launcher(queue)
+        self._small_copies = SmallCopies(queue, self._launcher) if is_nvidia(queue) else None
         self._clock: Clock | None = None
         self._writes: list[Any] = []
         self._poller = Poller() if kind == "cpu" else None
@@ -184,6 +186,8 @@ class OpenCLDriver(Driver):
         # A small write goes from a private copy, so that it need not wait for the queue.
         blocking = data.size > 2**18 or len(self._writes) >= _WRITES_IN_FLIGHT
         try:
+            if self._small_copies and self._small_copies.can_write(offset, data.size):
+                return self._small_copies.write(handle, offset, data)
             source = data if blocking else data.copy()
             event = cl.enqueue_copy(self.queue, handle, source, dst_offset=offset, is_blocking=blocking)
         except cl.Error as error:
@@ -207,13 +211,16 @@ class OpenCLDriver(Driver):
             except cl.Error as error:
                 raise failure("copying from the device", error) from error
 
-        event = copying(
-            lambda: cl.enqueue_copy(self.queue, out, handle, src_offset=offset, is_blocking=False)
-        )
+        def start() -> Callable[[], None]:
+            if self._small_copies and self._small_copies.can_read(out.size):
+                return self._small_copies.read_later(handle, offset, out)
+            return cl.enqueue_copy(self.queue, out, handle, src_offset=offset, is_blocking=False).wait
+
+        arrive = copying(start)
         earlier, self._writes = self._writes, []  # dropping one would wait for it
 
         def wait() -> None:
-            copying(event.wait)
+            copying(arrive)
             earlier.clear()
 
         return wait

@@ -194,12 +194,12 @@ class NativeLauncher(Launcher):
             pipeline.spare_kernels.append(kernel)
 
 
-def _is_nvidia(queue: Any) -> bool:
+def is_nvidia(queue: Any) -> bool:
     return "NVIDIA" in queue.device.platform.name
 
 
 def launcher(queue: Any) -> Launcher:
-    if _is_nvidia(queue) or queue.device.platform.name == "Portable Computing Language":
+    if is_nvidia(queue) or queue.device.platform.name == "Portable Computing Language":
         # Windows does not look a name up in a library's dependencies.
         with contextlib.suppress(OSError, AttributeError):
             return NativeLauncher(queue)
@@ -213,7 +213,7 @@ class Clock:
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self._queue = cl.CommandQueue(queue.context, queue.device, profiling)
         self._stamped = Launcher(self._queue)
-        self._plain = launcher(self._queue) if _is_nvidia(queue) else self._stamped
+        self._plain = launcher(self._queue) if is_nvidia(queue) else self._stamped
         if isinstance(self._plain, NativeLauncher):
             self._sink = cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, 4)
             self._hold = Pipeline(queue, _HOLD, "hold", 1).kernel

@@ -266,6 +266,25 @@ def test_kompute_refuses_an_array_that_one_binding_cannot_hold():
         device.runtime.pool.take(device.caps.max_binding_bytes + 1)
 
 
+def test_small_copies_through_arguments_and_pinned_memory():
+    """Only NVIDIA's driver gets these, but they work on any."""
+    device = reopened(machine.open_device("opencl"))
+    runtime, driver = device.runtime, device.runtime.driver
+    module = importlib.import_module("linattn.backends.opencl_small_copies")
+    driver._small_copies = module.SmallCopies(driver.queue, driver._launcher)
+    rng = np.random.default_rng(0)
+    expected = np.zeros(70_000, np.uint8)
+    buffer, reads = runtime.upload(expected), []
+    for offset, size in [(0, 4), (8, 4000), (100, 4004), (20, 16000), (24, 16004), (3, 8), (40, 7)]:
+        expected[offset : offset + size] = rng.integers(256, size=size)
+        runtime.write(buffer, expected[offset : offset + size], offset)
+        reads += [(runtime.read_later(buffer, count), expected[:count].copy()) for count in (20_000, 70_000)]
+    for read, wanted in reversed(reads):
+        np.testing.assert_array_equal(read(), wanted)
+    del reads, read
+    assert len(driver._small_copies._idle_pinned) == 7
+
+
 def test_launches_straight_through_the_opencl_loader():
     """NVIDIA's driver and PoCL get this launcher, which works on any."""
     device = reopened(machine.open_device("opencl"))
