@@ -37,6 +37,9 @@ ROWS_GROUPS = Knob("linear_rows_groups", 256, (64, 132, 256, 512, 1024), _ONE)
 ROWS_GROUP = Knob("linear_rows_group", 256, (128, 256, 512), _ONE)
 ROWS_SHARED = Knob("linear_rows_shared", 16, (8, 16, 32), _ONE)
 ROWS_OWN = Knob("linear_rows_columns", 4, (1, 2, 4), _ONE)  # the most that an invocation takes at once
+# Up to so many MiB of quantised weights, a group is twice as large and an invocation takes one column.
+# That code is shorter, which counts where a driver does not fetch instructions ahead.
+ROWS_LEAN = Knob("linear_rows_lean_mib", 0, (0, 64), _ONE, "dot")
 FEW_ROWS = Knob("linear_few_rows", 8, (4, 8), ("linear-8-q4_k",))  # the most in a tile of linear_few
 TILED_SIDE = Knob("linear_tiled_side", 64, (64, 128), ("linear-many-f32",))
 # Without matrix units: the rows of a tile of float16 products, or 0 to multiply in float32.
@@ -56,6 +59,7 @@ _RESIDENT = 512  # invocations of linear_few on a core
 _MOST_IN_TEAMS = 8  # rows, where there are matrix units
 _MOST_WITH_DOTS = 24
 _FEWEST_PACKED = 13
+_PACKED_RESIDENT = 6  # groups of linear_packed on a core
 _FEWEST_PREPARED = 128  # for weights that are given units in each call
 _FEWEST_TILED = 17
 
@@ -103,8 +107,12 @@ def _in_registers(
     """A row at a time."""
     items = ceil_div(weights.depth, 32)
     groups, size, kib = device.knob(ROWS_GROUPS), device.knob(ROWS_GROUP), device.knob(ROWS_SHARED)
-    if weights.layout.has_codebook and size > 256:  # a core needs more invocations to hide the look-ups
-        groups, size, kib = 3 * groups, size // 2, kib // 2
+    most_own = min(_most_columns(weights), device.knob(ROWS_OWN))
+    if weights.layout.has_codebook:
+        if size > 256:  # a core needs more invocations to hide the look-ups
+            groups, size, kib = 3 * groups, size // 2, kib // 2
+    elif kernel is DOTS and rows * columns * weights.depth * weights.bits <= 2**23 * device.knob(ROWS_LEAN):
+        size, most_own = 2 * size, 1
     wanted = min(ceil_div(rows * columns, groups), 512)  # columns of a group
     item_bytes = 80 if kernel is DOTS else 128
     for group, shared in (
@@ -116,7 +124,7 @@ def _in_registers(
         staged = max(1, min(shared // item_bytes, group))  # items
         along = min(32, power_of_two(items), 1 << staged.bit_length() - 1)
         # A batch of columns must fit the group.
-        own = min(_most_columns(weights), device.knob(ROWS_OWN) if along >= 4 else 1)
+        own = most_own if along >= 4 else 1
         # A batch of columns shrinks while that brings a whole number of them nearer to what is wanted.
         shapes = [(along, own)]
         while group // along * own > 4 and (own > 1 or (along < items and 2 * along <= staged)):
@@ -178,13 +186,15 @@ def _in_teams(device: Device, rows: int, columns: int, weights: Matrix, kernel: 
     """The fastest comes first."""
     tile_rows = ceil_div(rows, ceil_div(rows, device.knob(FEW_ROWS)))
 
-    def cost(tiling: Tiling) -> int:
+    def cost(tiling: Tiling) -> float:
         """In the time that a team takes for a round of one column. Staging a row takes as long as two."""
         resident = _RESIDENT // tiling.group
         if device.caps.language == "spirv":  # where a core has little more shared memory than one group may
             shared_bytes = 16 * tiling.constants["AREA_QUADS"] * tiling.group // 32 + weights.codebook.nbytes
             resident = max(1, min(resident, device.caps.max_shared_bytes // shared_bytes))
-        waves = ceil_div(tiling.groups(rows, columns), device.knob(CORES) * resident)
+        on_a_core = ceil_div(tiling.groups(rows, columns), device.knob(CORES))
+        # Matrix units wait for loads, so any wave takes as long as a full one. Other kernels are busy.
+        waves = ceil_div(on_a_core, resident) if kernel is FEW_MATRIX else max(0.75, on_a_core / resident)
         rounds = ceil_div(weights.depth, 4 * tiling.group)
         return waves * (rounds * (tiling.columns + 2 * tile_rows + 8) + 32)
 
@@ -278,7 +288,9 @@ def _in_float32(device: Device, rows: int, columns: int) -> Iterator[Tiling]:
 def _in_float16(device: Device, rows: int, columns: int, weights: Matrix) -> Iterator[Tiling]:
     can_prepare = rows >= _FEWEST_PREPARED and weights.stride == weights.depth and not weights.cache
     if (weights.has_units or can_prepare) and (most := device.knob(PACKED_ROWS)):
-        yield Tiling(PACKED, 128, min(power_of_two(rows), most), 64, {}, 4).filling(device, rows, columns)
+        tile_rows = round_up(ceil_div(rows, ceil_div(rows, most)), 8)
+        tiling = Tiling(PACKED, 128, tile_rows, 64, {}, 4)
+        yield tiling._replace(splits=device.knob(CORES) * _PACKED_RESIDENT // tiling.groups(rows, columns))
 
 
 def _on_a_cpu(rows: int, columns: int, weights: Matrix, may_round: bool) -> Tiling:
