@@ -84,9 +84,17 @@ _PREPARED_CHUNK = 16
 
 def _step_shape(device: Device, rule: Rule, kernel: Kernel, sequences: int) -> tuple[int, int]:
     """The size of a work-group, and its columns."""
-    many = sequences * rule.heads >= _MANY_HEADS
-    columns = min(device.knob(BATCH_COLUMNS) if many else STEP_COLUMNS, max(4, power_of_two(rule.V)))
-    group = device.group_size(min(GROUP, max(MOST_TENTATIVE, columns // 4 * power_of_two(rule.K))))
+    if kernel is VERIFY:  # in a large group an invocation takes one channel, which makes the code far shorter
+        columns = device.knob(BATCH_COLUMNS)
+        largest = 8 * columns
+    elif sequences * rule.heads >= _MANY_HEADS:
+        columns = device.knob(BATCH_COLUMNS)
+        largest = 4 * columns
+    else:
+        columns = STEP_COLUMNS
+        largest = GROUP
+    columns = min(columns, max(4, power_of_two(rule.V)))
+    group = device.group_size(min(largest, max(MOST_TENTATIVE, columns // 4 * power_of_two(rule.K))))
     while not _fits(device, rule, kernel, group, columns) and group > max(MOST_TENTATIVE, columns // 4):
         group //= 2
     return group, columns
