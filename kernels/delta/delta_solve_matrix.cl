@@ -17,13 +17,13 @@ KERNEL {
     const Token token = load_token(PASS span);
     if (span.left == 0) return;
 
-    // One subgroup multiplies k with k, and the next q with k.
+    // The first subgroup multiplies k with k, and the second q with k.
     const int first_row = (SUBGROUP_ID & 1) * CHUNK;
     MatrixC sums[TILES * TILES];
     EACH(n, TILES * TILES) sums[n] = matrix_fill(0.0f);
     EACH(slice, SLICES) {
         STAGE_SLICE(loaded, slice)
-        EACH(d, SLICE_QUADS / TILE_QUADS) if (8 * slice * SLICE_QUADS + d * TILE < KP) {
+        if (GROUP == 2 * SUBGROUP || SUBGROUP_ID < 2) EACH(d, SLICE_QUADS / TILE_QUADS) if (8 * slice * SLICE_QUADS + d * TILE < KP) {
             MatrixA a;
             MatrixB b[TILES];
             EACH(i, TILES) {

@@ -27,7 +27,7 @@ _CONSTANTS = "K V KP CHUNK BLOCK BY_ROW DELTA"
 
 def _blocks(taken: str) -> str:
     """The quads of `stage` that solve.h needs for so many value heads."""
-    return f"max(6 + {taken}, 3 * {taken}) * CHUNK // 2 * ceil_div(CHUNK, 8)"
+    return f"max(6 + DELTA * {taken}, 3 * DELTA * {taken}) * CHUNK // 2 * ceil_div(CHUNK, 8)"
 
 
 def _solver(name: str, shared: dict[str, tuple[str, str]], constants: str = "", **more: Any) -> Kernel:
@@ -113,6 +113,7 @@ COLUMNS = 32  # of S, in a work-group of the float32 scan
 # Whether the float32 scan gives up speed to need fewer registers.
 LEAN = Knob("delta.scan_lean", 0, (0, 1), ("delta-prefill-f32",))
 SOLVE_GROUP = 64
+_LARGEST_SOLVE_GROUP = 256
 
 # With a gate for each row, a chunk's products cost too much in longer chunks.
 _ROWS_CHUNK = 16
@@ -173,6 +174,13 @@ def spread(device: Device, rule: Rule, busy: float) -> int:
     return 1 if tiles <= most else 2 if tiles <= 2 * most else 0
 
 
+def _matrix_solve_group(device: Device, rule: Rule, chunk: int) -> int:
+    """With no system to solve, most of a group's work is q k^T. So it takes more heads that share that."""
+    sharing = 1 if rule.delta else power_of_two(rule.heads // rule.key_heads)
+    wanted = device.group_size(min(_LARGEST_SOLVE_GROUP, sharing * chunk))
+    return max(SOLVE_GROUP, 2 * device.caps.subgroup_size, wanted)
+
+
 def on_matrix_units(device: Device, rule: Rule, spread: int) -> Variant | None:
     """The matrix-unit kernels, if the device has such units and the activations have 16 bits."""
     if rule.dtype == dtypes.FLOAT32 or not (layout := matrix.layout(device)):
@@ -181,7 +189,6 @@ def on_matrix_units(device: Device, rule: Rule, spread: int) -> Variant | None:
     multiple = 2 * tile  # two subgroups share the rows of S
     if rule.K % multiple and (device.caps.vendor, device.caps.language) == ("nvidia", "spirv"):
         return None  # its driver 580 can take very long to compile a scan with padded keys
-    solve_group = max(SOLVE_GROUP, 2 * lanes)
     widest = max(2 * tile, min(4 * tile, power_of_two(rule.V)))
     tilings = [(2, spread * tile)] * (spread > 0) + [(1, widest), (1, widest // 2)]
     longest = _longest_chunk(rule, min(knob(MATRIX_CHUNK), 2 * tile))
@@ -192,6 +199,7 @@ def on_matrix_units(device: Device, rule: Rule, spread: int) -> Variant | None:
         sizes = {"CHUNK": chunk, "COLUMNS": columns, "PARTS": parts, "BLOCK": tile, "LAYOUT": layout}
         sizes |= {"SPLIT_ROLES": splits, "MOVERS": movers, "RUN": ceil_div(chunk * columns, 4 * movers)}
         group = computers + movers * splits
+        solve_group = _matrix_solve_group(device, rule, chunk)
         variant = _variant(rule, SOLVE_MATRIX, solve_group, SCAN_MATRIX, group, sizes, multiple)
         if variant.fits(device, rule):
             return variant
