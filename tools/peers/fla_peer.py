@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -135,7 +136,8 @@ def warm(contender: str, workloads: list[Workload]) -> None:
     """Lets the library tune itself. It keeps its first choice for all lengths, so the largest go first."""
     torch.set_grad_enabled(False)
     for workload in sorted(workloads, key=lambda each: -each.nbytes):
-        _WAYS[type(workload)][1](workload)
+        with contextlib.suppress(RuntimeError):  # it recurs in that row, and the others are still tuned
+            _WAYS[type(workload)][1](workload)
     torch.cuda.synchronize()
 
 
