@@ -69,6 +69,7 @@ INLINE uint4 operand_quad(float4 low, float4 high) {
 
 #define LOAD_KEYS(segment) FOR_RUNS(KEYS, K_RUNS) { LOAD_KEY_RUN(key_runs[i], segment, page, slot + row, index) }
 #define LOAD_VALUES(segment) FOR_RUNS(KEYS, V_RUNS) { LOAD_VALUE_RUN(value_runs[i], segment, page, slot + row, index) }
+#define LOAD_KEYS_AND_VALUES(segment) LOAD_KEYS(segment) LOAD_VALUES(segment)
 
 // Where each of this lane's elements of a row's first tile lies in `partial`.
 #define LIST_PLACES(first)                                                                                  \
@@ -136,7 +137,8 @@ KERNEL {
         if (more) {
             const uint4 source = sources[turn & (2 * AHEAD - 1)];
             const int page = to_int(source.x);
-            if (!COPIES) { FROM_PAGE(page, LOAD_KEYS) FROM_VALUES(page, LOAD_VALUES) }
+            if (IN_PLACE != 0) { FROM_PAGE(page, LOAD_KEYS) FROM_VALUES(page, LOAD_VALUES) }
+            else if (!COPIES) { FROM_PAGE(page, LOAD_KEYS_AND_VALUES) }
 #ifndef GLSL
             if (COPIES) {
                 FOR_RUNS(KEYS, K_RUNS)
@@ -199,7 +201,7 @@ KERNEL {
                 EACH(m, ROW_TILES) {
                     EACH(e, ELEMENTS) {
                         PRECISE const float below = ELEMENT(scores[m][j], e) - top[m][ROW_SLOT(e)];
-                        const float weight = fast_exp2(below * to_exponent + to_float(LIFT));
+                        const float weight = fast_exp2(fma(below, to_exponent, to_float(LIFT)));
                         total[m][ROW_SLOT(e)] += weight;
                         ELEMENT(scores[m][j], e) = weight;
                     }

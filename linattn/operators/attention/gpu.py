@@ -145,6 +145,8 @@ def _matrix_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
         return
     lanes, few = device.caps.subgroup_size, most_rows(problem) <= FEW_ROWS
     subgroups = max(device.knob(FEW_SUBGROUPS if few else MATRIX_SUBGROUPS), width // 8 // lanes)
+    if few:  # with fewer to share the loads of a wide head, those would spill
+        subgroups = max(subgroups, width // 2 // lanes)
     # Masks and conversions need the registers that a second tile of rows would take.
     plain = problem.mask_type is None and stored == {problem.q_type}
     roomy = width * (1 if plain else 2) <= 128 and most_rows(problem) > subgroups * tile
