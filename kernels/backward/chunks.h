@@ -13,8 +13,7 @@
 // The first and the third line go forward through the chunks, and the other two in reverse. Neither direction
 // needs the other. Then each chunk's gradients follow from its S, dS, r and dw.
 //
-// A launch takes p.key_heads of the call's p.all_key_heads, from p.first_key_head on, each with p.sharing value heads.
-// A unit is one value head of one chunk. Scratch is float32, with zeros past K, V and a chunk's tokens:
+// heads.h says what a unit is. Scratch is float32, with zeros past K, V and a chunk's tokens:
 //
 //   rows      [chunk, key head, q or k, CHUNK, KP], normalised
 //   factors   [chunk, key head, CHUNK, 4]: the two factors of q's norm, and of k's
@@ -26,15 +25,12 @@
 //   partial   [unit, dq or dk, CHUNK, KP]: before the norm, and before value heads are added up. With BY_ROW a
 //             third plane has dg.
 
-#include "../include/spans.h"
+#include "heads.h"
 #include "slices.h"
 
 #define CHUNK 16
 #define KP (CEIL_DIV(K, 16) * 16)
 #define VP (CEIL_DIV(V, 16) * 16)
-#define HEADS (p.key_heads * p.sharing)
-#define FORWARD 0
-#define REVERSE 1
 
 #define ROW_AT(key_unit, which, t) ((((key_unit) * 2 + (which)) * CHUNK + (t)) * KP)
 #define QUERY(unit, t, d) LD_SCRATCH(rows, ROW_AT((unit) / p.sharing, 0, t) + (d))
@@ -55,8 +51,6 @@
 #define PARTIAL_AT(unit, plane, t) ((((unit) * (2 + BY_ROW) + (plane)) * CHUNK + (t)) * KP)
 #define STATE_AT(unit, direction, d) ((((unit) * 2 + (direction)) * (KP / 16) + (d) / 16) * VP * 16 + (d) % 16)
 
-// The place of a token's head among the call's own [tokens, value heads].
-#define TOKEN_HEAD(span, t, unit) (((span).first + (t)) * p.all_key_heads * p.sharing + p.first_key_head * p.sharing + (unit) % HEADS)
 // The floats that exist from element d on, in token t's row of this width.
 #define VALID_IN(span, t, width, d) ((t) < (span).count ? (width) - (d) : 0)
 

@@ -9,7 +9,7 @@
 KERNEL {
     const int row = GLOBAL_ID / TEAM, t = row % CHUNK, key_unit = row / CHUNK;
     const Span span = load_span(PASS key_unit / p.key_heads);
-    const int start = ((span.first + t) * p.all_key_heads + p.first_key_head + key_unit % p.key_heads) * K;
+    const int start = TOKEN_KEY_HEAD(span, t, key_unit) * K;
     ASK_AHEAD(q, start + 4 * p.all_key_heads * K, K);
     ASK_AHEAD(k, start + 4 * p.all_key_heads * K, K);
 

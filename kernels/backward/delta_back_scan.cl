@@ -1,13 +1,11 @@
 // Carries S forward through a span's chunks, and beside that dS in reverse (chunks.h). It completes r and dw in
 // `columns`, and keeps each chunk's S and dS in `states`. A work-group owns COLUMNS columns of one head, in one direction.
 //
-// Where launches cut a sequence, `before` and `after` are [S or dS, HEADS, K, V] at the span's two ends. Without
-// `states` only S is carried, into `after`.
-//
 //   s        shared, [COLUMNS, PITCH quads]: S or dS, transposed
 //   written  shared, [2, COLUMNS, CHUNK]: r or dw, and do
 
 #include "chunks.h"
+#include "span_ends.h"
 
 #define PITCH (KP / 4 + (GROUP == 1 ? 4 : 1))
 #define ELEMENT_OF_S(c, d) QUAD_FLOAT(s, (c) * PITCH, d)
@@ -16,25 +14,6 @@
 #else
 #define OWN 4
 #endif
-
-// The S or dS with which a span starts. `at` counts within the launch's heads.
-INLINE float first_value(CONTEXT Span span, int direction, int in_call, int at) {
-    if (direction == FORWARD) {
-        if (HAS(before) && span.before > 0) return LD(before, at);
-        return HAS(initial) ? LD(initial, in_call + at) : 0.0f;
-    }
-    if (HAS(after) && span.after > 0) return LD(after, HEADS * K * V + at);
-    return HAS(d_final) ? LD(d_final, in_call + at) : 0.0f;
-}
-
-INLINE void store_last_value(CONTEXT Span span, int direction, int in_call, int at, float value) {
-    if (!HAS(states)) {
-        if (HAS(after) && span.after > 0) ST(after, at, value);
-    } else if (direction == REVERSE) {
-        if (HAS(before) && span.before > 0) ST(before, HEADS * K * V + at, value);
-        if (HAS(d_initial) && span.before == 0) ST(d_initial, in_call + at, value);
-    }
-}
 
 // Completes r or dw, for OWN columns from `first` on, and a slice of the tokens from t on.
 INLINE void read_state(CONTEXT int unit, int direction, int first_column, int first, int t) {
@@ -88,11 +67,11 @@ KERNEL {
     const int tiles = VP / COLUMNS, directions = HAS(states) ? 2 : 1, first_column = GROUP_ID % tiles * COLUMNS;
     const int direction = GROUP_ID / tiles % directions, head = GROUP_ID / (tiles * directions) % HEADS;
     const Span span = load_span(PASS GROUP_ID / (tiles * directions) / HEADS);
-    const int in_call = (span.row * p.all_key_heads + p.first_key_head) * p.sharing * K * V, chunks = CEIL_DIV(span.count, CHUNK);
+    const int chunks = CEIL_DIV(span.count, CHUNK);
 
     NO_UNROLL for (int i = LOCAL_ID; i < KP * COLUMNS; i += GROUP) {
         const int d = i / COLUMNS, column = first_column + i % COLUMNS;
-        ELEMENT_OF_S(i % COLUMNS, d) = d < K && column < V ? first_value(PASS span, direction, in_call, (head * K + d) * V + column) : 0.0f;
+        ELEMENT_OF_S(i % COLUMNS, d) = d < K && column < V ? first_value(PASS span, direction, (head * K + d) * V + column) : 0.0f;
     }
     BARRIER();
     NO_UNROLL for (int done = 0; done < chunks; done++) {
@@ -106,6 +85,6 @@ KERNEL {
     }
     NO_UNROLL for (int i = LOCAL_ID; i < K * COLUMNS; i += GROUP) {
         const int d = i / COLUMNS, column = first_column + i % COLUMNS;
-        if (column < V) store_last_value(PASS span, direction, in_call, (head * K + d) * V + column, ELEMENT_OF_S(i % COLUMNS, d));
+        if (column < V) store_last_value(PASS span, direction, (head * K + d) * V + column, ELEMENT_OF_S(i % COLUMNS, d));
     }
 }

@@ -35,17 +35,18 @@ INLINE void substitute_in_reverse(CONTEXT INOUT Slice x[CHUNK]) {
     EACH(n, CHUNK) EACH(j, CHUNK) if (j < CHUNK - 1 - n) x[j] -= PAIR(1, CHUNK - 1 - n, j) * x[CHUNK - 1 - n];
 }
 
-// a_last in two parts, as decay_of gives it.
+// a_last in two parts.
 INLINE void store_chunk_decay(CONTEXT Span span, int unit, int d) {
     Slice total = splat(0.0f);
     if (HAS(g)) for (int t = 0; t < span.count; t++) {
         const int at = TOKEN_HEAD(span, t, unit);
         total += floor_of_gates(BY_ROW != 0 ? LD_SLICE(g, at * K + d, K - d) : splat(LD(g, at)));
     }
-    const Slice tail = 1.0f / 24.0f + total * (1.0f / 120.0f + total * (1.0f / 720.0f + total * (1.0f / 5040.0f)));
-    const Slice beyond_one = total + total * total * (0.5f + total * (1.0f / 6.0f + total * tail));
-    ST_SCRATCH(keys, KEYS_AT(unit, CHUNK_DECAY) + d, total * total < 0.0625f ? splat(1.0f) : exp_of(total));
-    ST_SCRATCH(keys, KEYS_AT(unit, CHUNK_DECAY) + KP + d, total * total < 0.0625f ? beyond_one : splat(0.0f));
+    NO_UNROLL for (int l = 0; l < SLICE; l++) {
+        const float2 decay = decay_of(float_of(total, l));
+        ST(keys, KEYS_AT(unit, CHUNK_DECAY) + d + l, decay.x);
+        ST(keys, KEYS_AT(unit, CHUNK_DECAY) + KP + d + l, decay.y);
+    }
 }
 
 INLINE void fade_rows(CONTEXT int unit, int d) {

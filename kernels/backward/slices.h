@@ -34,6 +34,10 @@ typedef float16 __attribute__((aligned(4), may_alias)) SharedSlice;
 // Arrays of slices are in memory anyway, so long loops over them stay loops.
 #define EACH_TOKEN(t, count) NO_UNROLL for (int t = 0; t < (count); t++)
 
+INLINE float float_of(Slice x, int l) {
+    const Lanes all = {x};
+    return all.lanes[l];
+}
 INLINE Slice exp_of(Slice x) {
     const Slice power = x * LOG2_E;
     return power < -125.0f ? splat(0.0f) : power_of_two16(power > 125.0f ? splat(125.0f) : power);
@@ -46,6 +50,7 @@ INLINE Slice floor_of_gates(Slice x) { return x < LOWEST_GATE ? splat(LOWEST_GAT
 #define Slice float
 #define splat(x) (x)
 #define sum_of(x) (x)
+#define float_of(x, l) (x)
 #define LD_SLICE(b, i, valid) ((valid) > 0 ? LD(b, i) : 0.0f)
 #define ST_SLICE(b, i, valid, x) { if ((valid) > 0) ST(b, i, x); }
 #define LD_SCRATCH(b, i) as_float(LDW(b, i))

@@ -31,6 +31,7 @@ _INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)
 # The constants until a pipeline specialises them; the others are 1. MoltenVK first compiles a shader with
 # these, so they must give every array a length.
 _PLACEHOLDERS = {"TILE": 16, "PIECE": 161616, "GROUP": 128, "SUBGROUP": 32, "PHASE": 64, "STAGE": 1024}
+_PLACEHOLDERS |= {"STEP": 32}
 _PLACEHOLDERS |= dict.fromkeys(("K", "V", "KP", "VP", "D", "DV", "COLUMNS"), 64)
 _PLACEHOLDERS |= dict.fromkeys(
     ("ROWS", "KEYS", "LANES", "CHUNK", "DEPTH", "TOKENS", "VALUE_KEYS", "STAGED"), 16

@@ -1,5 +1,6 @@
 """`gated_delta_rule_backward` and `conv_silu_backward` against their float64 references."""
 
+import machine
 import numpy as np
 import pytest
 
@@ -7,7 +8,8 @@ import linattn
 from linattn.accuracy import relative_error
 from linattn.check.case import Case
 from linattn.check.variants import launches
-from linattn.operators.backward import delta
+from linattn.dtypes import BFLOAT16, TOLERANCES
+from linattn.operators.backward import delta, delta_matrix, delta_portable
 from linattn.operators.base import OPS
 
 RULE, CONV = "gated_delta_rule_backward", "conv_silu_backward"
@@ -45,7 +47,7 @@ def test_sequences_that_are_cut_into_slabs_and_heads(backend, by_row, monkeypatc
     monkeypatch.setattr(delta, "_GPU_SCRATCH_SHARE", 0)
     inputs = rule_inputs(150, 5, by_row) | {"cu_seqlens": np.array([0, 3, 3, 120, 150, 150])}
     device = backend.variant()
-    scans = [x for x in launches(Case(RULE, "", None), inputs, device) if x.kernel is delta.SCAN]
+    scans = [x for x in launches(Case(RULE, "", None), inputs, device) if x.kernel is delta_portable.SCAN]
     assert len(scans) > 10
     first, second = (checked(RULE, inputs, device) for _ in range(2))
     assert all(first[name].tobytes() == second[name].tobytes() for name in first)
@@ -86,6 +88,88 @@ def test_a_nan_stays_in_its_sequence(backend):
     assert (
         np.array_equal(spoilt["d_k"][:, :9], clean["d_k"][:, :9]) and np.isnan(spoilt["d_k"][0, 9, 0]).all()
     )
+
+
+@pytest.fixture(scope="module")
+def matrix_units():
+    """Compiling takes the time, so its tests all have one shape. Their long sequence is cut twice."""
+    return machine.lavapipe(matrix=True).variant(max_work=128 * 20.0 * 4 * 32 * 32)
+
+
+def half_inputs(**sizes):
+    rng = np.random.default_rng(0)
+    keys, values, states = (1, 300, 2, 32), (1, 300, 4, 32), (4, 4, 32, 32)
+    inputs = normal(rng, q=keys, k=keys, v=values, d_out=values, initial_state=states, d_final_state=states)
+    inputs |= {name: inputs[name] * size for name, size in sizes.items()}
+    inputs |= {name: inputs[name].astype(BFLOAT16) for name in ("q", "k", "v", "d_out")}
+    inputs |= {"g": -0.05 * rng.random(values[:3], np.float32), "beta": rng.random(values[:3], np.float32)}
+    return inputs | {"cu_seqlens": np.array([0, 3, 3, 280, 300])}
+
+
+def checked_on_matrix_units(inputs, device):
+    return checked(RULE, inputs, device, TOLERANCES[BFLOAT16])
+
+
+def test_matrix_units_take_packed_sequences_that_are_cut(matrix_units):
+    inputs = half_inputs()
+    kernels = [x.kernel for x in launches(Case(RULE, "", None), inputs, matrix_units)]
+    assert kernels.count(delta_matrix.SCAN) == 6 and delta_portable.SCAN not in kernels
+    first, second = (checked_on_matrix_units(inputs, matrix_units) for _ in range(2))
+    assert all(first[name].tobytes() == second[name].tobytes() for name in first)
+    assert np.array_equal(first["d_initial_state"][1], inputs["d_final_state"][1])
+
+
+@pytest.mark.parametrize("gate", [0, -1e-7, -5, -40, -1e30, -np.inf])
+def test_matrix_units_take_gates_of_any_size(matrix_units, gate):
+    inputs = half_inputs()
+    inputs["g"][:] = gate
+    checked_on_matrix_units(inputs, matrix_units)
+
+
+def test_matrix_units_give_a_closed_gate_among_open_ones_no_gradient(matrix_units):
+    inputs = half_inputs()
+    inputs["g"][:, 5::23] = -np.inf
+    assert not checked_on_matrix_units(inputs, matrix_units)["d_g"][:, 5::23].any()
+
+
+@pytest.mark.parametrize("beta", [0, 0.99, 1, 1.9])
+def test_matrix_units_take_identical_keys(matrix_units, beta):
+    inputs = half_inputs()
+    inputs["k"][:], inputs["g"][:], inputs["beta"][:] = inputs["k"][:, :1], 0, beta
+    checked_on_matrix_units(inputs, matrix_units)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"d_out": 1e-8, "d_final_state": 1e-8},
+        {"d_out": 1e4, "d_final_state": 0},
+        {"v": 1e-20, "initial_state": 0, "d_out": 1e20},
+        {"initial_state": 1e12, "d_final_state": 1e12},
+        {"q": 1e25, "k": 1e-10},
+        {"q": np.resize([1, 0, 1e6], (300, 1, 1)), "k": np.resize([1e-6, 1, 0, 1e6], (300, 1, 1))},
+        {"v": np.logspace(-8, 8, 32), "d_out": np.logspace(8, 0, 300)[:, None, None]},
+    ],
+    ids=["faint-loss", "scaled-loss", "values", "states", "rows", "uneven-rows", "uneven-values"],
+)
+def test_matrix_units_take_inputs_of_any_size(matrix_units, sizes):
+    sizes = {name: np.float32(size) for name, size in sizes.items()}
+    checked_on_matrix_units(half_inputs(**sizes), matrix_units)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["q", "k", "v", "g", "beta", "d_out", "initial_state", "d_final_state"])
+def test_matrix_units_give_nothing_finite_and_wrong_after_a_bad_input(matrix_units, name, bad):
+    inputs = half_inputs()
+    inputs[name][(2, 0, 0, 0) if "state" in name else (0, 100, 0, 0)[: inputs[name].ndim]] = bad
+    results = linattn.run(RULE, inputs, matrix_units, use_qk_l2norm=True)
+    with np.errstate(all="ignore"):
+        expected = OPS[RULE].reference(**inputs, use_qk_l2norm=True)
+    for output, exact in expected.items():
+        result = results[output].astype(np.float64)
+        is_finite = np.isfinite(result)
+        assert relative_error(result[is_finite], exact[is_finite]) <= TOLERANCES[BFLOAT16], output
+        assert (is_finite[3] if "state" in output else is_finite[0, 280:]).all(), output
 
 
 @pytest.mark.parametrize("width", [1, 4, 16])

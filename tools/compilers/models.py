@@ -64,9 +64,10 @@ MODELS: dict[str, tuple[dict[str, Any], str, str]] = {
 }
 # What no model launches by default.
 _KDA = DeltaLayer(dtypes.FLOAT16, 512, k_heads=32, row_gates=True)
+_TRAINING = DeltaTraining(dtypes.BFLOAT16, 512)
 LAYERS: dict[str, list[Workload]] = {
     "kda": [_KDA, replace(_KDA, tokens=1)],
-    "training": [DeltaTraining(dtypes.BFLOAT16, 512, row_gates=by_row) for by_row in (False, True)],
+    "training": [_TRAINING, replace(_TRAINING, k_heads=32), replace(_TRAINING, row_gates=True)],
     "history": [replace(layer, history=512) for layer in (_KDA, DeltaLayer(dtypes.FLOAT16, 512))],
 }
 _DTYPES = {"qwen3.5-0.8b-f16": "float16"}  # the others have the default
@@ -100,12 +101,20 @@ def _unwritten(device: Device, weight: Rows | np.ndarray) -> Array:
     return Array(device, buffer, (weight.size, weight.depth), dtypes.FLOAT32, None, weight.format)
 
 
+def _convolve_backward(device: Device) -> None:
+    """Qwen3.5-9B's convolution, whose backward pass has no workload."""
+    x, taps = np.zeros((1, 512, 8192), dtypes.BFLOAT16), np.zeros((8192, 4), dtypes.BFLOAT16)
+    linattn.run("conv_silu_backward", {"x": x, "conv_weight": taps, "d_out": x}, device)
+
+
 def launches(name: str, device: Device) -> Iterator[Launch]:
     """Those of decodes, batches, prompts and drafts."""
     planner = Planner(device)
     if name in LAYERS:
         for layer in LAYERS[name]:
             layer.run(layer.inputs(), planner, layer.new_state())
+        if name == "training":
+            _convolve_backward(planner)
         return iter(planner.runtime.launches)
     weights = _Imagined(name)
     network = family(weights.config).build(weights).network

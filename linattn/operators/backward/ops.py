@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from linattn import dtypes
 from linattn.operators.backward import reference
 from linattn.operators.backward.conv import add_conv_backward
-from linattn.operators.backward.delta import Backward
+from linattn.operators.backward.delta import add_delta_backward
+from linattn.operators.backward.delta_variant import Backward
 from linattn.operators.base import CU_SEQLENS, OPS, Input, Op, Signature, Spec
 from linattn.operators.call import OUTPUT, Call, Exact, StepPlan, Tensors
 from linattn.operators.conv.stage_ops import match_conv, match_tokens
@@ -51,7 +52,7 @@ def _gated_delta_rule_backward(signature: Signature) -> Call:
         scale=dims["K"] ** -0.5 if params["scale"] is None else params["scale"],
         offsets=offsets,
     )
-    return _call(signature, _RULE_INPUTS, backward.add)
+    return _call(signature, _RULE_INPUTS, lambda graph, tensors: add_delta_backward(graph, backward, tensors))
 
 
 def _conv_silu_backward(signature: Signature) -> Call:
