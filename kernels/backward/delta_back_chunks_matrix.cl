@@ -1,5 +1,6 @@
-// Each chunk's gradients, from its S, dS, r and dw (matrix_chunks.h). A work-group owns a key unit, and takes its
-// value heads in turn. A subgroup owns TILE tokens i, and one side: half of K, and the pairs dP or dA.
+// Each chunk's gradients, from its S, dS, r and dw (matrix_chunks.h). A work-group owns a unit, and a subgroup
+// TILE tokens i and one side: half of K, and the pairs dP or dA. Value heads that share a key head have a launch each,
+// in the order of p.head, and the last stores dq and dk.
 //
 //   dv_i = beta_i dw_i      dbeta_i = dw_i . r_i      dP[i,j] = D[i,j] do_i . w_j      dA[i,j] = -D[i,j] dv_i . w_j
 //   dq_i = a_i S do_i + sum of dP[i,j] k_j
@@ -332,12 +333,12 @@ INLINE void add_through_pairs(CONTEXT Powers common_powers, int of, int by, INOU
 }
 
 // Adds the earlier value heads' sums, and keeps the result for the later ones.
-INLINE void add_heads(CONTEXT int key_unit, int head, int which, INOUT MatrixC sums[OWN_SUMS]) {
+INLINE void add_heads(CONTEXT int key_unit, int which, INOUT MatrixC sums[OWN_SUMS]) {
     EACH(d, OWN_TILES) EACH(n, ELEMENTS / 4) {
         const int at = ROW_AT(key_unit, which, 0) + 4 * ((d * (ELEMENTS / 4) + n) * GROUP + LOCAL_ID);
         float4 sum = make4(ELEMENT(sums[d], 4 * n), ELEMENT(sums[d], 4 * n + 1), ELEMENT(sums[d], 4 * n + 2), ELEMENT(sums[d], 4 * n + 3));
-        if (head > 0) sum += LD4(partial, at);
-        if (head < p.sharing - 1) ST4(partial, at, sum);
+        if (p.head > 0) sum += LD4(partial, at);
+        if (p.head < p.sharing - 1) ST4(partial, at, sum);
         EACH(l, 4) ELEMENT(sums[d], 4 * n + l) = part4(sum, l);
     }
 }
@@ -413,58 +414,54 @@ INLINE void store_gate_gradients(CONTEXT Span span, int unit, Powers common_powe
 }
 
 KERNEL {
-    const int key_unit = GROUP_ID, heads = HAS(partial) ? p.sharing : 1;
+    const int key_unit = GROUP_ID, unit = key_unit * p.sharing + p.head;
     const Span span = load_span(PASS key_unit / p.key_heads);
-    NO_UNROLL for (int head = 0; head < heads; head++) {
-        const int unit = key_unit * heads + head;
-        const bool is_last = head == heads - 1;
-        uint4 held[HELD];
-        float held_powers[SLICE_LOADS], of_states = 0.0f;
-        fetch_slice(PASS span, unit, 0, held, held_powers);
-        const Powers common_powers = share_tokens(PASS key_unit, unit);
-        MatrixC dq[OWN_SUMS], dk[OWN_SUMS], dk_written[OWN_SUMS], pairs[OWN_PAIRS];
-        EACH(d, OWN_TILES) dq[d] = dk[d] = dk_written[d] = matrix_fill(0.0f);
-        EACH(j, TILES) pairs[j] = matrix_fill(0.0f);
+    const bool is_last = !HAS(partial) || p.head == p.sharing - 1;
+    uint4 held[HELD];
+    float held_powers[SLICE_LOADS], of_states = 0.0f;
+    fetch_slice(PASS span, unit, 0, held, held_powers);
+    const Powers common_powers = share_tokens(PASS key_unit, unit);
+    MatrixC dq[OWN_SUMS], dk[OWN_SUMS], dk_written[OWN_SUMS], pairs[OWN_PAIRS];
+    EACH(d, OWN_TILES) dq[d] = dk[d] = dk_written[d] = matrix_fill(0.0f);
+    EACH(j, TILES) pairs[j] = matrix_fill(0.0f);
 
-        NO_UNROLL for (int first = 0; first < V; first += SLICE) {
-            BARRIER();
-            of_states += stage_slice(PASS span, unit, first, common_powers, held, held_powers);
-            BARRIER();
-            if (first + SLICE < V) fetch_slice(PASS span, unit, first + SLICE, held, held_powers);
-            else fetch_rows(PASS key_unit, held);
-            multiply_slice(PASS dq, dk, dk_written, pairs);
-        }
-        weigh_pairs(PASS span, unit, common_powers, pairs);
-        of_states = column_sum(row_sum(of_states));
-        if (LANE_ID == 0) state_terms[SUBGROUP_ID] = of_states;
+    NO_UNROLL for (int first = 0; first < V; first += SLICE) {
         BARRIER();
-        stage_rows(PASS held);
-        stage_pairs(PASS pairs);
+        of_states += stage_slice(PASS span, unit, first, common_powers, held, held_powers);
         BARRIER();
-
-        weigh_state_terms(PASS common_powers, dq, dk, dk_written);
-        if (HAS(d_g)) add_pair_terms(PASS common_powers, pairs);
-        add_through_pairs(PASS common_powers, QUERIES, KEYS, dq);
-        add_through_pairs(PASS common_powers, KEYS, QUERIES, dk);
-        add_through_pairs(PASS common_powers, KEYS, KEYS, dk);
-        if (HAS(partial)) {
-            add_heads(PASS key_unit, head, QUERIES, dq);
-            add_heads(PASS key_unit, head, KEYS, dk);
-        }
-        if (is_last && NORM != 0) {
-            measure_along(PASS QUERIES, dq);
-            measure_along(PASS KEYS, dk);
-        }
-        BARRIER();
-
-        if (HAS(d_g) && LOCAL_ID < CHUNK) join_gate_terms(PASS LOCAL_ID);
-        if (is_last) {
-            stage_gradient(PASS key_unit, QUERIES, d_q_type, common_powers.query, dq);
-            stage_gradient(PASS key_unit, KEYS, d_k_type, common_powers.key, dk);
-        }
-        BARRIER();
-        if (is_last) store_gradients(PASS span, key_unit);
-        if (HAS(d_g)) store_gate_gradients(PASS span, unit, common_powers);
-        if (!is_last) BARRIER();
+        if (first + SLICE < V) fetch_slice(PASS span, unit, first + SLICE, held, held_powers);
+        else fetch_rows(PASS key_unit, held);
+        multiply_slice(PASS dq, dk, dk_written, pairs);
     }
+    weigh_pairs(PASS span, unit, common_powers, pairs);
+    of_states = column_sum(row_sum(of_states));
+    if (LANE_ID == 0) state_terms[SUBGROUP_ID] = of_states;
+    BARRIER();
+    stage_rows(PASS held);
+    stage_pairs(PASS pairs);
+    BARRIER();
+
+    weigh_state_terms(PASS common_powers, dq, dk, dk_written);
+    if (HAS(d_g)) add_pair_terms(PASS common_powers, pairs);
+    add_through_pairs(PASS common_powers, QUERIES, KEYS, dq);
+    add_through_pairs(PASS common_powers, KEYS, QUERIES, dk);
+    add_through_pairs(PASS common_powers, KEYS, KEYS, dk);
+    if (HAS(partial)) {
+        add_heads(PASS key_unit, QUERIES, dq);
+        add_heads(PASS key_unit, KEYS, dk);
+    }
+    if (is_last && NORM != 0) {
+        measure_along(PASS QUERIES, dq);
+        measure_along(PASS KEYS, dk);
+    }
+    BARRIER();
+
+    if (HAS(d_g) && LOCAL_ID < CHUNK) join_gate_terms(PASS LOCAL_ID);
+    if (is_last) {
+        stage_gradient(PASS key_unit, QUERIES, d_q_type, common_powers.query, dq);
+        stage_gradient(PASS key_unit, KEYS, d_k_type, common_powers.key, dk);
+    }
+    BARRIER();
+    if (is_last) store_gradients(PASS span, key_unit);
+    if (HAS(d_g)) store_gate_gradients(PASS span, unit, common_powers);
 }

@@ -1,5 +1,5 @@
-// Writes `rows` and `factors`, and for each value head `matrices`, `weights` and `gates` (matrix_chunks.h).
-// A work-group owns one step of one key head. Each subgroup multiplies TILE rows of q or k with all those of k.
+// Writes `matrices`, `weights` and `gates`, and with a key head's first value head `rows` and `factors` (matrix_chunks.h).
+// A work-group owns one step of a unit. Each subgroup multiplies TILE rows of q or k with all those of k.
 //
 //   stage        shared: a slice of the rows, [q or k, STEP, SLICE_PITCH]; then floats, [P or A, STEP i, PAIR_PITCH]
 //   row_factors  shared, [q or k, STEP]
@@ -33,7 +33,9 @@ INLINE float2 row_norms(float squares, float2 scaling) {
     return make2(inverse * scaling.y, inverse);
 }
 
-INLINE void prepare_rows(CONTEXT Span span, int key_unit, int step, INOUT uint4 held[HELD]) {
+INLINE void prepare_rows(CONTEXT Span span, int unit, int step, INOUT uint4 held[HELD]) {
+    const int key_unit = unit / p.sharing;
+    const bool stores = unit == key_unit * p.sharing;
     EACH(n, OWN_ROWS) EACH(slice, SLICES) {
         const int t = min(step * STEP + OWN_ROW(n) % STEP, span.count - 1);
         const int at = TOKEN_KEY_HEAD(span, t, key_unit) * K + 8 * (slice * SLICE_QUADS + OWN_QUAD);
@@ -58,13 +60,13 @@ INLINE void prepare_rows(CONTEXT Span span, int key_unit, int step, INOUT uint4 
         EACH(bit, 2) squares += shuffle_xor(squares, 1 << bit);
         EACH(slice, SLICES) {
             held[n * SLICES + slice] = operand_quad(x[2 * slice], x[2 * slice + 1]);
-            STW4(rows, ROW_AT(key_unit, which, t) + 8 * (slice * SLICE_QUADS + OWN_QUAD), held[n * SLICES + slice]);
+            if (stores) STW4(rows, ROW_AT(key_unit, which, t) + 8 * (slice * SLICE_QUADS + OWN_QUAD), held[n * SLICES + slice]);
         }
         const float2 norms = row_norms(squares, scaling);
         const float factor = is_finite(squares) ? norms.x : NOT_A_NUMBER;
         if (OWN_QUAD == 0) {
             row_factors[OWN_ROW(n)] = factor;
-            STW2(factors, FACTORS_AT(key_unit, which, t), make_uint2(as_uint(factor), as_uint(norms.y)));
+            if (stores) STW2(factors, FACTORS_AT(key_unit, which, t), make_uint2(as_uint(factor), as_uint(norms.y)));
         }
     }
 }
@@ -129,18 +131,21 @@ INLINE void store_column(CONTEXT int unit, int step, int kind, int j, float colu
 }
 
 KERNEL {
-    const int key_unit = GROUP_ID / STEPS, step = GROUP_ID % STEPS;
+    const int unit = GROUP_ID / STEPS, step = GROUP_ID % STEPS;
     const int which = SUBGROUP_ID / TILES, first_row = SUBGROUP_ID % TILES * TILE;
-    const Span span = load_span(PASS key_unit / p.key_heads);
-    float2 token = load_token(PASS span, key_unit * p.sharing, step);
+    const Span span = load_span(PASS unit / HEADS);
+    const float2 token = load_token(PASS span, unit, step);
     uint4 held[HELD];
-    prepare_rows(PASS span, key_unit, step, held);
+    prepare_rows(PASS span, unit, step, held);
+    if (LOCAL_ID < 2 * STEP) QUAD_FLOAT(token_inputs, 0, LOCAL_ID) = LOCAL_ID < STEP ? token.x : token.y;
+    if (LOCAL_ID < 2) peaks[LOCAL_ID] = 0u;
 
     MatrixC products[TILES];
     EACH(j, TILES) products[j] = matrix_fill(0.0f);
     EACH(slice, SLICES) {
         EACH(n, OWN_ROWS) stage[OWN_ROW(n) * SLICE_PITCH + OWN_QUAD] = held[n * SLICES + slice];
         BARRIER();
+        if (slice == 0 && LOCAL_ID < STEP) gate_sums[LOCAL_ID] = sum_of_gates(PASS LOCAL_ID);
         EACH(d, SLICE_QUADS / TILE_QUADS) {
             MatrixA a;
             MatrixB b;
@@ -153,41 +158,31 @@ KERNEL {
         BARRIER();
     }
 
-    NO_UNROLL for (int head = 0; head < p.sharing; head++) {
-        const int unit = key_unit * p.sharing + head;
-        if (head > 0) token = load_token(PASS span, unit, step);
-        if (LOCAL_ID < 2 * STEP) QUAD_FLOAT(token_inputs, 0, LOCAL_ID) = LOCAL_ID < STEP ? token.x : token.y;
-        BARRIER();
-        if (LOCAL_ID < STEP) gate_sums[LOCAL_ID] = sum_of_gates(PASS LOCAL_ID);
-        if (LOCAL_ID < 2) peaks[LOCAL_ID] = 0u;
-        BARRIER();
+    EACH(tile, TILES) EACH_ELEMENT {
+        const int i = first_row + matrix_row(e), j = tile * TILE + matrix_column(e);
+        const float product = ELEMENT(products[tile], e) * row_factors[which * STEP + i] * row_factors[STEP + j];
+        const float pair = product * decay_between(gate_sums[i], gate_sums[j]);
+        QUAD_WORD(stage, PAIR_QUAD(which, i), j) = j + which <= i ? as_uint(pair) : 0u;
+    }
+    BARRIER();
 
-        EACH(tile, TILES) EACH_ELEMENT {
-            const int i = first_row + matrix_row(e), j = tile * TILE + matrix_column(e);
-            const float product = ELEMENT(products[tile], e) * row_factors[which * STEP + i] * row_factors[STEP + j];
-            const float pair = product * decay_between(gate_sums[i], gate_sums[j]);
-            QUAD_WORD(stage, PAIR_QUAD(which, i), j) = j + which <= i ? as_uint(pair) : 0u;
-        }
-        BARRIER();
+    // The first STEP invocations each take a column of N, and the next ones a column of P.
+    const int kind = LOCAL_ID / STEP, j = LOCAL_ID % STEP;
+    float column[STEP], size = 0.0f;
+    EACH(i, STEP) column[i] = 0.0f;
+    if (kind <= OF_P) {
+        EACH(i, STEP) column[i] = as_float(QUAD_WORD(stage, PAIR_QUAD(kind == OF_N ? KEYS : QUERIES, i), j));
+        if (kind == OF_N) solve_column(PASS column);
+        else store_weights(PASS unit, step, j, token);
+        EACH(i, STEP) size = fmax(size, fabs(column[i]));
+        RAISE(peaks[kind], size_bits(size));
+    }
+    BARRIER();
 
-        // The first STEP invocations each take a column of N, and the next ones a column of P.
-        const int kind = LOCAL_ID / STEP, j = LOCAL_ID % STEP;
-        float column[STEP], size = 0.0f;
-        EACH(i, STEP) column[i] = 0.0f;
-        if (kind <= OF_P) {
-            EACH(i, STEP) column[i] = as_float(QUAD_WORD(stage, PAIR_QUAD(kind == OF_N ? KEYS : QUERIES, i), j));
-            if (kind == OF_N) solve_column(PASS column);
-            else store_weights(PASS unit, step, j, token);
-            EACH(i, STEP) size = fmax(size, fabs(column[i]));
-            RAISE(peaks[kind], size_bits(size));
-        }
-        BARRIER();
-
-        const float2 of_n = matrix_scaling(PASS OF_N), of_p = matrix_scaling(PASS OF_P);
-        if (kind <= OF_P) store_column(PASS unit, step, kind, j, column, kind == OF_N ? of_n.x : of_p.x);
-        if (LOCAL_ID < 2) {
-            const float2 decay = decay_of(gate_sums[STEP - 1].x + gate_sums[STEP - 1].y);
-            ST4(weights, WEIGHTS_AT(unit, step, LOCAL_ID, STEP), make4(decay.x + decay.y, of_n.y, of_p.y * p.scale, 0.0f));
-        }
+    const float2 of_n = matrix_scaling(PASS OF_N), of_p = matrix_scaling(PASS OF_P);
+    if (kind <= OF_P) store_column(PASS unit, step, kind, j, column, kind == OF_N ? of_n.x : of_p.x);
+    if (LOCAL_ID < 2) {
+        const float2 decay = decay_of(gate_sums[STEP - 1].x + gate_sums[STEP - 1].y);
+        ST4(weights, WEIGHTS_AT(unit, step, LOCAL_ID, STEP), make4(decay.x + decay.y, of_n.y, of_p.y * p.scale, 0.0f));
     }
 }

@@ -54,6 +54,7 @@ layout(push_constant) uniform Scalars {
     int all_key_heads;
     int first_key_head;
     int sharing;
+    int head;
     float scale;
 } p;
 READS(0, spans)

@@ -123,7 +123,7 @@ def _add_slab(graph: Graph, own: _Round, slab: Slab) -> None:
 
     def launch(stage: Stage, count: int, **more: Any) -> None:
         """`count` is that of the chunks, or of the scans."""
-        offered = {**given, **stage.constants, **more}
+        offered = {**given, **stage.arguments, **more}
         arguments = {name: x for name, x in offered.items() if name in stage.kernel.arguments}
         if count:
             groups = count * len(own.heads) * stage.groups

@@ -54,6 +54,7 @@ CHUNKS = declare(
     "NORM STEP LAYOUT",
     writes="d_q d_k d_v d_g d_beta",
     updates="partial",
+    ints="head",
     floats="scale",
     shared={
         "stage": ("uint4", "64 * (K // 4 + 1) + max(8 * (64 + TILE) + TILE, 64 * 13 - 32 * (K // 4 + 1))"),
@@ -98,10 +99,11 @@ def on_matrix_units(device: Device, call: Backward, tensors: Mapping[str, Tensor
     if not layout or tile * tile > _MOST_TILE_ELEMENTS * lanes:
         return None
     constants = {"STEP": _STEP, "LAYOUT": layout}
-    solve = Stage(SOLVE, 2 * _STEP // tile * lanes, _CHUNK // _STEP, 0.1, constants)
+    solve = Stage(SOLVE, 2 * _STEP // tile * lanes, call.sharing * _CHUNK // _STEP, 0.1, constants)
     scan_groups = call.sharing * ceil_div(call.V, _SCAN_COLUMNS)
     scan = Stage(SCAN, _SCAN_COLUMNS // tile * lanes, scan_groups, 0.5, constants)
-    chunks = Stage(CHUNKS, 2 * _CHUNK // tile * lanes, 1, 0.4, constants)
+    chunks = Stage(CHUNKS, 2 * _CHUNK // tile * lanes, 1, 0.4 / call.sharing, constants)
     if not all(device.fits(x.kernel, x.group, K=call.K, **constants) for x in (solve, scan, chunks)):
         return None
-    return Variant(_CHUNK, _records(call, tile), [solve], scan, [chunks])
+    gradients = [chunks._replace(arguments=constants | {"head": head}) for head in range(call.sharing)]
+    return Variant(_CHUNK, _records(call, tile), [solve], scan, gradients)

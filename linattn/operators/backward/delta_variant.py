@@ -51,7 +51,7 @@ class Stage(NamedTuple):
     group: int
     groups: int  # for one key head: of a chunk, or in a scan of a span and a direction
     share: float  # of the work
-    constants: Mapping[str, int] = {}
+    arguments: Mapping[str, int] = {}  # its own
 
 
 class Variant(NamedTuple):
@@ -64,12 +64,12 @@ class Variant(NamedTuple):
     gradients: list[Stage]
 
 
-def declare(name: str, reads: str, constants: str, **more: Any) -> Kernel:
+def declare(name: str, reads: str, constants: str, ints: str = "", **more: Any) -> Kernel:
     """Declares a kernel that includes kernels/backward/heads.h."""
     return Kernel(
         f"delta_back_{name}",
         reads=f"spans {reads}",
-        ints="key_heads all_key_heads first_key_head sharing",
+        ints=f"key_heads all_key_heads first_key_head sharing {ints}",
         constants=f"K V {constants}",
         **more,
     )
