@@ -25,6 +25,7 @@
 #include "../include/matrix_transposed.h"
 #include "matrix_chunks.h"
 
+#define MOVERS GROUP
 #define TILES (CHUNK / TILE)
 #define OWN_TILES (K / 2 / TILE)
 CONSTANT(OWN_PAIRS, TILES)
@@ -32,7 +33,7 @@ CONSTANT(OWN_SUMS, OWN_TILES)
 // Later tokens have more pairs. Subgroups TILES apart share a scheduler, so the second side counts down.
 #define SIDE (SUBGROUP_ID / TILES)
 #define OWN_TILE (SIDE == 0 ? SUBGROUP_ID : 2 * TILES - 1 - SUBGROUP_ID)
-#define OWN_TOKEN(e) (OWN_TILE * TILE + matrix_row(e))
+#define OWN_TOKEN(e) (OWN_TILE * TILE + LANE_ROW + ELEMENT_ROW(e))
 #define OWN_QUAD(d) ((SIDE * OWN_TILES + (d)) * TILE_QUADS)
 #define EACH_OWN_PAIR(j) EACH(j, TILES) if (j <= OWN_TILE)
 #define EACH_ROW EACH_ELEMENT if (ROW_SLOT(e) == e)
@@ -54,8 +55,9 @@ CONSTANT(OWN_SUMS, OWN_TILES)
 #define STAGED_ROW(which, t) ((t) * WIDE_PITCH + (which) * KEY_QUADS)
 #define PAIR_TILE(kind, i, j) ((kind) * TRIANGLE(CHUNK) + IN_TRIANGLE(i, j))
 #define STAGED_PAIRS(kind, i, j) (CHUNK * WIDE_PITCH + PAIR_TILE(kind, i, j) * TILE_QUADS)
-// The word that has element e of the own tile d of q or k.
-#define ROW_WORD(which, d, e) QUAD_WORD(stage, STAGED_ROW(which, OWN_TOKEN(e)) + OWN_QUAD(d) + (matrix_column(e) >> 3), matrix_column(e) >> 1 & 3)
+// The word that has element e of a staged tile, and of the own tile d of q or k.
+#define TILE_WORD(at, pitch, e) PLACED_WORD(stage, (at) + LANE_ROW * (pitch) + ELEMENT_ROW(e) * (pitch), LANE_COLUMN >> 1, ELEMENT_COLUMN(e) >> 1)
+#define ROW_WORD(which, d, e) TILE_WORD(STAGED_ROW(which, OWN_TILE * TILE) + OWN_QUAD(d), WIDE_PITCH, e)
 #define ROW_LIFT 32.0f  // keeps rows with small factors clear of float16's subnormals
 
 // Loads are held in registers while the slice before is multiplied. The rows follow the last slice.
@@ -88,7 +90,7 @@ INLINE uint4 times_power(uint4 quad, float power) {
 
 INLINE float row_element(CONTEXT int which, int d, int e) {
     const float2 pair = unpack_halves(ROW_WORD(which, d, e));
-    return (matrix_column(e) & 1) == 0 ? pair.x : pair.y;
+    return LEADS_PAIR(e) ? pair.x : pair.y;
 }
 
 // Finds the powers, and fills `gate_sums`, `strengths` and `row_factors`.
@@ -181,7 +183,8 @@ INLINE void stage_rows(CONTEXT uint4 held[HELD]) {
     }
 }
 
-// Adds a slice's share of S do, S dw and dS r, and of the products of do or dw with r.
+// Adds a slice's share of S do, S dw and dS r, and of the products of do or dw with r. Pairs above the diagonal
+// are multiplied too, since branches would make each product wait for its load.
 INLINE void multiply_slice(CONTEXT INOUT MatrixC dq[OWN_SUMS], INOUT MatrixC dk[OWN_SUMS], INOUT MatrixC dk_written[OWN_SUMS],
                            INOUT MatrixC pairs[OWN_PAIRS]) {
     EACH(n, SLICE / TILE) {
@@ -197,7 +200,7 @@ INLINE void multiply_slice(CONTEXT INOUT MatrixC dq[OWN_SUMS], INOUT MatrixC dk[
             dk_written[d] = matrix_mad(a[OF_R], b, dk_written[d]);
         }
         LOAD_A(a[0], stage, tokens + SIDE * SLICE_QUADS, TOKEN_PITCH);
-        EACH_OWN_PAIR(j) {
+        EACH(j, TILES) {
             LOAD_B_T(b, stage, STAGED_TOKEN(OF_R, j * TILE) + n * TILE_QUADS, TOKEN_PITCH);
             pairs[j] = matrix_mad(a[0], b, pairs[j]);
         }
@@ -237,7 +240,10 @@ INLINE void stage_pairs(CONTEXT MatrixC pairs[OWN_PAIRS]) {
     EACH_OWN_PAIR(j) {
         MatrixC scaled = pairs[j];
         EACH_ELEMENT ELEMENT(scaled, e) *= multiplier;
-        STORE_C(scaled, stage, STAGED_PAIRS(SIDE, OWN_TILE, j), PAIR_PITCH);
+        EACH_ELEMENT {
+            const uint word = matrix_pair(scaled, e);
+            if (LEADS_PAIR(e)) TILE_WORD(STAGED_PAIRS(SIDE, OWN_TILE, j), PAIR_PITCH, e) = word;
+        }
     }
 }
 
@@ -280,7 +286,7 @@ INLINE void add_pair_terms(CONTEXT Powers common_powers, MatrixC pairs[OWN_PAIRS
         MatrixA a;
         MatrixB b;
         LOAD_A(a, stage, STAGED_ROW(SIDE, OWN_TILE * TILE) + d * TILE_QUADS, WIDE_PITCH);
-        EACH_OWN_PAIR(j) {
+        EACH(j, TILES) {
             LOAD_B_T(b, stage, STAGED_ROW(KEYS, j * TILE) + d * TILE_QUADS, WIDE_PITCH);
             products[j] = matrix_mad(a, b, products[j]);
         }
@@ -369,7 +375,7 @@ INLINE void stage_gradient(CONTEXT int key_unit, int which, int type, float powe
         }
         EACH_ELEMENT {
             const float right = PAIR_BIT < ELEMENTS ? x[(e | PAIR_BIT) % ELEMENTS] : shuffle_xor(x[e], PAIR_BIT / ELEMENTS);
-            if (((LANE_ID * ELEMENTS | e) & PAIR_BIT) == 0) ROW_WORD(which, d, e) = pack2(type, x[e], right);
+            if (LEADS_PAIR(e)) ROW_WORD(which, d, e) = pack2(type, x[e], right);
         }
     }
 }

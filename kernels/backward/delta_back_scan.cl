@@ -71,7 +71,7 @@ KERNEL {
 
     NO_UNROLL for (int i = LOCAL_ID; i < KP * COLUMNS; i += GROUP) {
         const int d = i / COLUMNS, column = first_column + i % COLUMNS;
-        ELEMENT_OF_S(i % COLUMNS, d) = d < K && column < V ? first_value(PASS span, direction, (head * K + d) * V + column) : 0.0f;
+        ELEMENT_OF_S(i % COLUMNS, d) = d < K && column < V ? first_value(PASS span, direction, starts_at_cut(span, direction), (head * K + d) * V + column) : 0.0f;
     }
     BARRIER();
     NO_UNROLL for (int done = 0; done < chunks; done++) {
@@ -85,6 +85,6 @@ KERNEL {
     }
     NO_UNROLL for (int i = LOCAL_ID; i < K * COLUMNS; i += GROUP) {
         const int d = i / COLUMNS, column = first_column + i % COLUMNS;
-        if (column < V) store_last_value(PASS span, direction, (head * K + d) * V + column, ELEMENT_OF_S(i % COLUMNS, d));
+        if (column < V) store_last_value(PASS span, direction, ends_at_cut(span, direction), (head * K + d) * V + column, ELEMENT_OF_S(i % COLUMNS, d));
     }
 }

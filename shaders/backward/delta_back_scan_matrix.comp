@@ -28,7 +28,8 @@ layout(constant_id = 24) const int step_rows_length = 1;
 layout(constant_id = 25) const int step_matrices_length = 1;
 layout(constant_id = 26) const int step_weights_length = 1;
 layout(constant_id = 27) const int values_length = 1;
-layout(constant_id = 28) const int operand_tiles_length = 1;
+layout(constant_id = 28) const int value_powers_length = 1;
+layout(constant_id = 29) const int operand_tiles_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int spans_at;
@@ -68,6 +69,7 @@ shared uint4 step_rows[step_rows_length];
 shared uint4 step_matrices[step_matrices_length];
 shared float4 step_weights[step_weights_length];
 shared float4 values[values_length];
+shared float value_powers[value_powers_length];
 shared uint4 operand_tiles[operand_tiles_length];
 
 #include "../../kernels/backward/delta_back_scan_matrix.cl"

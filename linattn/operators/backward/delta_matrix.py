@@ -43,7 +43,8 @@ SCAN = declare(
         "step_rows": ("uint4", "2 * STEP * (K // 8 + 1)"),
         "step_matrices": ("uint4", "STEP * (STEP + TILE) // 4 + TILE"),
         "step_weights": ("float4", "STEP + 1"),
-        "values": ("float4", "STEP * (GROUP // SUBGROUP * TILE // 4 + 1)"),
+        "values": ("float4", "STEP * (GROUP // SUBGROUP * TILE // 8 + 1)"),
+        "value_powers": ("float", "GROUP // SUBGROUP // 2"),
         **matrix.OPERAND_TILES,
     },
     **matrix.features(),
@@ -101,7 +102,7 @@ def on_matrix_units(device: Device, call: Backward, tensors: Mapping[str, Tensor
     constants = {"STEP": _STEP, "LAYOUT": layout}
     solve = Stage(SOLVE, 2 * _STEP // tile * lanes, call.sharing * _CHUNK // _STEP, 0.1, constants)
     scan_groups = call.sharing * ceil_div(call.V, _SCAN_COLUMNS)
-    scan = Stage(SCAN, _SCAN_COLUMNS // tile * lanes, scan_groups, 0.5, constants)
+    scan = Stage(SCAN, 2 * _SCAN_COLUMNS // tile * lanes, scan_groups, 0.5, constants)
     chunks = Stage(CHUNKS, 2 * _CHUNK // tile * lanes, 1, 0.4 / call.sharing, constants)
     if not all(device.fits(x.kernel, x.group, K=call.K, **constants) for x in (solve, scan, chunks)):
         return None
