@@ -30,6 +30,7 @@
 #define OWN_TILES (K / 2 / TILE)
 CONSTANT(OWN_PAIRS, TILES)
 CONSTANT(OWN_SUMS, OWN_TILES)
+CONSTANT(OF_TILE, ELEMENTS)
 // Later tokens have more pairs. Subgroups TILES apart share a scheduler, so the second side counts down.
 #define SIDE (SUBGROUP_ID / TILES)
 #define OWN_TILE (SIDE == 0 ? SUBGROUP_ID : 2 * TILES - 1 - SUBGROUP_ID)
@@ -88,9 +89,22 @@ INLINE uint4 times_power(uint4 quad, float power) {
     return make_uint4(fma_halves(quad.x, both, 0u), fma_halves(quad.y, both, 0u), fma_halves(quad.z, both, 0u), fma_halves(quad.w, both, 0u));
 }
 
-INLINE float row_element(CONTEXT int which, int d, int e) {
-    const float2 pair = unpack_halves(ROW_WORD(which, d, e));
-    return LEADS_PAIR(e) ? pair.x : pair.y;
+// The lane's elements of the own tile d of q or k. NVIDIA's Vulkan compiler does not finish if they are read one by one.
+INLINE void load_row_tile(CONTEXT int which, int d, INOUT float x[OF_TILE]) {
+    if (LAYOUT_DIGIT(8) == 0) {
+        EACH_ELEMENT {
+            const float2 pair = unpack_halves(ROW_WORD(which, d, e));
+            x[e] = LEADS_PAIR(e) ? pair.x : pair.y;
+        }
+        return;
+    }
+    MatrixA a;
+    LOAD_A(a, stage, STAGED_ROW(which, OWN_TILE * TILE) + OWN_QUAD(d), WIDE_PITCH);
+#ifdef GLSL
+    EACH_ELEMENT x[e] = float(OPERAND_ELEMENT(a, e));
+#else
+    EACH_ELEMENT x[e] = e % 2 == 0 ? unpack_halves(word_of(a, e / 2)).x : unpack_halves(word_of(a, e / 2)).y;
+#endif
 }
 
 // Finds the powers, and fills `gate_sums`, `strengths` and `row_factors`.
@@ -259,12 +273,16 @@ INLINE void weigh_state_terms(CONTEXT Powers common_powers, INOUT MatrixC dq[OWN
                                b * (strength * common_powers.residual * common_powers.state_gradient), 0.0f);
         products[e] = splat4(0.0f);
     }
-    EACH(d, OWN_TILES) EACH_ELEMENT {
-        const float4 terms = make4(ELEMENT(dq[d], e), ELEMENT(dk[d], e), ELEMENT(dk_written[d], e), 0.0f) * multipliers[ROW_SLOT(e)];
-        const float query = row_element(PASS QUERIES, d, e), key = row_element(PASS KEYS, d, e);
-        products[ROW_SLOT(e)] += terms * make4(query, key, key, 0.0f);
-        ELEMENT(dq[d], e) = terms.x;
-        ELEMENT(dk[d], e) = terms.y + terms.z;
+    EACH(d, OWN_TILES) {
+        float query[OF_TILE], key[OF_TILE];
+        load_row_tile(PASS QUERIES, d, query);
+        load_row_tile(PASS KEYS, d, key);
+        EACH_ELEMENT {
+            const float4 terms = make4(ELEMENT(dq[d], e), ELEMENT(dk[d], e), ELEMENT(dk_written[d], e), 0.0f) * multipliers[ROW_SLOT(e)];
+            products[ROW_SLOT(e)] += terms * make4(query[e], key[e], key[e], 0.0f);
+            ELEMENT(dq[d], e) = terms.x;
+            ELEMENT(dk[d], e) = terms.y + terms.z;
+        }
     }
     EACH_ROW {
         const int i = OWN_TOKEN(e);
@@ -352,7 +370,11 @@ INLINE void add_heads(CONTEXT int key_unit, int which, INOUT MatrixC sums[OWN_SU
 INLINE void measure_along(CONTEXT int which, MatrixC sums[OWN_SUMS]) {
     float products[ELEMENTS];
     EACH_ELEMENT products[e] = 0.0f;
-    EACH(d, OWN_TILES) EACH_ELEMENT products[ROW_SLOT(e)] += ELEMENT(sums[d], e) * row_element(PASS which, d, e);
+    EACH(d, OWN_TILES) {
+        float row[OF_TILE];
+        load_row_tile(PASS which, d, row);
+        EACH_ELEMENT products[ROW_SLOT(e)] += ELEMENT(sums[d], e) * row[e];
+    }
     EACH_ROW {
         const float sum = row_sum(products[e]);
         if (LEADS_ROW) along[(2 * which + SIDE) * CHUNK + OWN_TOKEN(e)] = sum;
@@ -368,10 +390,11 @@ INLINE void stage_gradient(CONTEXT int key_unit, int which, int type, float powe
         of_row[e] = make2(-product * factor * factor, LD(factors, FACTORS_AT(key_unit, which, i) + 1));
     }
     EACH(d, OWN_TILES) {
-        float x[ELEMENTS];
+        float x[OF_TILE];
+        if (NORM != 0) load_row_tile(PASS which, d, x);
         EACH_ELEMENT {
-            x[e] = ELEMENT(sums[d], e);
-            if (NORM != 0) x[e] = fma(row_element(PASS which, d, e), of_row[ROW_SLOT(e)].x, x[e]) * of_row[ROW_SLOT(e)].y;
+            const float sum = ELEMENT(sums[d], e);
+            x[e] = NORM != 0 ? fma(x[e], of_row[ROW_SLOT(e)].x, sum) * of_row[ROW_SLOT(e)].y : sum;
         }
         EACH_ELEMENT {
             const float right = PAIR_BIT < ELEMENTS ? x[(e | PAIR_BIT) % ELEMENTS] : shuffle_xor(x[e], PAIR_BIT / ELEMENTS);

@@ -153,8 +153,10 @@ INLINE float write_state(CONTEXT int direction, INOUT float s[OF_STATE], float p
 
 INLINE void scan(CONTEXT Span span, int direction, int head, int column) {
     const bool computes = SUBGROUP_ID < COLUMN_TILES, keeps = HAS(states) && IN_HEAD(column);
-    const int steps = CEIL_DIV(span.count, CHUNK) * STEPS, first = (head * K + LANE_COLUMN) * V + min(column, V - TILE) + LANE_ROW;
+    const int steps = CEIL_DIV(span.count, CHUNK) * STEPS, key_head = head / p.sharing;
+    const int first = (head * K + LANE_COLUMN) * V + min(column, V - TILE) + LANE_ROW;
 #define INDEX(done) (direction == FORWARD ? (done) : steps - 1 - (done))
+#define UNIT(done) ((span.chunk + (INDEX(done) >> 1)) * HEADS + head)
 #define IN_STATE (first + ((d * TILE + ELEMENT_COLUMN(e)) * V + ELEMENT_ROW(e)))
 
     // The state is s times `power`. A span without tokens hands it on exactly.
@@ -170,34 +172,39 @@ INLINE void scan(CONTEXT Span span, int direction, int head, int column) {
     EACH_OF_STATE AT(s, d) *= first_scaling.x;
     float power = first_scaling.y;
 
-    // The first round only moves.
-    NO_UNROLL for (int done = -1; done < steps; done++) {
-        const int unit = (span.chunk + (INDEX(done) >> 1)) * HEADS + head;
+    // Movers store a step's results during the next, and in the first round there is only moving.
+    float4 results[RUN_QUADS];
+    EACH(i, RUN_QUADS) results[i] = splat4(0.0f);
+    NO_UNROLL for (int done = steps > 0 ? -1 : 0; done < steps; done++) {
         uint4 held[HELD];
-        if (computes && done >= 0) {
-            if (keeps && (done & 1) == 0) keep_state(PASS unit, direction, column, s, power);
-            float given[OF_STEP], solved[OF_STEP];
-            EACH_OF_STEP AT(solved, i) = AT(given, i) = VALUE;
-            if (direction == REVERSE) multiply_outputs(PASS direction, given, solved);
-            const float size = read_state(PASS s, power, solved);
-            solve(PASS direction, solved);
-            power = write_state(PASS direction, s, power, size, solved, given);
-            EACH_OF_STEP VALUE = AT(solved, i);
+        if (computes) {
+            if (done >= 0) {
+                if (keeps && (done & 1) == 0) keep_state(PASS UNIT(done), direction, column, s, power);
+                float given[OF_STEP], solved[OF_STEP];
+                EACH_OF_STEP AT(solved, i) = AT(given, i) = VALUE;
+                if (direction == REVERSE) multiply_outputs(PASS direction, given, solved);
+                const float size = read_state(PASS s, power, solved);
+                solve(PASS direction, solved);
+                power = write_state(PASS direction, s, power, size, solved, given);
+                EACH_OF_STEP VALUE = AT(solved, i);
+            }
+            // What a role leaves unset would keep its registers all the way round the loop.
+            EACH(n, HELD) held[n] = make_uint4(0u, 0u, 0u, 0u);
+            EACH(i, RUN_QUADS) results[i] = splat4(0.0f);
+        } else {
+            const int next = min(done + 1, steps - 1);
+            fetch(PASS span, direction, head, key_head, column, INDEX(next), held);
+            if (keeps && done > 0) store_solved(PASS UNIT(done - 1), direction, INDEX(done - 1) & 1, column, results);
+            unpack_values(PASS UNIT(next), direction, INDEX(next) & 1, column, held);
         }
-        // What a role leaves unset would keep its registers all the way round the loop.
-        EACH(n, HELD) held[n] = make_uint4(0u, 0u, 0u, 0u);
-        if (!computes && done + 1 < steps) fetch(PASS span, direction, head, column, INDEX(done + 1), held);
         BARRIER();
-
-        float4 results[RUN_QUADS];
-        EACH(i, RUN_QUADS) results[i] = splat4(0.0f);
         if (!computes) {
             EACH(i, RUN_QUADS) results[i] = VALUE_QUAD(i);
             share(PASS direction, held);
         }
         BARRIER();
-        if (!computes && keeps && done >= 0) store_solved(PASS unit, direction, INDEX(done) & 1, column, results);
     }
+    if (!computes && keeps && steps > 0) store_solved(PASS UNIT(steps - 1), direction, INDEX(steps - 1) & 1, column, results);
 
     if (!computes || !IN_HEAD(column)) return;
     if (ends_at_cut(span, direction)) {

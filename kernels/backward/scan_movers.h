@@ -38,24 +38,26 @@ CONSTANT(HELD, HELD_POWER + 1)
 #define EACH_ROW_ROUND EACH(which, 2) if (which == KEYS || direction == REVERSE) EACH(n, ROUNDS(ROW_ITEMS))
 #define EACH_MATRIX_ROUND EACH(n, ROUNDS(2 * MATRIX_QUADS)) if (n * MOVERS < MATRIX_ITEMS)
 
-// Loads the span's step `index`, and stores the power of its do. Past the span's end, the last token stands in.
-INLINE void fetch(CONTEXT Span span, int direction, int head, int column, int index, INOUT uint4 held[HELD]) {
+// Starts the loads for the span's step `index`. Past the span's end, the last token stands in.
+INLINE void fetch(CONTEXT Span span, int direction, int head, int key_head, int column, int index, INOUT uint4 held[HELD]) {
     const int chunk = span.chunk + index / STEPS, step = index % STEPS;
-    const int unit = chunk * HEADS + head, key_unit = chunk * p.key_heads + head / p.sharing;
-    uint4 runs[RUNS];
+    const int unit = chunk * HEADS + head, key_unit = chunk * p.key_heads + key_head;
     EACH(n, RUNS) {
         const int t = min(index * STEP + RUN_TOKEN(n), span.count - 1);
         const int at = TOKEN_HEAD(span, t, head) * V + min(column, V - TILE) + RUN_COLUMN;
-        runs[n] = direction == FORWARD ? LDW4(v, at) : LDW4(d_out, at);
+        held[HELD_VALUES + n] = direction == FORWARD ? LDW4(v, at) : LDW4(d_out, at);
     }
     EACH_ROW_ROUND held[HELD_ROWS(which) + n] = LDW4(rows, ROW_AT(key_unit, which, step * STEP) + 8 * ITEM(n, ROW_ITEMS));
     EACH_MATRIX_ROUND held[HELD_MATRICES + n] = LDW4(matrices, MATRICES_AT(unit, step) + 8 * ITEM(n, MATRIX_ITEMS));
     held[HELD_WEIGHTS] = LDW4(weights, WEIGHTS_AT(unit, step, direction, ITEM(0, STEP + 1)));
+}
 
+// Turns the held runs into floats, and stores the power of do.
+INLINE void unpack_values(CONTEXT int unit, int direction, int step, int column, INOUT uint4 held[HELD]) {
     const int type = direction == FORWARD ? v_type : d_out_type;
     float4 quads[RUN_QUADS], sizes = splat4(0.0f);
     EACH(i, RUN_QUADS) {
-        quads[i] = i % 2 == 0 ? first_four(type, runs[i / 2]) : last_four(type, runs[i / 2]);
+        quads[i] = i % 2 == 0 ? first_four(type, held[HELD_VALUES + i / 2]) : last_four(type, held[HELD_VALUES + i / 2]);
         sizes = fmax(sizes, fabs(quads[i]));
     }
     const float2 scaling = direction == FORWARD ? make2(1.0f, 1.0f) : subgroup_scaling(max4(sizes), OPERAND_EXPONENT);
