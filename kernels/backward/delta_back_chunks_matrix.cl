@@ -89,7 +89,7 @@ INLINE uint4 times_power(uint4 quad, float power) {
     return make_uint4(fma_halves(quad.x, both, 0u), fma_halves(quad.y, both, 0u), fma_halves(quad.z, both, 0u), fma_halves(quad.w, both, 0u));
 }
 
-// The lane's elements of the own tile d of q or k. NVIDIA's Vulkan compiler does not finish if they are read one by one.
+// The lane's elements of the own tile d of q or k. An operand has them all, if it lies as sums do.
 INLINE void load_row_tile(CONTEXT int which, int d, INOUT float x[OF_TILE]) {
     if (LAYOUT_DIGIT(8) == 0) {
         EACH_ELEMENT {
@@ -231,7 +231,7 @@ INLINE void weigh_pairs(CONTEXT Span span, int unit, Powers common_powers, INOUT
         diagonal[e] = 0.0f;
     }
     EACH_OWN_PAIR(tile) EACH_ELEMENT {
-        const int i = OWN_TOKEN(e), j = tile * TILE + matrix_column(e);
+        const int i = OWN_TOKEN(e), j = tile * TILE + LANE_COLUMN + ELEMENT_COLUMN(e);
         const float product = ELEMENT(pairs[tile], e), of_column = strengths[j] * MANTISSA(KEYS, j);
         const float pair = product * of_row[ROW_SLOT(e)] * of_column * decay_between(gate_sums[i], gate_sums[j]);
         const float kept = j + SIDE <= i ? pair : 0.0f;
@@ -315,13 +315,13 @@ INLINE void add_pair_terms(CONTEXT Powers common_powers, MatrixC pairs[OWN_PAIRS
         EACH_ELEMENT by_column[e] = 0.0f;
         EACH_ELEMENT {
             const float term = ELEMENT(products[j], e) * (of_row * common_powers.key) * ELEMENT(pairs[j], e);
-            const float decayed_term = j * TILE + matrix_column(e) < OWN_TOKEN(e) ? term : 0.0f;
+            const float decayed_term = j * TILE + LANE_COLUMN + ELEMENT_COLUMN(e) < OWN_TOKEN(e) ? term : 0.0f;
             by_row[ROW_SLOT(e)] += decayed_term;
             by_column[COLUMN_SLOT(e)] += decayed_term;
         }
         EACH_ELEMENT if (COLUMN_SLOT(e) == e) {
             const float sum = column_sum(by_column[e]);
-            if (LEADS_COLUMN) column_terms[PAIR_TILE(SIDE, OWN_TILE, j) * TILE + matrix_column(e)] = sum;
+            if (LEADS_COLUMN) column_terms[PAIR_TILE(SIDE, OWN_TILE, j) * TILE + LANE_COLUMN + ELEMENT_COLUMN(e)] = sum;
         }
     }
     EACH_ROW {

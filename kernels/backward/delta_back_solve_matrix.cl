@@ -159,7 +159,7 @@ KERNEL {
     }
 
     EACH(tile, TILES) EACH_ELEMENT {
-        const int i = first_row + matrix_row(e), j = tile * TILE + matrix_column(e);
+        const int i = first_row + LANE_ROW + ELEMENT_ROW(e), j = tile * TILE + LANE_COLUMN + ELEMENT_COLUMN(e);
         const float product = ELEMENT(products[tile], e) * row_factors[which * STEP + i] * row_factors[STEP + j];
         const float pair = product * decay_between(gate_sums[i], gate_sums[j]);
         QUAD_WORD(stage, PAIR_QUAD(which, i), j) = j + which <= i ? as_uint(pair) : 0u;

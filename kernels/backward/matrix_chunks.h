@@ -57,16 +57,18 @@
 // by a number that is 1, but not known to be.
 #ifdef GLSL
 #undef EACH
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i += TILE == 8 ? min(p.groups, 1) : 1)
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i += 1 + to_int(TILE == 8) * (p.groups >> 31))
 #endif
 #define EACH_ELEMENT EACH(e, ELEMENTS)
 
-// A lane's element e lies so far into its tile, in a part that depends on the lane and a constant one. Compilers
-// fold the constant into an address only if it is added last.
-#define LANE_ROW layout_index(LANE_ID * ELEMENTS, 4)
-#define LANE_COLUMN layout_index(LANE_ID * ELEMENTS, 0)
-#define ELEMENT_ROW(e) layout_index(e, 4)
-#define ELEMENT_COLUMN(e) layout_index(e, 0)
+// A lane's element e lies so far into its tile, in a part that depends on the lane and a constant one. These are
+// layout_index without its loop: NVIDIA's Vulkan compiler does not finish with some dozens of those in a row.
+#define PLACE_BIT(position, digit, i) (((position) >> LAYOUT_DIGIT((digit) + (i)) & 1) << (i))
+#define PLACE(position, digit) (PLACE_BIT(position, digit, 0) | PLACE_BIT(position, digit, 1) | PLACE_BIT(position, digit, 2) | PLACE_BIT(position, digit, 3))
+#define LANE_ROW PLACE(LANE_ID * ELEMENTS, 4)
+#define LANE_COLUMN PLACE(LANE_ID * ELEMENTS, 0)
+#define ELEMENT_ROW(e) PLACE(e, 4)
+#define ELEMENT_COLUMN(e) PLACE(e, 0)
 // Whether element e is in an even column, and so leads the word that it shares with its neighbour.
 #define LEADS_PAIR(e) (PAIR_BIT < ELEMENTS ? ((e) & PAIR_BIT) == 0 : (LANE_ID * ELEMENTS & PAIR_BIT) == 0)
 // Word a + b from a quad of a shared array on, where a and b have no bit in common.
