@@ -14,9 +14,8 @@ from linattn.runtime.tensor import Tensor
 _STEP, _CHUNK = 32, 64  # tokens
 _SLICE = 32  # channels that kernels stage at a time
 _SCAN_COLUMNS = 64  # of S, in a work-group
-# Beyond these, an invocation's sums would not fit its registers.
-_WIDEST_KEYS = 128
-_MOST_TILE_ELEMENTS = 8
+_WIDEST_KEYS = 128  # whose sums fit an invocation's registers
+_TILE_ELEMENTS = (4, 8)  # of a lane: whole quads, and few enough for its registers
 
 SOLVE = declare(
     "solve_matrix",
@@ -97,7 +96,7 @@ def on_matrix_units(device: Device, call: Backward, tensors: Mapping[str, Tensor
         return None
     tile, lanes = device.caps.matrix_tile, device.caps.subgroup_size
     layout = matrix.layout(device)
-    if not layout or tile * tile > _MOST_TILE_ELEMENTS * lanes:
+    if not layout or tile * tile // lanes not in _TILE_ELEMENTS:
         return None
     constants = {"STEP": _STEP, "LAYOUT": layout}
     solve = Stage(SOLVE, 2 * _STEP // tile * lanes, call.sharing * _CHUNK // _STEP, 0.1, constants)
