@@ -26,7 +26,7 @@ from linattn.runtime.device import Device
 from linattn.runtime.graph import Launch
 
 _NONE: Any = None
-_WORKS = ("decode", "context-4096", "prompt-2", "prompt-5", "prompt-8", "prompt-512", "batch-32")
+_WORKS = ("decode", "context-4096", "prompt-2", "prompt-5", "prompt-8", "prompt-40", "prompt-512", "batch-32")
 
 
 def _qwen(width: int, inner: int, heads: int, kv_heads: int, value_heads: int) -> dict[str, Any]:
