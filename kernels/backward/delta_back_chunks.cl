@@ -61,8 +61,8 @@ INLINE void multiply_pairs(CONTEXT int unit, int kind, int j) {
 #define GATE_SUM(t) gate_sums[(t) * (GROUP + 1) + LOCAL_ID]
 #define ADD_TO_GATE(t, x) { if (BY_ROW != 0) ADD_PARTIAL(2, t, x); if (BY_ROW == 0) GATE_SUM(t) += sum_of(x); }
 
-// The terms through A and P.
-INLINE void within_chunk(CONTEXT int unit, int d) {
+// The terms through A and P. Skipping the absent tokens also keeps Intel's compiler from loading too far ahead.
+INLINE void within_chunk(CONTEXT Span span, int unit, int d) {
     Slice key[CHUNK], fading[CHUNK], dk[CHUNK], dg[CHUNK];
     EACH(i, CHUNK) {
         const Slice query = QUERY(unit, i, d), decay = DECAY(unit, i, d);
@@ -70,7 +70,7 @@ INLINE void within_chunk(CONTEXT int unit, int d) {
         fading[i] = splat(1.0f);
         Slice of_query = PAIR(0, i, i) * key[i], of_key = PAIR(0, i, i) * query, spanning = splat(0.0f);
         dg[i] = splat(0.0f);
-        EACH(j, CHUNK) if (j < i) {
+        if (i < span.count) EACH(j, CHUNK) if (j < i) {
             fading[j] *= decay;
             const float dP = PAIR(0, i, j), dA = PAIR(1, i, j);
             const Slice faded = key[j] * fading[j], pull = dP * query + dA * key[i];
@@ -145,7 +145,7 @@ KERNEL {
     BARRIER();
 
     // Without these loops, compilers would keep one part's loads for the next, and run out of registers.
-    EACH_SLICE(d, KP) within_chunk(PASS unit, d);
+    EACH_SLICE(d, KP) within_chunk(PASS span, unit, d);
     EACH_SLICE(d, KP) {
         NO_UNROLL for (int which = 0; which < 2; which++) through_state(PASS unit, which, d);
         through_gradient(PASS span, unit, d);

@@ -315,7 +315,8 @@ INLINE void add_pair_terms(CONTEXT Powers common_powers, MatrixC pairs[OWN_PAIRS
         EACH_ELEMENT by_column[e] = 0.0f;
         EACH_ELEMENT {
             const float term = ELEMENT(products[j], e) * (of_row * common_powers.key) * ELEMENT(pairs[j], e);
-            const float decayed_term = j * TILE + LANE_COLUMN + ELEMENT_COLUMN(e) < OWN_TOKEN(e) ? term : 0.0f;
+            const bool is_earlier = j < OWN_TILE || LANE_COLUMN + ELEMENT_COLUMN(e) < LANE_ROW + ELEMENT_ROW(e);
+            const float decayed_term = is_earlier ? term : 0.0f;
             by_row[ROW_SLOT(e)] += decayed_term;
             by_column[COLUMN_SLOT(e)] += decayed_term;
         }

@@ -81,7 +81,7 @@ INLINE float4 total(CONTEXT Tile t, int m, int quad) {
     EACH(n, OWN) EACH(load, LOADS) next[(set) * OWN_LOADS + load * OWN + n] = load_item(             \
         PASS weight_row(PASS t, COLUMN_OF(((batch) * SETS + (set)) * OWN + n)), (k) / ITEM + ITEM_OF(load));
 
-// A lone set is loaded again before its products. Several take turns, which spares them the copy.
+// With EARLY a set is loaded again before its products, which takes a copy of it. Otherwise it is loaded after them.
 // It is a macro, since NVIDIA's Vulkan compiler does not unroll a loop over something this long.
 #define TAKE_SET(set)                                                                                \
     {                                                                                                \
@@ -89,9 +89,9 @@ INLINE float4 total(CONTEXT Tile t, int m, int quad) {
         float acc[OWN_SUMS];                                                                         \
         EACH(i, OWN_LOADS) items[i] = next[(set) * OWN_LOADS + i];                                   \
         EACH(i, OWN_SUMS) acc[i] = sums[(set) * OWN_SUMS + i];                                       \
-        if (SETS == 1 && has_next) LOAD_SET(next_k, next_batch, set)                                 \
+        if (EARLY != 0 && has_next) LOAD_SET(next_k, next_batch, set)                                \
         add_round(PASS items, (batch * SETS + (set)) * OWN, k, acc);                                 \
-        if (SETS > 1 && has_next) LOAD_SET(next_k, next_batch, set)                                  \
+        if (EARLY == 0 && has_next) LOAD_SET(next_k, next_batch, set)                                \
         EACH(i, OWN_SUMS) done[(set) * OWN_SUMS + i] = acc[i];                                       \
     }
 

@@ -54,10 +54,11 @@ KERNEL {
     BARRIER();
     if (t.first_weight < 0) return;
     const float4 units = as_float4(stage[ROWS / 4 + across]);
+    EACH(i, OWN_ROWS) acc[i] = acc[i] * SHRUNK_BY * units;
     NO_UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         const int m = i * DOWN + down;
-        float4 y = acc[0];
-        EACH(j, OWN_ROWS) y = i == j ? acc[j] : y;
-        finish_in_tile(PASS t, m, 4 * across, y * SHRUNK_BY * units * as_float(QUAD_WORD(stage, 0, m)), early_in_tile(PASS t, m, 4 * across));
+        const float4 y = acc[0];
+        EACH(j, OWN_ROWS - 1) acc[j] = acc[j + 1];
+        finish_in_tile(PASS t, m, 4 * across, y * as_float(QUAD_WORD(stage, 0, m)), early_in_tile(PASS t, m, 4 * across));
     }
 }

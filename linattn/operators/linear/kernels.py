@@ -52,7 +52,7 @@ def _in_registers(name: str, staged: str, **features: str) -> Kernel:
 def _in_teams(name: str, constants: str = "", **features: str) -> Kernel:
     return _kernel(
         name,
-        f"OWN SETS AREA_QUADS MAX_REGISTERS {_OPERAND_CONSTANTS} {constants}",
+        f"OWN SETS EARLY AREA_QUADS MAX_REGISTERS {_OPERAND_CONSTANTS} {constants}",
         "norm_weight gate",
         shared={"stage": ("uint4", "GROUP // 32 * AREA_QUADS")},
         **features,

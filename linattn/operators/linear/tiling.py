@@ -41,6 +41,8 @@ ROWS_OWN = Knob("linear_rows_columns", 4, (1, 2, 4), _ONE)  # the most that an i
 # That code is shorter, which counts where a driver does not fetch instructions ahead.
 ROWS_LEAN = Knob("linear_rows_lean_mib", 0, (0, 64), _ONE, "dot")
 FEW_ROWS = Knob("linear_few_rows", 8, (4, 8), ("linear-8-q4_k",))  # the most in a tile of linear_few
+# To save registers, it loads weights of over 4 bits late, and floats a column at a time.
+FEW_LEAN = Knob("linear_few_lean", 0, (0, 1), ("linear-8-f16",))
 TILED_SIDE = Knob("linear_tiled_side", 64, (64, 128), ("linear-many-f32",))
 # Without matrix units: the rows of a tile of float16 products, or 0 to multiply in float32.
 PACKED_ROWS = Knob("linear_packed_rows", 64, (0, 16, 32, 64), _FEW + _MANY, "half")
@@ -143,7 +145,8 @@ def teams(device: Device, kernel: Kernel, weights: Matrix, rows: int, shape: Tea
     """`deep` teams of linear_few.cl."""
     lanes = device.caps.subgroup_size if "subgroup" in device.caps.features else 1
     columns = 8 * shape.own * shape.sets * shape.batches
-    constants = {"OWN": shape.own, "SETS": shape.sets, "MAX_REGISTERS": 128}
+    is_early = shape.sets == 1 and (weights.bits <= 4 or not device.knob(FEW_LEAN))
+    constants = {"OWN": shape.own, "SETS": shape.sets, "EARLY": int(is_early), "MAX_REGISTERS": 128}
     # A team's area holds a round of x, and in the end its sums and squares.
     if kernel is FEW_MATRIX:
         staged = 16 * 9 + round_up(columns, 32) // 4
@@ -169,11 +172,11 @@ def _team_shapes(device: Device, rows: int, weights: Matrix, kernel: Kernel) -> 
     own = min(_most_columns(weights), device.knob(ROWS_OWN))
     if kernel is FEW and rows > (4 if weights.bits <= 4 else 2):
         own = min(own, 2)
-    if rows == 8 and device.caps.vendor == "amd":  # RDNA2 would spill
+    if rows >= 7 and device.caps.vendor == "amd":  # RDNA2 would spill
         own = min(own, 2)
+    if not weights.layout.low and device.knob(FEW_LEAN):
+        own = 1
     most = 4 if own == 4 or rows <= 4 else 2  # columns whose sums an invocation holds
-    if weights.bits > 4 and rows >= 4 and device.caps.vendor == "intel":  # and so would Xe
-        own = most = 1 if rows == 4 else own
     return [TeamShape(own, sets=1, batches=batches) for batches in (1, 2, 4) if own * batches <= most]
 
 
@@ -184,7 +187,10 @@ def _most_columns(weights: Matrix) -> int:
 
 def _in_teams(device: Device, rows: int, columns: int, weights: Matrix, kernel: Kernel) -> list[Tiling]:
     """The fastest comes first."""
-    tile_rows = ceil_div(rows, ceil_div(rows, device.knob(FEW_ROWS)))
+    most_rows = device.knob(FEW_ROWS)
+    if device.caps.vendor == "intel" and kernel is FEW:  # Xe2 would spill
+        most_rows = 4
+    tile_rows = ceil_div(rows, ceil_div(rows, most_rows))
 
     def cost(tiling: Tiling) -> float:
         """In the time that a team takes for a round of one column. Staging a row takes as long as two."""
