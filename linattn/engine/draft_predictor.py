@@ -19,7 +19,8 @@ from linattn.models.predictor import Predictor
 from linattn.operators.choices import MOST_DRAFTS
 
 _MOST_ROWS = 16  # of a pass that verifies; more cost so much that drafts do not pay
-_ROUND_COST, _DRAFT_COST = 1.15, 0.17  # in decode steps
+_ROUND_COST = 1.15  # in decode steps, as are the next two
+_DRAFT_COST, _RARE_DRAFT_COST = 0.17, 0.25  # among the commonest tokens, and among all
 _MEMORY = 0.95  # by which each round discounts the earlier ones
 _PAUSES = (16, 64, 256)  # in tokens
 _RECENT = 128  # tokens that decide whether the commonest quarter of the vocabulary will do
@@ -34,11 +35,12 @@ class _Acceptance:
     tried: float = 2.0
     pauses: int = 0  # in a row
     resumes: int = 0  # at this length
+    draft_cost: float = _DRAFT_COST
 
     def speed(self, drafts: int) -> float:
         """The expected tokens in the time of a decode step."""
         tokens = sum((self.right / self.tried) ** depth for depth in range(drafts + 1))
-        return tokens / (_ROUND_COST + _DRAFT_COST * drafts)
+        return tokens / (_ROUND_COST + self.draft_cost * drafts)
 
     @property
     def best(self) -> int:
@@ -124,6 +126,9 @@ class PredictorDrafts(Drafter):
             logit_rows = int(sequence in drafting)
             inputs.append(PassInput(self._cache.id(sequence), tokens, logit_rows, pending=drawn))
         vocabulary = self._draft_vocabulary(drafting)
+        for sequence in drafting:
+            is_whole = vocabulary == self._vocabulary
+            self._acceptance(sequence).draft_cost = _RARE_DRAFT_COST if is_whole else _DRAFT_COST
         doubts = [own.doubt for own in shares.values()]
         output = self._predictor.follow(self._cache.table, inputs, doubts, vocabulary)
         self._first = None
