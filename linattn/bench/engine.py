@@ -64,6 +64,13 @@ class _ThreeDrafts(PredictorDrafts):
         """It never pauses."""
 
 
+class _ThreeCommonDrafts(_ThreeDrafts):
+    """The same among the commonest tokens, as for English or code, though the text is random."""
+
+    def _draft_vocabulary(self, sequences: abc.Iterable[Sequence]) -> int:
+        return super()._draft_vocabulary(())
+
+
 class _Wrong(PacedDrafter):
     """Drafts four tokens at random. Unless it `backs_off`, it does so at every step."""
 
@@ -201,16 +208,16 @@ class EngineBench:
         """with multi-token prediction, over without: a round of 3 drafts, a decode, a batch and a prompt"""
         prompt, count = self._bench.ids(self._sized(128)), self._sized(256)
         limit = device_free(self._model.device) // 4  # by default each would count on most of the memory
-        plain, auto, forced = (
-            Engine(self._model, draft=draft, memory_limit=limit) for draft in (None, "mtp", "mtp")
-        )
-        assert self._model.predictor is not None
-        forced.scheduler.drafter = _ThreeDrafts(
-            self._model.predictor, self._model.sampler, forced.cache, self._model.vocabulary
-        )
+        model = self._model
+        plain, auto, forced = (Engine(model, draft=x, memory_limit=limit) for x in (None, "mtp", "mtp"))
+        assert model.predictor is not None
         decode, _ = self._decode("decode_ms", plain, prompt, count)
-        token, rounds = self._decode("round_over_decode", forced, prompt, count)
-        figures = {"decode_ms": 1e3 * decode, "round_over_decode": token * (count - 1) / rounds / decode}
+        figures = {"decode_ms": 1e3 * decode}
+        drafters = {"common_round_over_decode": _ThreeCommonDrafts, "round_over_decode": _ThreeDrafts}
+        for name, drafter in drafters.items():
+            forced.scheduler.drafter = drafter(model.predictor, model.sampler, forced.cache, model.vocabulary)
+            token, rounds = self._decode(name, forced, prompt, count)
+            figures[name] = token * (count - 1) / rounds / decode
         figures["tokens_per_round"] = (count - 1) / rounds
         figures["token_over_plain"] = self._decode("token_over_plain", auto, prompt, count)[0] / decode
         rates: dict[str, Callable[[Engine], float]] = {

@@ -34,6 +34,7 @@ _ENGINE_FIGURES = {
     "mtp": {
         "decode_ms": ("a token with no drafts, ms", ".2f"),
         "round_over_decode": ("times that, for a round of 3 drafts", ".2f"),
+        "common_round_over_decode": ("the same, drafting among the commonest quarter of tokens", ".2f"),
         "tokens_per_round": ("tokens from such a round", ".2f"),
         "token_over_plain": ("time of a token with drafts, over without", ".3f"),
         "batch_over_plain": ("the same, of 32 sequences", ".3f"),
