@@ -158,4 +158,5 @@ KERNEL {
         if (HAS(d_g) && BY_ROW == 0) ST(d_g, TOKEN_HEAD(span, t, unit), sum);
         ST(d_beta, TOKEN_HEAD(span, t, unit), QUAD_FLOAT(pairs, 2 * CHUNK * 4, t));
     }
+    BARRIER();  // without it, PoCL also runs the loop above in invocations that are past the chunk's end
 }

@@ -83,9 +83,10 @@ KERNEL {
     }
     BARRIER();
     if (EXPERT_GROUPS > 1) keep_best_groups(PASS_ONLY);
-    for (int e = LOCAL_ID; e < p.experts; e += GROUP) {
-        const int rank = rank_of(PASS e), row = GROUP_ID * TOP + rank;
-        if (rank < TOP) {
+    // All take as many rounds, since PoCL puts barriers of its own into the loop of rank_of.
+    for (int first = 0; first < p.experts; first += GROUP) {
+        const int e = first + LOCAL_ID, rank = rank_of(PASS min(e, p.experts - 1)), row = GROUP_ID * TOP + rank;
+        if (e < p.experts && rank < TOP) {
             STW2(chosen, 2 * row, make_uint2(to_uint(e), to_uint(row)));
             chosen_logits[rank] = SIGMOID != 0 ? LD(logits, start + e) : merit_of_key(KEY(e));
         }
@@ -94,4 +95,5 @@ KERNEL {
 
     const float divisor = divisor_of_shares(PASS_ONLY);
     for (int rank = LOCAL_ID; rank < TOP; rank += GROUP) ST(shares, GROUP_ID * TOP + rank, p.scale * weight_of(PASS chosen_logits[rank]) / divisor);
+    BARRIER();  // without it, PoCL also runs the loop above in invocations that are past TOP
 }

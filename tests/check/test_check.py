@@ -115,6 +115,18 @@ def test_the_portable_kernels_group_rows_by_expert(api):
     assert "experts_group" in result["kernels"]
 
 
+@pytest.mark.parametrize("case", ["one", "groups-without-gate"])
+def test_the_portable_router_takes_fewer_experts_than_invocations(api, case):
+    (result,) = report(f"--backend {api.spec} --op experts --case {case}/portable", 0)["results"]
+    assert "experts_route" in result["kernels"]
+
+
+def test_the_portable_backward_pass_writes_nothing_past_a_short_chunk(api):
+    case = "--op gated_delta_rule_backward --case channel-gates/portable"
+    (result,) = report(f"--backend {api.spec} {case}", 0)["results"]
+    assert "delta_back_chunks" in result["kernels"]
+
+
 def test_the_portable_rope_writes_nothing_past_a_narrow_head(api):
     (result,) = report(f"--backend {api.spec} --op rope --case interleaved-odd/portable", 0)["results"]
     assert "rope" in result["kernels"]
