@@ -18,6 +18,7 @@ from linattn.cli import bench
 
 DOCS = machine.ROOT / "docs"
 MODEL, LATER = "Qwen3.5-9B-Q4_K_M", "2099-01-01"
+WITH_A_PEER = "LFM2-8B-A1B-Q4_K_M"  # in its own run
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def publish(docs, monkeypatch):
     return run
 
 
-def decode(date=LATER, **changes):
+def decode(date=LATER, model=MODEL, **changes):
     """A report of one work of one model."""
     rates = {"opencl:0": 4321, "vulkan:0": 3210, "llama.cpp": 2109}
     contenders = {
@@ -46,7 +47,7 @@ def decode(date=LATER, **changes):
     }
     contenders["vulkan:0"]["noise"] = {"decode": ["a wide spread"]}
     contenders["llama.cpp"] = changes.get("peer", contenders["llama.cpp"])
-    row = {"name": MODEL, "works": ["decode"], "contenders": {name: x for name, x in contenders.items() if x}}
+    row = {"name": model, "works": ["decode"], "contenders": {name: x for name, x in contenders.items() if x}}
     return {"date": date, "cores": 3, "small": False, "kind": "gpu models", "contenders": {}, "rows": [row]}
 
 
@@ -56,7 +57,8 @@ def test_the_manual_has_the_figures_of_the_records(tmp_path):
     assert len(pages) == 2 and all(page.read_text("utf-8") == text for page, text in pages.items())
     charts.draw(kept, tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in DOCS.glob("*.svg")}
-    assert "llama.cpp" in (tmp_path / "rows.svg").read_text("utf-8")
+    assert MODEL in (tmp_path / "rows.svg").read_text("utf-8")
+    assert "llama.cpp CUDA" in (tmp_path / "models.svg").read_text("utf-8")
 
 
 def test_a_partial_run_replaces_only_its_own_rows(docs, publish):
@@ -80,7 +82,7 @@ def test_a_partial_run_replaces_only_its_own_rows(docs, publish):
     ("report", "reason", "can_be_forced"),
     [
         (decode("2000-01-01"), "a later one", True),
-        (decode(peer=None), "it lacks llama.cpp", True),
+        (decode(model=WITH_A_PEER, peer=None), "it lacks llama.cpp", True),
         (decode(peer={"failure": "it crashed"}), "llama.cpp failed", False),
     ],
 )

@@ -135,14 +135,15 @@ def read(path: Path) -> Records:
 
 
 def with_recorded_peers(records: Records, path: Path) -> Records:
-    """Adds the peers of a separate run, which the file describes."""
+    """Adds the peers of a separate run, which the file describes, unless a row's own run had them."""
     recorded = json.loads(path.read_text("utf-8")) if path.exists() else {}
     joined = dict(records)
     for kind in recorded.keys() & records.keys():
         joined[kind] = []
         for row in records[kind]:
             values = recorded[kind]["figures"].get(row["name"], {})
-            peers = {name: {"value": value} for name, value in values.items()}
+            measured = figures(row, "peers")
+            peers = {name: {"value": value} for name, value in values.items() if name not in measured}
             added = {"peers": row["peers"] | peers, "note": recorded[kind]["about"]}
             joined[kind].append(row | added if peers else row)
     return joined

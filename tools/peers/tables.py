@@ -79,7 +79,10 @@ def model_work(name: str) -> str:
 
 
 def _digits(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 or not value else f"{value:#.3g}"
+    """Three significant digits, but no finer than the tenth of a microsecond in a time in ms."""
+    if value >= 100 or not value:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if value < 0.01 else f"{value:#.3g}"
 
 
 def _marked(text: str, figure: dict[str, Any]) -> str:
@@ -207,7 +210,7 @@ def headlines(records: Records) -> str:
     names = (
         f"{place}: {f'{cores} cores of ' * (place == 'CPU')}{hardware(own)}." for place, own in rows.items()
     )
-    note = " On the GPU llama.cpp uses Vulkan, and its CUDA build is from a separate run." * any(
+    note = " On the GPU llama.cpp is from separate runs, and uses Vulkan unless it says CUDA." * any(
         "note" in row for _, row in chosen
     )
     return _markdown(["On", "Work", "Unit", *columns, "Peers"], lines) + "\n\n" + " ".join(names) + note
