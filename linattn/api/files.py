@@ -27,6 +27,7 @@ from linattn.integers import round_up
 from linattn.paths import user_path
 from linattn.runtime.buffers import as_bytes
 from linattn.runtime.selection import Backend, device
+from linattn.safetensors_header import header_end, read_header
 
 FORMAT = "linattn-state"
 VERSION = 2
@@ -130,18 +131,15 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
 def why_unreadable(path: Path, error: Exception, expected: str) -> str:
     """Tells a foreign file from a truncated or a corrupted one, which safetensors does not."""
     size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(9)
-        if size < 9:
-            return f"it is truncated: it has only {size} bytes"
-        if start[8:] != b"{":
-            return f"it is not {expected}"
-        claimed = 8 + int.from_bytes(start[:8], "little")
-        if claimed <= min(size, 10**8):  # the limit of safetensors itself
-            with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
-                entries = json.loads(b"{" + file.read(claimed - 9))
-                entries.pop("__metadata__", None)
-                claimed += max(entry["data_offsets"][1] for entry in entries.values())
+    if size < 9:
+        return f"it is truncated: it has only {size} bytes"
+    data = np.memmap(path, np.uint8, mode="r")
+    if data[8] != ord("{"):
+        return f"it is not {expected}"
+    claimed = header_end(data)
+    if claimed <= min(size, 10**8):  # the limit of safetensors itself
+        with contextlib.suppress(ValueError):
+            claimed = max(entry.end for entry in read_header(data).tensors.values())
     if claimed > size:
         return f"it is truncated, or corrupted: it claims a size of {claimed} bytes and has {size}"
     return f"it is corrupted: {error}"

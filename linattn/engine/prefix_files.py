@@ -7,7 +7,6 @@ may share a folder, since a file comes whole or not at all, and one that has gon
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import tempfile
@@ -22,6 +21,7 @@ import safetensors
 import safetensors.numpy
 
 from linattn.errors import InputError, StateError
+from linattn.safetensors_header import read_header
 
 Tensors = Mapping[str, np.ndarray]  # of bytes
 
@@ -122,13 +122,11 @@ class PrefixFiles:
             if not self.has(name):
                 raise FileNotFoundError(name)
             data = np.fromfile(self._folder / name, np.uint8)
-            start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-            entries = json.loads(data[8:start].tobytes())
-            metadata = entries.pop("__metadata__")
-            tensors = {key: data[start:][slice(*entry["data_offsets"])] for key, entry in entries.items()}
-            if metadata != _HEADER | {"checksum": _checksum(name, tensors)}:
+            header = read_header(data)
+            tensors = {key: data[entry.start : entry.end] for key, entry in header.tensors.items()}
+            if header.metadata != _HEADER | {"checksum": _checksum(name, tensors)}:
                 raise ValueError("its checksum is wrong")
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (OSError, ValueError, TypeError) as error:
             self.remove(name)
             raise StateError(f"{self._folder / name} cannot be used: {error}") from None
         return tensors

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from linattn.api.files import why_unreadable
 from linattn.errors import InputError
 from linattn.models.files.checkpoint import ModelFiles, Settings, Stored, WeightsFile, mapped
 from linattn.models.files.folder_tokenizer import read_text_parts
+from linattn.safetensors_header import read_header
 
 INDEX = "model.safetensors.index.json"
 # What a config says of its own history, of training and of decoding. None of it changes a state.
@@ -82,19 +82,15 @@ def shards(folder: Path) -> list[str]:
 
 
 def _tensors(path: Path) -> dict[str, Stored]:
-    data = mapped(path)
+    data = np.frombuffer(mapped(path), np.uint8)
     try:
         safetensors.safe_open(path, "numpy")  # it holds the header to the file's size
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(f"{path}: {why_unreadable(path, error, 'a safetensors file')}") from None
-    start = 8 + int.from_bytes(data[:8], "little")
-    entries, contents = json.loads(data[8:start]), np.frombuffer(data, np.uint8, offset=start)
-    entries.pop("__metadata__", None)
     file, tensors = WeightsFile(path), {}
-    for name, entry in entries.items():
-        first, end = entry["data_offsets"]
-        shape = tuple(entry["shape"])
-        tensors[name] = Stored(file, start + first, name, entry["dtype"].lower(), shape, contents[first:end])
+    for name, entry in read_header(data).tensors.items():
+        contents = data[entry.start : entry.end]
+        tensors[name] = Stored(file, entry.start, name, entry.dtype.lower(), entry.shape, contents)
     return tensors
 
 
