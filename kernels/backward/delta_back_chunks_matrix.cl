@@ -32,11 +32,13 @@ CONSTANT(OWN_PAIRS, TILES)
 CONSTANT(OWN_SUMS, OWN_TILES)
 CONSTANT(OF_TILE, ELEMENTS)
 // Later tokens have more pairs. Subgroups TILES apart share a scheduler, so the second side counts down.
-#define SIDE (SUBGROUP_ID / TILES)
-#define OWN_TILE (SIDE == 0 ? SUBGROUP_ID : 2 * TILES - 1 - SUBGROUP_ID)
+#define SIDE (SUBGROUP_ID / TILES & 1)
+#define OWN_TILE ((SUBGROUP_ID ^ -SIDE) & (TILES - 1))
 #define OWN_TOKEN(e) (OWN_TILE * TILE + LANE_ROW + ELEMENT_ROW(e))
 #define OWN_QUAD(d) ((SIDE * OWN_TILES + (d)) * TILE_QUADS)
-#define EACH_OWN_PAIR(j) EACH(j, TILES) if (j <= OWN_TILE)
+// Pairs above the diagonal are worked out too, since branches would make each product wait for its load, and keep arrays
+// of tiles out of registers. They come first, and are stored where the diagonal's then overwrites them.
+#define OWN_PAIR(j) PAIR_TILE(SIDE, OWN_TILE, min(j, OWN_TILE))
 #define EACH_ROW EACH_ELEMENT if (ROW_SLOT(e) == e)
 #define LEADS_ROW ((LANE_ID * ELEMENTS & ~ROW_BITS) == 0)
 #define LEADS_COLUMN ((LANE_ID * ELEMENTS & ROW_BITS) == 0)
@@ -55,7 +57,7 @@ CONSTANT(OF_TILE, ELEMENTS)
 #define STAGED_STATE(direction, column) (CHUNK * TOKEN_PITCH + (column) * WIDE_PITCH + (direction) * KEY_QUADS)
 #define STAGED_ROW(which, t) ((t) * WIDE_PITCH + (which) * KEY_QUADS)
 #define PAIR_TILE(kind, i, j) ((kind) * TRIANGLE(CHUNK) + IN_TRIANGLE(i, j))
-#define STAGED_PAIRS(kind, i, j) (CHUNK * WIDE_PITCH + PAIR_TILE(kind, i, j) * TILE_QUADS)
+#define STAGED_PAIRS(tile) (CHUNK * WIDE_PITCH + (tile) * TILE_QUADS)
 // The word that has element e of a staged tile, and of the own tile d of q or k.
 #define TILE_WORD(at, pitch, e) PLACED_WORD(stage, (at) + LANE_ROW * (pitch) + ELEMENT_ROW(e) * (pitch), LANE_COLUMN >> 1, ELEMENT_COLUMN(e) >> 1)
 #define ROW_WORD(which, d, e) TILE_WORD(STAGED_ROW(which, OWN_TILE * TILE) + OWN_QUAD(d), WIDE_PITCH, e)
@@ -197,8 +199,7 @@ INLINE void stage_rows(CONTEXT uint4 held[HELD]) {
     }
 }
 
-// Adds a slice's share of S do, S dw and dS r, and of the products of do or dw with r. Pairs above the diagonal
-// are multiplied too, since branches would make each product wait for its load.
+// Adds a slice's share of S do, S dw and dS r, and of the products of do or dw with r.
 INLINE void multiply_slice(CONTEXT INOUT MatrixC dq[OWN_SUMS], INOUT MatrixC dk[OWN_SUMS], INOUT MatrixC dk_written[OWN_SUMS],
                            INOUT MatrixC pairs[OWN_PAIRS]) {
     EACH(n, SLICE / TILE) {
@@ -230,7 +231,7 @@ INLINE void weigh_pairs(CONTEXT Span span, int unit, Powers common_powers, INOUT
         of_row[e] = MANTISSA(SIDE, OWN_TOKEN(e)) * (SIDE == OF_DP ? power : -strength * power);
         diagonal[e] = 0.0f;
     }
-    EACH_OWN_PAIR(tile) EACH_ELEMENT {
+    EACH(tile, TILES) EACH_ELEMENT {
         const int i = OWN_TOKEN(e), j = tile * TILE + LANE_COLUMN + ELEMENT_COLUMN(e);
         const float product = ELEMENT(pairs[tile], e), of_column = strengths[j] * MANTISSA(KEYS, j);
         const float pair = product * of_row[ROW_SLOT(e)] * of_column * decay_between(gate_sums[i], gate_sums[j]);
@@ -251,12 +252,13 @@ INLINE float2 pair_scaling(CONTEXT int kind) { return power_scaling(as_float(pea
 
 INLINE void stage_pairs(CONTEXT MatrixC pairs[OWN_PAIRS]) {
     const float multiplier = pair_scaling(PASS SIDE).x;
-    EACH_OWN_PAIR(j) {
+    EACH(back, TILES) {
+        const int j = TILES - 1 - back;
         MatrixC scaled = pairs[j];
         EACH_ELEMENT ELEMENT(scaled, e) *= multiplier;
         EACH_ELEMENT {
             const uint word = matrix_pair(scaled, e);
-            if (LEADS_PAIR(e)) TILE_WORD(STAGED_PAIRS(SIDE, OWN_TILE, j), PAIR_PITCH, e) = word;
+            if (LEADS_PAIR(e)) TILE_WORD(STAGED_PAIRS(OWN_PAIR(j)), PAIR_PITCH, e) = word;
         }
     }
 }
@@ -311,18 +313,19 @@ INLINE void add_pair_terms(CONTEXT Powers common_powers, MatrixC pairs[OWN_PAIRS
     }
     float by_row[ELEMENTS], by_column[ELEMENTS];
     EACH_ELEMENT by_row[e] = 0.0f;
-    EACH_OWN_PAIR(j) {
+    EACH(back, TILES) {
+        const int j = TILES - 1 - back;
         EACH_ELEMENT by_column[e] = 0.0f;
         EACH_ELEMENT {
             const float term = ELEMENT(products[j], e) * (of_row * common_powers.key) * ELEMENT(pairs[j], e);
-            const bool is_earlier = j < OWN_TILE || LANE_COLUMN + ELEMENT_COLUMN(e) < LANE_ROW + ELEMENT_ROW(e);
+            const bool is_earlier = j * TILE + LANE_COLUMN + ELEMENT_COLUMN(e) < OWN_TOKEN(e);
             const float decayed_term = is_earlier ? term : 0.0f;
             by_row[ROW_SLOT(e)] += decayed_term;
             by_column[COLUMN_SLOT(e)] += decayed_term;
         }
         EACH_ELEMENT if (COLUMN_SLOT(e) == e) {
             const float sum = column_sum(by_column[e]);
-            if (LEADS_COLUMN) column_terms[PAIR_TILE(SIDE, OWN_TILE, j) * TILE + LANE_COLUMN + ELEMENT_COLUMN(e)] = sum;
+            if (LEADS_COLUMN) column_terms[OWN_PAIR(j) * TILE + LANE_COLUMN + ELEMENT_COLUMN(e)] = sum;
         }
     }
     EACH_ROW {
@@ -331,25 +334,28 @@ INLINE void add_pair_terms(CONTEXT Powers common_powers, MatrixC pairs[OWN_PAIRS
     }
 }
 
+// Adds the product of a tile of pairs with tile j of q or k.
+INLINE void add_rows(CONTEXT MatrixA pairs, int which, int j, INOUT MatrixC sums[OWN_SUMS]) {
+    EACH(d, OWN_TILES) {
+        MatrixB b;
+        LOAD_B(b, stage, STAGED_ROW(which, j * TILE) + OWN_QUAD(d), WIDE_PITCH);
+        sums[d] = matrix_mad(pairs, b, sums[d]);
+    }
+}
+
 // Adds dP k to dq, or dP^T q or (dA + dA^T) k to dk. `of` says whose gradient `sums` is, and `by` what is multiplied.
 INLINE void add_through_pairs(CONTEXT Powers common_powers, int of, int by, INOUT MatrixC sums[OWN_SUMS]) {
     const int kind = of == KEYS && by == KEYS ? OF_DA : OF_DP;
-    MatrixC added[OWN_TILES];
+    MatrixC added[OWN_SUMS];
     EACH(d, OWN_TILES) added[d] = matrix_fill(0.0f);
-    EACH(is_transposed, 2) if (is_transposed == 0 ? by == KEYS : of == KEYS) EACH(j, TILES) {
-        if (is_transposed == 0 ? j <= OWN_TILE : j >= OWN_TILE) {
-            MatrixA a;
-            MatrixB b;
-            if (is_transposed == 0) {
-                LOAD_A(a, stage, STAGED_PAIRS(kind, OWN_TILE, j), PAIR_PITCH);
-            } else {
-                LOAD_A_T(a, stage, STAGED_PAIRS(kind, j, OWN_TILE), PAIR_PITCH);
-            }
-            EACH(d, OWN_TILES) {
-                LOAD_B(b, stage, STAGED_ROW(by, j * TILE) + OWN_QUAD(d), WIDE_PITCH);
-                added[d] = matrix_mad(a, b, added[d]);
-            }
-        }
+    MatrixA a;
+    if (by == KEYS) NO_UNROLL for (int j = 0; j <= OWN_TILE; j++) {
+        LOAD_A(a, stage, STAGED_PAIRS(PAIR_TILE(kind, OWN_TILE, j)), PAIR_PITCH);
+        add_rows(PASS a, by, j, added);
+    }
+    if (of == KEYS) NO_UNROLL for (int j = OWN_TILE; j < TILES; j++) {
+        LOAD_A_T(a, stage, STAGED_PAIRS(PAIR_TILE(kind, j, OWN_TILE)), PAIR_PITCH);
+        add_rows(PASS a, by, j, added);
     }
     const float power = pair_scaling(PASS kind).y * (by == KEYS ? common_powers.key : common_powers.query);
     float multipliers[ELEMENTS];
