@@ -255,7 +255,8 @@ def _straight_to_matrix_units(device: Device, rows: int, columns: int, weights: 
         yield from sorted(options, key=lambda tiling: _cost(tiling, rows, columns, weights.depth, cores))
         return
     across = min(8, ceil_div(tiles * splits, own_columns))
-    subgroups = 16 if own_rows <= 3 else 12
+    # The more tiles of sums a subgroup has, the fewer subgroups leave it enough registers.
+    subgroups = 8 if own_rows * own_columns > 8 else 12 if own_rows > 3 else 16
     most = min(10 // own_rows, subgroups // across, ceil_div(weights.depth, 256))
     deep = 1 << most.bit_length() - 1
     if weights.layout.low and own_rows <= 4:
