@@ -29,8 +29,9 @@ WIDE = [
     Case("gated_delta_rule", "wide", lambda _: rule_inputs(T=3, Hv=1, K=256), {"mode": "recurrent"}),
 ]
 
-# A prompt with a decode on either side of a page's end, and one block of keys in float32.
+# A prompt without a cache, one with a decode on either side of a page's end, and a block of float32 keys.
 ON_NVIDIA = [
+    Case("attention", "in-place", lambda _: draw(0, 18, heads=8, kv_heads=2, d=64, dv=64, dtype=FLOAT16)),
     StatefulCase(
         "attention",
         "half",

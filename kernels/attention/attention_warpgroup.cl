@@ -5,7 +5,7 @@
 // A work-group owns ROWS rows, and each warpgroup 64 of them, whose sums stay in registers. A lane has
 // two rows. `stage` holds each warpgroup's queries, and in the end its output; and behind those two pages
 // of keys and values, of which one is loaded while the other is used. The matrix units stay busy because
-// other warpgroups multiply while one works out its weights.
+// other warpgroups multiply while one works out its weights. `segment_starts` has the segments' addresses.
 
 #define KEYS PAGE
 #include "key_blocks.h"
@@ -34,14 +34,24 @@ typedef struct {
     float acc[DV / 2], top[2], total[2];
 } Sums;
 
-// Starts to load a page. Values that are out of sight may be NaN, and become zeros.
+// Of every panel, an invocation copies one quad of a row and of the row 32 further. Those outside `first` to `end` become zeros.
+INLINE void copy_rows(CONTEXT int at, __global const uint* words, int width, int first, int end) {
+    const uint row = to_uint(LOCAL_ID) / 8, quad = to_uint(LOCAL_ID) % 8, pitch = width / 2 * (IN_PLACE != 0 ? p.kv_heads : 1);
+    EACH(lower, 2) {
+        const int own_row = row + 32 * lower;
+        __global const uint* source = words + (own_row * pitch + 4 * quad);
+        EACH(panel, width / 64)
+            START_COPY(at + IN_PANELS(row, quad) + (panel * PANEL_QUADS + 256 * lower), source + 32 * panel, own_row >= first && own_row < end);
+    }
+}
+
+// Starts to load a page. Values that are out of sight may be NaN, and IN_PLACE there may be nothing past the last key.
 INLINE void load_page(CONTEXT Tile t, int turn, int block, int page) {
-    __global const uint* words = segment_of(PASS page) + 4 * LOCAL_ID;
-    __global const uint *keys = words + key_at(PASS t, page, 0), *values = words + value_at(PASS t, page, 0);
+    __global const uint* keys = (__global const uint*)as_ulong(segment_starts[IN_PLACE != 0 ? 0 : page & 7]);
+    __global const uint* values = IN_PLACE != 0 ? (__global const uint*)as_ulong(segment_starts[1]) : keys;
     const int first = t.first_key - block * PAGE, end = t.end_key - block * PAGE;
-    FOR_RUNS(PAGE, D / 8) START_COPY(KEYS_AT(turn) + IN_PANELS(row, index), keys + i * (GROUP / (D / 8)) * K_WORDS, true);
-    FOR_RUNS(PAGE, DV / 8)
-        START_COPY(VALUES_AT(turn) + IN_PANELS(row, index), values + i * (GROUP / (DV / 8)) * V_WORDS, row >= first && row < end);
+    copy_rows(PASS KEYS_AT(turn), keys + key_at(PASS t, page, 0), D, 0, IN_PLACE != 0 ? end : PAGE);
+    copy_rows(PASS VALUES_AT(turn), values + value_at(PASS t, page, 0), DV, first, end);
 }
 
 // The exponent's factor has to be positive, so the scale's sign goes into the queries.
@@ -123,14 +133,17 @@ KERNEL {
     const float unit = p.scale != 0.0f ? fabs(p.scale) : 1.0f;
     const int first = first_block(PASS t, PAGE), queries_at = ROW_QUAD(subgroup_largest(LOCAL_ID / 128 * 64), 0);
     const int first_page = page_of_block(PASS t, first);
+    if (LOCAL_ID < 8) segment_starts[LOCAL_ID] = as_uint2((ulong)segment_of(PASS LOCAL_ID));
     list_rows(PASS t);
     load_queries(PASS_ONLY);
     if (first * PAGE < t.end_key) load_page(PASS t, 0, first, first_page);
     Sums sums;
     load_sums(PASS t, &sums);
 
+    const int clear_from = CLEAR_FROM, clear_until = CLEAR_UNTIL;
+    int next_page = page_of_block(PASS t, first + p.splits);
     NO_UNROLL for (int turn = 0, block = first; block * PAGE < t.end_key; turn++, block += p.splits) {
-        const int next = block + p.splits, next_page = page_of_block(PASS t, next);
+        const int next = block + p.splits;
         float scores[PAGE / 2];
         uint weights[PAGE / 4];
         AWAIT_COPIES();
@@ -143,10 +156,11 @@ KERNEL {
         }
         END_PRODUCTS();
         if (!LOADS_FIRST && next * PAGE < t.end_key) load_page(PASS t, turn + 1, next, next_page);
+        next_page = page_of_block(PASS t, next + p.splits);
         AWAIT_PRODUCTS();
         EACH(e, PAGE / 2) PIN(scores[e]);
 
-        if (is_edge(PASS block * PAGE)) hide_unseen(PASS t, scores, turn, block * PAGE);
+        if (block * PAGE < clear_from || block * PAGE > clear_until) hide_unseen(PASS t, scores, turn, block * PAGE);
         weigh(PASS &sums, scores, weights, unit * LOG2E);
         EACH(pair, PAGE / 4) PIN_WORD(weights[pair]);
         EACH(e, DV / 2) PIN(sums.acc[e]);

@@ -126,10 +126,8 @@ CASES = [
     *(_generation(f"generate-{name}", _qkv(72, dtype=_TYPES[name]), 70) for name in ("f32", "f16")),
     _generation("generate-bf16", _qkv(72, dtype=BFLOAT16, widths=(64, 64)), 70),  # wide enough for warpgroups
     Case("attention", "long-decode", _qkv(1, 600), _CAUSAL),
-    *(
-        LateNanCase("attention", f"late-nan-{name}", _qkv(70, dtype=_TYPES[name]), _CAUSAL)
-        for name in ("f32", "f16")
-    ),
+    LateNanCase("attention", "late-nan-f32", _qkv(70), _CAUSAL),
+    LateNanCase("attention", "late-nan-f16", _qkv(70, dtype=FLOAT16, widths=(64, 64)), _CAUSAL),
     Case("attention", "padded-sinks", _padded, _CAUSAL),
     Case(
         "attention", "packed-window", _qkv(72, cu_seqlens=np.array([0, 1, 1, 72], np.int32)), {"window": 20}

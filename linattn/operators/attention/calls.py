@@ -215,7 +215,8 @@ def uncached(
 ) -> StepPlan:
     """Attends to the call's own keys."""
     device, specs, format = signature.device, signature.specs, page_format(signature.specs)
-    attend = PassPlanner(device, query(format))
+    own = query(format)
+    attend = PassPlanner(device, own._replace(problem=own.problem._replace(has_cache=False)))
     if mask := attend.query.scoring.mask:
         mask.check(specs["k"].shape[1], specs["k"].shape[1])
     if attend.reads_in_place:

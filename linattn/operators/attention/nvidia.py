@@ -55,7 +55,11 @@ _DIRECT = {
 _WARPGROUP = attention_kernel(
     "attention_warpgroup",
     "SOFTCAP MAX_REGISTERS LAYOUT",
-    shared={"stage": ("uint4", "64 + ROWS * max(D, DV) // 8 + 16 * (D + DV)"), **ROW_LIST},
+    shared={
+        "stage": ("uint4", "64 + ROWS * max(D, DV) // 8 + 16 * (D + DV)"),
+        "segment_starts": ("uint2", "8"),
+        **ROW_LIST,
+    },
     needs="subgroup matrix warpgroup",
 )
 
@@ -96,7 +100,7 @@ def warpgroup_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
         constants = {"MAX_REGISTERS": registers, "LAYOUT": matrix.PTX_LAYOUT}
         tiling = spread(problem, groups, _WARPGROUP, 4 * _PANEL, 2 * _PANEL, 4 * width, **constants)
         if _is_accepted(device, problem, tiling):
-            yield tiling
+            yield tiling._replace(reads_in_place=True)
 
 
 def _is_accepted(device: Device, problem: Problem, tiling: Tiling) -> bool:
@@ -104,10 +108,12 @@ def _is_accepted(device: Device, problem: Problem, tiling: Tiling) -> bool:
 
     The trial has the constants and types of the call's own launch, so it costs no second compile.
     """
-    constants = {"ROWS": tiling.rows, "IN_PLACE": False, **shape_constants(problem), **dict(tiling.constants)}
+    constants = {"ROWS": tiling.rows, "IN_PLACE": not problem.has_cache}
+    constants |= shape_constants(problem) | dict(tiling.constants)
     if not device.fits(tiling.kernel, tiling.group, **constants):
         return False
-    types = dict.fromkeys(("pages", *SEGMENTS[: segment_slots(device)]), dtypes.INT32)
+    segments = SEGMENTS[: segment_slots(device) if problem.has_cache else 2]  # k and v take two
+    types = dict.fromkeys(("pages", *segments), dtypes.INT32)
     types |= {"q": problem.q_type, "result": problem.q_type, "partial": dtypes.FLOAT32}
     if problem.sink_type is not None:
         types["sinks"] = problem.sink_type

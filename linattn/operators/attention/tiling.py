@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     window: int | None
     softcap: bool
     q_int8: bool
+    has_cache: bool = True
 
     def tiles(self, rows: int) -> int:
         """The work-groups of one split, with this many rows in a tile."""
@@ -58,7 +59,7 @@ class Tiling(NamedTuple):
     splits: int = 1
     split_keys: int = 256
     combine_lanes: int = 1  # invocations that share the merging of a row's splits
-    reads_in_place: bool = False  # whether it can do without pages, and would gain nothing from them
+    reads_in_place: bool = False  # whether it can do without pages, and is no faster with them
 
     @property
     def can_append(self) -> bool:
