@@ -136,7 +136,7 @@ KERNEL {
         Run key_runs[RUNS_EACH(KEYS, K_RUNS)], value_runs[RUNS_EACH(KEYS, V_RUNS)];
         if (more) {
             const uint4 source = sources[turn & (2 * AHEAD - 1)];
-            const int page = to_int(source.x);
+            const int page = IN_PLACE != 0 ? page_at(PASS t, next / (PAGE / KEYS)) : to_int(source.x);
             if (IN_PLACE != 0) { FROM_PAGE(page, LOAD_KEYS) FROM_VALUES(page, LOAD_VALUES) }
             else if (!COPIES) { FROM_PAGE(page, LOAD_KEYS_AND_VALUES) }
 #ifndef GLSL
@@ -231,7 +231,7 @@ KERNEL {
             FOR_RUNS(KEYS, V_RUNS) are_sound = halves_are_finite(OPERAND_TYPE, stage[VALUE_RUN(row, index)]) && are_sound;
             if (!are_sound) DROP_VALUES(OPERAND_TYPE, next * KEYS, VALUE_RUN)
         }
-        if ((turn & (AHEAD - 1)) == AHEAD - 1) list_sources(PASS t, turn + 1, next + p.splits);
+        if (IN_PLACE == 0 && (turn & (AHEAD - 1)) == AHEAD - 1) list_sources(PASS t, turn + 1, next + p.splits);
         BARRIER();
     }
 

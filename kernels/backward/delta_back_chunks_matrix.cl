@@ -59,7 +59,7 @@ CONSTANT(OF_TILE, ELEMENTS)
 #define PAIR_TILE(kind, i, j) ((kind) * TRIANGLE(CHUNK) + IN_TRIANGLE(i, j))
 #define STAGED_PAIRS(tile) (CHUNK * WIDE_PITCH + (tile) * TILE_QUADS)
 // The word that has element e of a staged tile, and of the own tile d of q or k.
-#define TILE_WORD(at, pitch, e) PLACED_WORD(stage, (at) + LANE_ROW * (pitch) + ELEMENT_ROW(e) * (pitch), LANE_COLUMN >> 1, ELEMENT_COLUMN(e) >> 1)
+#define TILE_WORD(at, pitch, e) PLACED_WORD(stage, (at) + LANE_ROW * (pitch), LANE_COLUMN >> 1, 4 * ELEMENT_ROW(e) * (pitch) + (ELEMENT_COLUMN(e) >> 1))
 #define ROW_WORD(which, d, e) TILE_WORD(STAGED_ROW(which, OWN_TILE * TILE) + OWN_QUAD(d), WIDE_PITCH, e)
 #define ROW_LIFT 32.0f  // keeps rows with small factors clear of float16's subnormals
 
@@ -80,7 +80,6 @@ struct Powers {
 typedef struct Powers Powers;
 #endif
 
-INLINE float largest_of(float size) { return as_float(subgroup_largest(size_bits(size))); }
 INLINE float inverse_power(float power) { return as_float((254u << 23) - as_uint(power)); }
 INLINE float power_of(float factor) { return as_float(as_uint(factor) & 0x7f800000u); }
 INLINE float mantissa_of(float factor) { return as_float((as_uint(factor) & 0x007fffffu) | 0x3f800000u); }
@@ -189,7 +188,7 @@ INLINE float stage_slice(CONTEXT Span span, int unit, int first, Powers common_p
 }
 
 INLINE void fetch_rows(CONTEXT int key_unit, INOUT uint4 held[HELD]) {
-    EACH(n, ROUNDS(ROW_ITEMS)) held[n] = LDW4(rows, ROW_AT(key_unit, 0, 0) + 8 * ITEM(n, ROW_ITEMS));
+    EACH(n, ROUNDS(ROW_ITEMS)) held[n] = LOAD_ITEM(rows, ROW_AT(key_unit, 0, 0), n, ROW_ITEMS);
 }
 
 INLINE void stage_rows(CONTEXT uint4 held[HELD]) {
@@ -318,8 +317,9 @@ INLINE void add_pair_terms(CONTEXT Powers common_powers, MatrixC pairs[OWN_PAIRS
         EACH_ELEMENT by_column[e] = 0.0f;
         EACH_ELEMENT {
             const float term = ELEMENT(products[j], e) * (of_row * common_powers.key) * ELEMENT(pairs[j], e);
-            const bool is_earlier = j * TILE + LANE_COLUMN + ELEMENT_COLUMN(e) < OWN_TOKEN(e);
-            const float decayed_term = is_earlier ? term : 0.0f;
+            // Pairs above the diagonal are 0 already.
+            const bool is_decayed = j != OWN_TILE || LANE_COLUMN + ELEMENT_COLUMN(e) < LANE_ROW + ELEMENT_ROW(e);
+            const float decayed_term = is_decayed ? term : 0.0f;
             by_row[ROW_SLOT(e)] += decayed_term;
             by_column[COLUMN_SLOT(e)] += decayed_term;
         }

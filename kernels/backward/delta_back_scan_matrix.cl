@@ -21,18 +21,9 @@ CONSTANT(OF_STATE, KEY_TILES * ELEMENTS)
 #define EACH_OF_STEP EACH(i, TILES) EACH_ELEMENT
 #define EACH_OF_STATE EACH(d, KEY_TILES) EACH_ELEMENT
 #define WEIGHTS step_weights[LANE_COLUMN + (i * TILE + ELEMENT_COLUMN(e))]
-#define VALUE PLACED_FLOAT(values, LANE_COLUMN * VALUE_PITCH + OWN_TILE * (TILE / 4) + (i * TILE + ELEMENT_COLUMN(e)) * VALUE_PITCH, LANE_ROW, ELEMENT_ROW(e))
+#define VALUE PLACED_FLOAT(values, LANE_COLUMN * VALUE_PITCH + OWN_TILE * (TILE / 4), LANE_ROW, 4 * (i * TILE + ELEMENT_COLUMN(e)) * VALUE_PITCH + ELEMENT_ROW(e))
 
-// A running maximum in four chains, which do not wait for each other.
-INLINE float4 with_size(float4 sizes, float x) { return make4(sizes.y, sizes.z, sizes.w, fmax(sizes.x, fabs(x))); }
-
-// Makes an operand of the tile whose element e is `element`, or one of each of its two halves.
-#define ROUND(element, operand)                         \
-    {                                                   \
-        MatrixC tile = matrix_fill(0.0f);               \
-        EACH_ELEMENT ELEMENT(tile, e) = element;        \
-        operand = matrix_operand(PASS tile);            \
-    }
+// Makes an operand of each half of the tile whose element e is `element`.
 #define SPLIT(element, high, low) { ROUND(leading_bits(element), high) ROUND((element) - leading_bits(element), low) }
 
 // A half of N or P, to take tile `from` of the tokens to tile `to`. The reverse direction takes the transpose.
@@ -49,7 +40,7 @@ INLINE void keep_state(CONTEXT int unit, int direction, int column, float s[OF_S
     EACH_OF_STATE {
         const float right = PAIR_BIT < ELEMENTS ? s[d * ELEMENTS + (e | PAIR_BIT) % ELEMENTS] : shuffle_xor(AT(s, d), PAIR_BIT / ELEMENTS);
         const int at = ((d * TILE_QUADS + ELEMENT_COLUMN(e) / 8) * TILE + ELEMENT_ROW(e)) * 8 + ELEMENT_COLUMN(e) % 8;
-        if (LEADS_PAIR(e)) STW(states, first + at, operand_halves(AT(s, d), right));
+        if (LEADS_PAIR(e)) STW_PAST(states, first, at / 2, operand_halves(AT(s, d), right));
     }
     if (LANE_ID == 0) ST(powers, POWERS_AT(unit, column) + STATE_POWER(direction), power);
 }

@@ -22,9 +22,8 @@
 //   powers    [unit, tile of V, 8]: those of r, dw and do in each step, and of S and dS
 
 #include "../include/gates.h"
-#include "../include/matrix.h"
-#include "../include/quads.h"
-#include "../include/scaling.h"
+#include "../include/items.h"
+#include "../include/matrix_scaling.h"
 #include "heads.h"
 
 #define STEPS 2
@@ -59,40 +58,12 @@
 #undef EACH
 #define EACH(i, count) UNROLL for (int i = 0; i < (count); i += 1 + to_int(TILE == 8) * (p.groups >> 31))
 #endif
-#define EACH_ELEMENT EACH(e, ELEMENTS)
 
-// A lane's element e lies so far into its tile, in a part that depends on the lane and a constant one. These are
-// layout_index without its loop: NVIDIA's Vulkan compiler does not finish with some dozens of those in a row.
-#define PLACE_BIT(position, digit, i) (((position) >> LAYOUT_DIGIT((digit) + (i)) & 1) << (i))
-#define PLACE(position, digit) (PLACE_BIT(position, digit, 0) | PLACE_BIT(position, digit, 1) | PLACE_BIT(position, digit, 2) | PLACE_BIT(position, digit, 3))
-#define LANE_ROW PLACE(LANE_ID * ELEMENTS, 4)
-#define LANE_COLUMN PLACE(LANE_ID * ELEMENTS, 0)
-#define ELEMENT_ROW(e) PLACE(e, 4)
-#define ELEMENT_COLUMN(e) PLACE(e, 0)
 // Whether element e is in an even column, and so leads the word that it shares with its neighbour.
 #define LEADS_PAIR(e) (PAIR_BIT < ELEMENTS ? ((e) & PAIR_BIT) == 0 : (LANE_ID * ELEMENTS & PAIR_BIT) == 0)
-// Word a + b from a quad of a shared array on, where a and b have no bit in common.
-#ifdef GLSL
-#define PLACED_WORD(array, quad, a, b) array[(quad) + ((a) >> 2) + ((b) >> 2)][((a) & 3) + ((b) & 3)]
-#define PLACED_FLOAT PLACED_WORD
-#else
-#define PLACED_WORD(array, quad, a, b) QUAD_WORD(array, quad, (a) + (b))
-#define PLACED_FLOAT(array, quad, a, b) QUAD_FLOAT(array, quad, (a) + (b))
-#endif
-
-// MOVERS invocations share out `count` items. ITEM(n, count) is an invocation's in round n, or else the last one.
-#define MOVER (LOCAL_ID & (MOVERS - 1))
-#define ROUNDS(count) CEIL_DIV(count, MOVERS)
-#define HAS_ITEM(n, count) ((count) % MOVERS == 0 || (n) * MOVERS + MOVER < (count))
-#define ITEM(n, count) ((count) % MOVERS == 0 ? (n) * MOVERS + MOVER : min((n) * MOVERS + MOVER, (count) - 1))
 
 // Operands are brought to this power of two, unless their sums need more room.
 #define OPERAND_EXPONENT 9
-
-// Bits that compare as sizes do. An infinity must not scale the values beside it to nothing, so it does not count.
-INLINE uint size_bits(float size) { return is_finite(size) ? as_uint(size) : 0u; }
-
-INLINE float2 subgroup_scaling(float size, int exponent) { return power_scaling(as_float(subgroup_largest(size_bits(size))), exponent); }
 
 // The decay between two tokens, from their sums of gates. The coarse parts are exact, so a closed gate before both
 // costs no digits, and one between them gives exactly 0.

@@ -47,8 +47,8 @@ INLINE void fetch(CONTEXT Span span, int direction, int head, int key_head, int 
         const int at = TOKEN_HEAD(span, t, head) * V + min(column, V - TILE) + RUN_COLUMN;
         held[HELD_VALUES + n] = direction == FORWARD ? LDW4(v, at) : LDW4(d_out, at);
     }
-    EACH_ROW_ROUND held[HELD_ROWS(which) + n] = LDW4(rows, ROW_AT(key_unit, which, step * STEP) + 8 * ITEM(n, ROW_ITEMS));
-    EACH_MATRIX_ROUND held[HELD_MATRICES + n] = LDW4(matrices, MATRICES_AT(unit, step) + 8 * ITEM(n, MATRIX_ITEMS));
+    EACH_ROW_ROUND held[HELD_ROWS(which) + n] = LOAD_ITEM(rows, ROW_AT(key_unit, which, step * STEP), n, ROW_ITEMS);
+    EACH_MATRIX_ROUND held[HELD_MATRICES + n] = LOAD_ITEM(matrices, MATRICES_AT(unit, step), n, MATRIX_ITEMS);
     held[HELD_WEIGHTS] = LDW4(weights, WEIGHTS_AT(unit, step, direction, ITEM(0, STEP + 1)));
 }
 
@@ -69,12 +69,10 @@ INLINE void unpack_values(CONTEXT int unit, int direction, int step, int column,
 // Puts what is held into shared memory.
 INLINE void share(CONTEXT int direction, uint4 held[HELD]) {
     EACH_ROW_ROUND {
-        const int i = n * MOVERS + MOVER;
-        if (HAS_ITEM(n, ROW_ITEMS)) step_rows[(which * STEP + i / KEY_QUADS) * ROW_PITCH + i % KEY_QUADS] = held[HELD_ROWS(which) + n];
+        if (HAS_ITEM(n, ROW_ITEMS)) step_rows[which * STEP * ROW_PITCH + PLACE_OF_ITEM(n, KEY_QUADS, ROW_PITCH, 1)] = held[HELD_ROWS(which) + n];
     }
     EACH_MATRIX_ROUND {
-        const int i = n * MOVERS + MOVER;
-        if (HAS_ITEM(n, MATRIX_ITEMS)) step_matrices[i % TILE * MATRIX_PITCH + i / TILE] = held[HELD_MATRICES + n];
+        if (HAS_ITEM(n, MATRIX_ITEMS)) step_matrices[PLACE_OF_ITEM(n, TILE, 1, MATRIX_PITCH)] = held[HELD_MATRICES + n];
     }
     if (MOVER <= STEP) step_weights[MOVER] = as_float4(held[HELD_WEIGHTS]);
     EACH(i, RUN_QUADS) VALUE_QUAD(i) = as_float4(held[HELD_VALUES + i]);

@@ -6,8 +6,8 @@
 //   next_state, if given, gets the new convolution state from each sequence's last chunk
 //   journal, if given, gets k and the convolution's inputs
 //
-// With `factors`, prepared is float16: each head's row is brought near 1 by a power of two, and
-// its factor gives the true size. The norm is that of the rounded row, so keys stay exactly unit.
+// With `factors`, prepared is float16 and [chunks, Hk, k or q, CHUNK, KP]. Each head's row is brought near 1 by a
+// power of two, and its factor gives the true size. The norm is that of the rounded row, so keys stay exactly unit.
 // VP is then 0, since the scan takes v from x itself.
 //
 // A work-group owns one head of one chunk; an invocation, four channels of RUN tokens.
@@ -79,8 +79,11 @@ KERNEL {
     }
     BARRIER();
 
-    const int stride = 2 * p.key_heads * KP + p.heads * VP, room = (is_key ? KP : VP) - 4 * lane;
-    const int first = (span.chunk * CHUNK + start) * stride + key_heads_before * KP + value_heads_before * VP + 4 * lane;
+    const int stride = HAS(factors) ? KP : 2 * p.key_heads * KP + p.heads * VP, room = (is_key ? KP : VP) - 4 * lane;
+    const int in_chunk = head < p.key_heads ? 2 * head + 1 : 2 * (head - p.key_heads);
+    const int block = HAS(factors) ? (span.chunk * all_heads + in_chunk) * CHUNK * KP
+                                   : span.chunk * CHUNK * stride + key_heads_before * KP + value_heads_before * VP;
+    const int first = block + start * stride + 4 * lane;
     EACH(t, RUN) {
         const float2 multiplier = multipliers[start + t];
         y[t] = (HAS(factors) ? y[t] : y[t] * multiplier.x) * multiplier.y;

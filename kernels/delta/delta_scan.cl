@@ -62,7 +62,7 @@ KERNEL {
     const uint first_step = scrambled(own_bits);
     float4 value, weight;
     float2 decay;
-    float factor, shift = 0.0f;
+    float value_weight, factor, shift = 0.0f;
     NO_UNROLL for (int next = 0; next < span.count + CHUNK && span.count > 0; next += CHUNK) {
         // The last round has nothing to fetch, and takes its own chunk again.
         const int chunk = span.chunk + min(next, span.count - 1) / CHUNK, unit = chunk * p.heads + head;
@@ -73,8 +73,8 @@ KERNEL {
         }
         const float4 next_value = LD_QUAD(prepared, (chunk * CHUNK + i) * STRIDE + 2 * p.key_heads * K + head * V + column, V - column);
         const float4 next_weight = LD4(weights, 4 * (unit * WEIGHT_QUADS + i));
+        const uint2 next_outer = LDW2(weights, OUTER_WEIGHTS(unit, i));
         const float2 next_decay = LD4(weights, 4 * (unit * WEIGHT_QUADS + CHUNK)).xy;
-        const float next_factor = LD(output_factors, unit * CHUNK + i);
 
         if (next > 0) {
             float4 by_key = splat4(0.0f), by_query = by_key, other_by_key = by_key, other_by_query = by_key;
@@ -95,8 +95,8 @@ KERNEL {
             BARRIER();
 
             const int own = i * QUADS + quad;
-            by_query = weight.z * (by_query + written[own]);
-            residuals[own] = weight.x * value + weight.y * (by_key + residuals[own]);
+            by_query = weight.x * (by_query + written[own]);
+            residuals[own] = value_weight * value + weight.y * (by_key + residuals[own]);
             BARRIER();
 
             const float4 from_state = by_query;
@@ -165,7 +165,8 @@ KERNEL {
         value = next_value;
         weight = next_weight;
         decay = next_decay;
-        factor = next_factor;
+        value_weight = as_float(next_outer.x);
+        factor = as_float(next_outer.y);
         BARRIER();
     }
 

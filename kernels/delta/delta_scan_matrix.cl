@@ -7,300 +7,185 @@
 // the device, PARTS = 2 shortens that chain: two subgroups share the columns, each with half of the rows.
 // With SPLIT_ROLES, MOVERS more invocations move all the data, beside the phases of those that compute:
 //
-//                   computing                  moving (scan_feed.h)
-//   first phase     k S, over the own rows     the next chunk's v is convolved
-//   second phase    u and the output           all loads start, since some drivers' barriers wait for them
-//   third phase     the new S, in registers    the output goes out, and the next chunk into shared memory
+//                   computing (scan_state.h, scan_solve.h)   moving (scan_feed.h, scan_values.h)
+//   first phase     k S, over the own rows                   the next chunk's v is convolved
+//   second phase    u and the output                         all loads start
+//   third phase     the new S, in registers                  the output goes out, and the next chunk into shared memory
 //
 // Operands are scaled by a power of two into float16's range, so no size of state overflows. The delta
 // rule's sums over tokens cancel when keys are alike, so their operands come as two float16 halves each.
-//
-// A weight of 0 does not cancel NaN, so an r that is not finite would reach the chunk's earlier tokens. It is
-// cleared before the products, and its column is marked as NaN after them, from that token on.
 
-#include "../include/matrix_operand.h"
 #include "scan_ptx.h"
-#include "../include/scaling.h"
-#include "state_source.h"
+#include "scan_solve.h"
+#include "scan_state.h"
 
-#define COMPUTERS (PARTS * COLUMNS / TILE * SUBGROUP)
-#define OWN_TILES (KP / TILE / PARTS)
-#define TILES (CHUNK / TILE)
-CONSTANT(TOKEN_ELEMENTS, TILES * ELEMENTS)
-CONSTANT(COLUMN_SLOTS, ELEMENTS)
-#define EACH_ELEMENT EACH(e, ELEMENTS)
-// Of tokens i and the own rows d, in one block of `rows`.
-#define ROW_TILE(block, i, d) (((block) * CHUNK + (i) * TILE) * KEY_PITCH + first_row / 8 + (d) * TILE_QUADS)
-// The tiles of keys that are written into S. With BY_ROW their low halves follow.
-#define KEYS_TO_WRITE ((1 + BY_ROW) * TILES)
-#define WRITE_TILE(n, d) ROW_TILE(3 * BY_ROW, n, d)
-#define EXCHANGES (PARTS > 1 && DELTA != 0)
-
-// The float that lies as far on from a quad as element e's row or column says. Each language's compilers
-// fold the part that depends on e into a constant only in their own form.
-#define ROW_FLOAT(array, quad, e) PLACED_FLOAT(array, quad, layout_index(LANE_ID * ELEMENTS, 4), layout_index(e, 4))
-#define COLUMN_FLOAT(array, quad, e) PLACED_FLOAT(array, quad, layout_index(LANE_ID * ELEMENTS, 0), layout_index(e, 0))
-#ifdef GLSL
-#define PLACED_FLOAT(array, quad, a, b) array[(quad) + (a >> 2) + (b >> 2)][(a & 3) + (b & 3)]
-#else
-#define PLACED_FLOAT(array, quad, a, b) QUAD_FLOAT(array, quad, a + b)
+// What an invocation carries from chunk to chunk, but for its arrays. It has no padding, which NVIDIA's compiler
+// would carry along byte by byte.
+struct Scan {
+    uint4 tokens, later_tokens;  // a mover's: `tokens_of` the next chunk, whose window it holds, and of the one after
+    int head, key_head, column;  // the group's first column in the head
+    int chunk, last_chunk;       // in scratch order
+    int done;                    // of the span's tokens
+    float skip_weight;
+    float power;  // of S
+};
+#ifndef GLSL
+typedef struct Scan Scan;
 #endif
 
-// A running maximum in four chains, which do not wait for each other.
-INLINE float4 with_size(float4 sizes, float x) { return make4(sizes.y, sizes.z, sizes.w, fmax(sizes.x, fabs(x))); }
+// Loads run past the end of the work, where they take the last chunk again.
+#define CHUNK_AFTER(count) min(scan.chunk + (count), scan.last_chunk)
+#define TILE_COLUMN (scan.column + OWN_COLUMN)
+#define QUAD_COLUMN (scan.column + 4 * OWN_QUAD)
 
-// Likewise a sum of sizes, which bounds the maximum and keeps NaN.
-INLINE float4 plus_size(float4 sizes, float x) { return make4(sizes.y, sizes.z, sizes.w, sizes.x + fabs(x)); }
-
-// The scaling that brings the subgroup's largest `size` to 2^exponent. One column's infinity must not turn
-// the others into zeros.
-INLINE float2 common_scaling(float size, int exponent) {
-    return power_scaling(as_float(subgroup_largest(is_finite(size) ? as_uint(size) : 0u)), exponent);
+// The movers bring in the group's first chunk.
+INLINE Scan start_moving(CONTEXT Scan scan, INOUT uint4 window[WINDOW], INOUT float output_factors[OWN_TOKENS], INOUT float4 skipped[OWN_TOKENS]) {
+    uint4 held[HELD], first_window[WINDOW];
+    uint2 outer[OWN_TOKENS];
+    float4 v[OWN_TOKENS];
+    const uint4 first_tokens = tokens_of(PASS scan.chunk);
+    scan.tokens = tokens_of(PASS CHUNK_AFTER(1));
+    scan.later_tokens = tokens_of(PASS CHUNK_AFTER(2));
+    fetch_chunk(PASS scan.chunk, scan.head, scan.key_head, held);
+    fetch_outer_weights(PASS scan.chunk * p.heads + scan.head, outer);
+    fetch_window(PASS first_tokens, scan.head, QUAD_COLUMN, first_window);
+    fetch_window(PASS scan.tokens, scan.head, QUAD_COLUMN, window);
+    convolve_values(PASS scan.chunk, first_tokens, scan.head, QUAD_COLUMN, first_window, v);
+    share_values(PASS QUAD_COLUMN, v, outer, scan.skip_weight, output_factors, skipped);
+    share_chunk(PASS held);
+    return scan;
 }
 
-// Clears what is not finite in r, and returns the largest size of the rest. `spoilt` gets, at each column's
-// ROW_SLOT, the number of tokens from the first such to the chunk's end.
-INLINE float clear_spoilt(INOUT float r[TOKEN_ELEMENTS], INOUT float spoilt[COLUMN_SLOTS]) {
-    float size = 0.0f;
-    EACH(i, TILES) EACH_ELEMENT {
-        const int n = i * ELEMENTS + e;
-        const float from_here = is_finite(r[n]) ? 0.0f : to_float(CHUNK - i * TILE - matrix_column(e));
-        spoilt[ROW_SLOT(e)] = fmax(spoilt[ROW_SLOT(e)], from_here);
-        r[n] = is_finite(r[n]) ? r[n] : 0.0f;
-        size = fmax(size, fabs(r[n]));
-    }
-    EACH_ELEMENT if (ROW_SLOT(e) == e) spoilt[e] = row_max(spoilt[e]);
-    return size;
+// Starts the loads of the next chunk, and of the window after that. Returns `tokens_of` the chunk after that again.
+INLINE uint4 fetch_next(CONTEXT Scan scan, INOUT uint4 held[HELD], INOUT uint2 outer[OWN_TOKENS], INOUT uint4 later_window[WINDOW]) {
+    fetch_chunk(PASS CHUNK_AFTER(1), scan.head, scan.key_head, held);
+    fetch_outer_weights(PASS CHUNK_AFTER(1) * p.heads + scan.head, outer);
+    fetch_window(PASS scan.later_tokens, scan.head, QUAD_COLUMN, later_window);
+    return tokens_of(PASS CHUNK_AFTER(3));
 }
 
-// x, or NaN if the column of element e is spoilt by that token of the chunk.
-#define MARKED(x, token, e) (to_float(CHUNK - (token)) <= spoilt[ROW_SLOT(e)] ? NOT_A_NUMBER : (x))
-
-// Without DELTA, `high` is rounded and `low` is of no use.
-#define SPLIT(tile, factor, high, low)                                      \
-    {                                                                       \
-        MatrixC leading = tile, rest = tile;                                \
-        EACH_ELEMENT {                                                      \
-            const float whole = ELEMENT(tile, e) * (factor);                \
-            ELEMENT(leading, e) = DELTA != 0 ? leading_bits(whole) : whole; \
-            ELEMENT(rest, e) = whole - leading_bits(whole);                 \
-        }                                                                   \
-        high = matrix_operand(PASS leading);                                \
-        if (DELTA != 0) low = matrix_operand(PASS rest);                    \
-    }
-
-// sum + (high + low) b
-INLINE MatrixC split_mad(MatrixA high, MatrixA low, MatrixB b, MatrixC sum) {
-    if (DELTA != 0) sum = matrix_mad(low, b, sum);
-    return matrix_mad(high, b, sum);
+INLINE void convolve_next(CONTEXT Scan scan, uint4 window[WINDOW], INOUT float4 v[OWN_TOKENS]) {
+    if (IN_THIS_PHASE) convolve_values(PASS CHUNK_AFTER(1), scan.tokens, scan.head, QUAD_COLUMN, window, v);
 }
 
-#define ADD_BY_QUERY(d)                                              \
-    EACH(i, TILES) {                                                 \
-        LOAD_B_T(b, rows, ROW_TILE(1 + BY_ROW, i, d), KEY_PITCH);    \
-        by_query[i] = matrix_mad(operands[d], b, by_query[i]);       \
+// The computers' first phase. Returns what decay_state does.
+INLINE float2 start_chunk(CONTEXT INOUT float s[OF_STATE], float power, INOUT MatrixA operands[STATE_TILES], INOUT MatrixC by_query[TOKEN_TILES],
+                          INOUT float r[OF_CHUNK], INOUT float query_factors[OF_CHUNK]) {
+    MatrixC by_key[TOKEN_TILES];
+    read_state(PASS s, operands, by_key, by_query);
+    start_residuals(PASS by_key, power, r, query_factors);
+    return decay_state(PASS s, power);
+}
+
+INLINE Scan scan_chunk(CONTEXT bool computes, bool moves, Scan scan, Span span, INOUT float s[OF_STATE], INOUT uint4 window[WINDOW],
+                       INOUT float output_factors[OWN_TOKENS], INOUT float4 skipped[OWN_TOKENS]) {
+    // Everything gets a value first: what a role leaves unset would keep its registers all the way round the loop.
+    uint4 held[HELD], later_window[WINDOW], last_tokens = make_uint4(0u, 0u, 0u, 0u);
+    uint2 outer[OWN_TOKENS];
+    float4 v[OWN_TOKENS], outputs[OWN_TOKENS];
+    EACH(n, HELD) held[n] = make_uint4(0u, 0u, 0u, 0u);
+    EACH(i, WINDOW) later_window[i] = make_uint4(0u, 0u, 0u, 0u);
+    EACH(t, RUN) {
+        outer[t] = make_uint2(0u, 0u);
+        v[t] = outputs[t] = splat4(0.0f);
+    }
+    MatrixA operands[STATE_TILES], high[TOKEN_TILES], low[TOKEN_TILES];
+    MatrixB early_keys[EARLY_KEYS];
+    MatrixC by_query[TOKEN_TILES];
+    float r[OF_CHUNK], query_factors[OF_CHUNK], kept = 0.0f;
+    float2 decayed = make2(0.0f, 0.0f);
+    EACH(d, OWN_TILES) operands[d] = matrix_a_zero();
+    EACH(n, EARLY_KEYS) early_keys[n] = matrix_b_zero();
+    EACH(i, TILES) {
+        high[i] = low[i] = matrix_a_zero();
+        by_query[i] = matrix_fill(0.0f);
+    }
+    EACH_OF_CHUNK AT(r, i) = AT(query_factors, i) = 0.0f;
+
+    // Without an exchange, the first two phases are one.
+    if (SPLIT_ROLES == 0) last_tokens = fetch_next(PASS scan, held, outer, later_window);
+    if (EXCHANGES) {
+        if (computes) decayed = start_chunk(PASS s, scan.power, operands, by_query, r, query_factors);
+        else convolve_next(PASS scan, window, v);
+        ROLE_BARRIER();
     }
 
-INLINE void scan(CONTEXT bool computes, bool moves) {
-    const int column_tiles = CEIL_DIV(V, COLUMNS), first_span = GROUP_ID / column_tiles / p.heads * p.together;
-    const int head = GROUP_ID / column_tiles % p.heads, first_column = GROUP_ID % column_tiles * COLUMNS;
-    const int part = SUBGROUP_ID & (PARTS - 1), own = (SUBGROUP_ID >> (PARTS - 1)) * TILE, first_row = part * OWN_TILES * TILE;
+    if (computes) {
+        float u[OF_CHUNK], spoilt[OF_TILE];
+        if (!EXCHANGES) decayed = start_chunk(PASS s, scan.power, operands, by_query, r, query_factors);
+        if (PARTS > 1) EACH(d, OWN_TILES) add_query_products(PASS operands[d], d, by_query);
+        const float r_power = complete_residuals(PASS r, query_factors, spoilt);
+        const float2 scaling = subgroup_scaling(fmax(decayed.y, bound_of_writes(PASS r, r_power)), STATE_EXPONENT);
+        EACH(i, TILES) SPLIT(AT(r, i), high[i], low[i])
+        solve(PASS r, high, low, u);
+        stage_outputs(PASS high, low, r_power, by_query, query_factors);
+        if (HAS(journal)) journal_writes(PASS span, scan.done, scan.head, TILE_COLUMN, u, r_power, spoilt);
+        load_early_keys(PASS early_keys);
+        // If all of u has faded, the factor may be infinite, and its products must be 0.
+        split_writes(PASS u, fmin(r_power * scaling.x, 1e38f) * (1.0f / LIFT), spoilt, high, low);
+        kept = decayed.x * scaling.x;
+        scan.power = scaling.y;
+        if (SPLIT_ROLES == 0) convolve_next(PASS scan, window, v);
+    } else {
+        last_tokens = fetch_next(PASS scan, held, outer, later_window);
+        if (!EXCHANGES) convolve_next(PASS scan, window, v);
+        look_ahead(PASS CHUNK_AFTER(3), span.first + scan.done + 4 * CHUNK, span.first + span.count - 1, scan.head, scan.key_head, scan.column);
+    }
+    if (PARTS > 1) ROLE_BARRIER();
 
+    if (computes && IN_THIS_PHASE) write_state(PASS s, kept, high, low, early_keys);
+    if (PARTS == 1) ROLE_BARRIER();
+    if (moves) {
+        gather_outputs(PASS output_factors, skipped, outputs);
+        share_values(PASS QUAD_COLUMN, v, outer, scan.skip_weight, output_factors, skipped);
+        share_chunk(PASS held);
+        EACH(i, WINDOW) window[i] = later_window[i];
+        scan.tokens = scan.later_tokens;
+        scan.later_tokens = last_tokens;
+    }
+    ROLE_BARRIER();
+    if (moves) store_outputs(PASS span.first + scan.done, span.count - scan.done, scan.head, QUAD_COLUMN, outputs);
+    scan.chunk++;
+    scan.done += CHUNK;
+    return scan;
+}
+
+INLINE void scan_spans(CONTEXT bool computes, bool moves) {
+    const int column_groups = CEIL_DIV(V, COLUMNS), first_span = GROUP_ID / column_groups / p.heads * p.together;
     Span span = load_span(PASS first_span);
     if (span.left == 0) return;
     // With two parts no register is to spare for a second span, so p.together is 1.
     const int end_span = first_span + (PARTS > 1 ? 1 : min(p.together, span.left));
     const Span last_span = PARTS > 1 ? span : load_span(PASS end_span - 1);
-    const int last_chunk = last_span.chunk + CEIL_DIV(last_span.count, CHUNK) - 1;
-    const bool has_tokens = last_chunk >= span.chunk;
-    Feed feed;
-    uint4 held[HELD];
-    if (moves && has_tokens) feed = start_feed(PASS head, first_column, span.chunk, last_chunk, held);
-    share_taps(PASS head, first_column);
+
+    Scan scan;
+    scan.tokens = scan.later_tokens = make_uint4(0u, 0u, 0u, 0u);
+    scan.head = GROUP_ID / column_groups % p.heads;
+    scan.key_head = scan.head / (p.heads / p.key_heads);
+    scan.column = GROUP_ID % column_groups * COLUMNS;
+    scan.chunk = span.chunk;
+    scan.last_chunk = last_span.chunk + CEIL_DIV(last_span.count, CHUNK) - 1;
+    scan.skip_weight = HAS(skip) ? LD(skip, scan.head) : 0.0f;
+    scan.done = 0;
+    scan.power = 0.0f;
+    uint4 window[WINDOW];
+    float output_factors[OWN_TOKENS];
+    float4 skipped[OWN_TOKENS];
+    share_taps(PASS scan.head, scan.column);
     ROLE_BARRIER();
-    if (moves && has_tokens) {
-        convolve_held(PASS feed, held);
-        if (SPLIT_ROLES != 0) feed = fetch_window(PASS feed, held);
-        share_held(PASS feed, held);
-    }
+    if (moves && scan.chunk <= scan.last_chunk) scan = start_moving(PASS scan, window, output_factors, skipped);
     ROLE_BARRIER();
 
     for (int index = first_span; index < end_span; index++) {
         const Span next_span = PARTS > 1 ? span : load_span(PASS min(index + 1, end_span - 1));
-        const int first_element = ((span.row * p.heads + head) * K + first_row) * V + first_column + own;
-#define EACH_OF_STATE EACH(d, OWN_TILES) EACH_ELEMENT
-#define IN_COLUMNS (V % COLUMNS == 0 || first_column + own + matrix_row(e) < V)
-#define IN_STATE ((KP == K || first_row + d * TILE + matrix_column(e) < K) && IN_COLUMNS)
-#define STATE_AT (first_element + (d * TILE + matrix_column(e)) * V + matrix_row(e))
-
-        // S is s times `unit`, a power of two.
-        float s[OWN_TILES * ELEMENTS], unit = 0.0f;
-        EACH(n, OWN_TILES * ELEMENTS) s[n] = 0.0f;
-        if (computes && (HAS(initial) || !STARTS_FRESH(span))) {
-            if (HAS(initial) && STARTS_FRESH(span)) {
-                EACH_OF_STATE s[d * ELEMENTS + e] = LD(initial, IN_STATE ? STATE_AT : 0);
-            } else {
-                EACH_OF_STATE s[d * ELEMENTS + e] = LD(state, IN_STATE ? STATE_AT : 0);
-            }
-            EACH_OF_STATE s[d * ELEMENTS + e] = IN_STATE ? s[d * ELEMENTS + e] : 0.0f;
-            float size = 0.0f;
-            EACH_OF_STATE size = fmax(size, fabs(s[d * ELEMENTS + e]));
-            // A span without tokens hands its state on exactly.
-            const float2 scaling = common_scaling(span.count > 0 ? size : 1.0f, span.count > 0 ? 13 : 0);
-            EACH_OF_STATE s[d * ELEMENTS + e] *= scaling.x;
-            unit = scaling.y;
-        }
-
-        NO_UNROLL for (int done = 0; done < span.count; done += CHUNK) {
-            MatrixA operands[OWN_TILES], high[TILES], low[TILES];
-            MatrixB own_keys[OWN_TILES * KEYS_TO_WRITE], b;
-            MatrixC by_query[TILES];
-            float r[TOKEN_ELEMENTS], kept = 0.0f, largest = 0.0f;
-            EACH(i, TILES) by_query[i] = matrix_fill(0.0f);
-            if (SPLIT_ROLES == 0) feed = fetch_all(PASS feed, held);
-
-            if (computes) {
-                MatrixC by_key[TILES];
-                const float decay = token_weights[CHUNK].x + token_weights[CHUNK].y;
-                // Not 0, which would leave `unit` unbounded. With BY_ROW, s is measured after its decay.
-                float4 sizes = splat4((BY_ROW != 0 ? decay : 1.0f) / 16384.0f);
-                kept = BY_ROW != 0 ? unit : decay * unit;
-                EACH(i, TILES) by_key[i] = matrix_fill(0.0f);
-                EACH(d, OWN_TILES) {
-                    MatrixC tile = matrix_fill(0.0f);
-                    EACH_ELEMENT ELEMENT(tile, e) = s[d * ELEMENTS + e];
-                    operands[d] = matrix_operand(PASS tile);
-                    if (DELTA != 0) EACH(block, 1 + BY_ROW) EACH(i, TILES) {
-                        LOAD_B_T(b, rows, ROW_TILE(block, i, d), KEY_PITCH);
-                        by_key[i] = matrix_mad(operands[d], b, by_key[i]);
-                    }
-                    if (PARTS == 1) ADD_BY_QUERY(d)
-                    EACH_ELEMENT {
-                        if (BY_ROW != 0) s[d * ELEMENTS + e] *= COLUMN_FLOAT(token_weights, CHUNK + 1 + (first_row + d * TILE) / 4, e);
-                        sizes = with_size(sizes, s[d * ELEMENTS + e]);
-                    }
-                }
-                largest = max4(sizes);
-                EACH(i, TILES) EACH_ELEMENT {
-                    const int n = i * ELEMENTS + e, token = i * TILE + matrix_column(e);
-                    // Of two subgroups that add their r, each brings the values of one tile.
-                    const int taken = EXCHANGES ? part % TILES * TILE + matrix_column(e) : token;
-                    const float value = ROW_FLOAT(values, taken * STAGED_PITCH + own / 4, e);
-                    r[n] = !EXCHANGES || i == part ? value : 0.0f;
-                    if (DELTA != 0) r[n] = fma(QUAD_FLOAT(token_weights, token, 1) * unit, ELEMENT(by_key[i], e), r[n]);
-                }
-                if (EXCHANGES) EACH(n, CEIL_DIV(TOKEN_ELEMENTS, 4)) {
-                    exchange[n * COMPUTERS + LOCAL_ID] = make4(r[4 * n], r[(4 * n + 1) % TOKEN_ELEMENTS],
-                                                               r[(4 * n + 2) % TOKEN_ELEMENTS], r[(4 * n + 3) % TOKEN_ELEMENTS]);
-                }
-            } else {
-                if (IN_THIS_PHASE) convolve_held(PASS feed, held);
-                // What a role leaves unset would keep its registers all the way round the loop.
-                EACH(n, TOKEN_ELEMENTS) r[n] = 0.0f;
-                EACH(d, OWN_TILES) operands[d] = matrix_a_zero();
-            }
-            if (EXCHANGES) ROLE_BARRIER();
-
-            if (computes) {
-                MatrixC u[TILES];
-                float4 sizes = splat4(0.0f);
-                if (PARTS > 1) EACH(d, OWN_TILES) ADD_BY_QUERY(d)
-                EACH(n, TOKEN_ELEMENTS) {
-                    if (EXCHANGES) r[n] += part4(exchange[n / 4 * COMPUTERS + (LOCAL_ID ^ SUBGROUP)], n % 4);
-                    sizes = plus_size(sizes, r[n]);
-                }
-                float r_size = as_float(subgroup_largest(as_uint(sum4(sizes))));
-                const bool is_spoilt = !is_finite(r_size);
-                float spoilt[COLUMN_SLOTS];
-                EACH_ELEMENT spoilt[e] = 0.0f;
-                if (is_spoilt) r_size = as_float(subgroup_largest(as_uint(clear_spoilt(r, spoilt))));
-                // M's entries are below 1, so with r below 2^10, u stays below 2^15.
-                const float2 of_r = power_scaling(r_size, 9);
-                EACH(i, TILES) {
-                    EACH_ELEMENT ELEMENT(u[i], e) = r[i * ELEMENTS + e] * of_r.x;
-                    SPLIT(u[i], 1.0f, high[i], low[i]);
-                    if (DELTA != 0) {
-                        u[i] = matrix_fill(0.0f);
-                        EACH(j, TILES) if (j <= i) {
-                            LOAD_B(b, matrices, TILE_OF(2, j, i) * TILE_QUADS, MATRIX_PITCH);
-                            u[i] = matrix_mad(high[j], b, u[i]);
-                            LOAD_B(b, matrices, TILE_OF(1, j, i) * TILE_QUADS, MATRIX_PITCH);
-                            u[i] = split_mad(high[j], low[j], b, u[i]);
-                        }
-                    }
-                }
-                // Subgroups that share columns journal one tile each.
-                if (HAS(journal)) EACH(n, CEIL_DIV(TILES, PARTS)) EACH_ELEMENT {
-                    const int token = (n + part) * TILE + matrix_column(e), column = head * V + first_column + own + matrix_row(e);
-                    const int at = later_entry(PASS span, done, token) + JOURNAL_WRITTEN + column;
-                    const float written = (part == 0 ? ELEMENT(u[n], e) : ELEMENT(u[TILES - 1], e)) * of_r.y;
-                    if (token < min(CHUNK, span.count - done) && IN_COLUMNS) ST(journal, at, MARKED(written, token, e));
-                }
-                sizes = splat4(0.0f);
-                EACH(i, TILES) EACH_ELEMENT {
-                    const int token = i * TILE + matrix_column(e);
-                    ELEMENT(u[i], e) *= token_weights[token].w;
-                    ELEMENT(by_query[i], e) *= token_weights[token].z * unit;
-                    sizes = with_size(sizes, ELEMENT(u[i], e));
-                }
-                // A bound on each of the new S's two terms, since keys are below 8.
-                const float2 of_s = common_scaling(fmax(largest * kept, max4(sizes) * of_r.y * to_float(8 * CHUNK)), 13);
-
-                // Subgroups that share columns each take an equal share of O r, and the movers add their outputs.
-                EACH(i, TILES) {
-                    MatrixC sum = matrix_fill(0.0f);
-                    EACH(j, TILES) if (j <= i) {
-                        LOAD_B(b, matrices, TILE_OF(0, j, i) * TILE_QUADS, MATRIX_PITCH);
-                        sum = split_mad(high[j], low[j], b, sum);
-                    }
-                    EACH_ELEMENT {
-                        const int token = part * CHUNK + i * TILE + matrix_column(e);
-                        const float share = fma(ELEMENT(sum, e), of_r.y * (1.0f / to_float(PARTS)), ELEMENT(by_query[i], e));
-                        ROW_FLOAT(staged, token * STAGED_PITCH + own / 4, e) = MARKED(share, i * TILE + matrix_column(e), e);
-                    }
-                }
-                if (PARTS > 1) EACH(d, OWN_TILES) EACH(n, KEYS_TO_WRITE) LOAD_B(own_keys[d * KEYS_TO_WRITE + n], rows, WRITE_TILE(n, d), KEY_PITCH);
-
-                // If all of u has faded, the factor may be infinite, and its products must be 0.
-                const float into_s = fmin(of_r.y * of_s.x, 1e38f) * (1.0f / LIFT);
-                EACH(i, TILES) SPLIT(u[i], MARKED(into_s, CHUNK - 1, e), high[i], low[i]);
-                kept *= of_s.x;
-                unit = of_s.y;
-                if (SPLIT_ROLES != 0) EACH(n, HELD_WINDOW) held[n] = make_uint4(0u, 0u, 0u, 0u);
-            } else {
-                feed = fetch_all(PASS feed, held);
-                look_ahead(PASS feed);
-                EACH(i, TILES) high[i] = low[i] = matrix_a_zero();
-                EACH(n, OWN_TILES * KEYS_TO_WRITE) own_keys[n] = matrix_b_zero();
-            }
-            if (PARTS > 1) ROLE_BARRIER();
-
-            // Matrix units round their sums towards zero, so S itself is added outside them.
-            if (computes && IN_THIS_PHASE) EACH(d, OWN_TILES) {
-                MatrixC sum = matrix_fill(0.0f);
-                EACH(n, KEYS_TO_WRITE) {
-                    if (PARTS > 1) b = own_keys[d * KEYS_TO_WRITE + n];
-                    else LOAD_B(b, rows, WRITE_TILE(n, d), KEY_PITCH);
-                    if (n < TILES) sum = split_mad(high[n % TILES], low[n % TILES], b, sum);
-                    else sum = matrix_mad(high[n % TILES], b, sum);
-                }
-                EACH_ELEMENT s[d * ELEMENTS + e] = fma(s[d * ELEMENTS + e], kept, ELEMENT(sum, e));
-            }
-            if (SPLIT_ROLES == 0) convolve_held(PASS feed, held);
-            if (PARTS == 1) ROLE_BARRIER();
-            float4 outputs[RUN];
-            EACH(t, RUN) outputs[t] = splat4(0.0f);
-            if (moves) {
-                gather_outputs(PASS held, outputs);
-                share_held(PASS feed, held);
-            }
-            ROLE_BARRIER();
-            if (moves) store_outputs(PASS feed, span.first + done, span.count - done, outputs);
-        }
-
-        if (computes) EACH_OF_STATE if (IN_STATE) ST(state, STATE_AT, s[d * ELEMENTS + e] * unit);
+        float s[OF_STATE];
+        EACH_OF_STATE AT(s, d) = 0.0f;
+        if (computes) scan.power = load_state(PASS span, scan.head, TILE_COLUMN, s);
+        scan.done = 0;
+        NO_UNROLL while (scan.done < span.count) scan = scan_chunk(PASS computes, moves, scan, span, s, window, output_factors, skipped);
+        if (computes) store_state(PASS span, scan.head, TILE_COLUMN, s, scan.power);
         if (moves && span.count > 0) {
-            move_conv_state(PASS span, value_channel(PASS head, first_column), min(COLUMNS, V - first_column), MOVER, MOVERS);
+            move_conv_state(PASS span, value_channel(PASS scan.head, scan.column), min(COLUMNS, V - scan.column), MOVER, MOVERS);
         }
         span = next_span;
     }
@@ -308,8 +193,8 @@ INLINE void scan(CONTEXT bool computes, bool moves) {
 
 KERNEL {
     const bool computes = SUBGROUP_ID < COMPUTERS / SUBGROUP;
-    if (SPLIT_ROLES == 0) scan(PASS true, true);
-    else if (!LOOP_FOR_EACH_ROLE) scan(PASS computes, !computes);
-    else if (computes) scan(PASS true, false);
-    else scan(PASS false, true);
+    if (SPLIT_ROLES == 0) scan_spans(PASS true, true);
+    else if (!LOOP_FOR_EACH_ROLE) scan_spans(PASS computes, !computes);
+    else if (computes) scan_spans(PASS true, false);
+    else scan_spans(PASS false, true);
 }

@@ -6,12 +6,13 @@
 //   look_ahead          asks the cache for a later chunk, so that its loads will not wait for memory.
 
 #include "scan_feed.h"
+#include "scan_values.h"
 
 #ifdef GLSL
 #define LOOP_FOR_EACH_ROLE false
 #define ROLE_BARRIER BARRIER
 #define IN_THIS_PHASE true
-#define look_ahead(f)
+#define look_ahead(chunk, first_token, last_token, head, key_head, first_column)
 #else
 #define LOOP_FOR_EACH_ROLE true
 #define ROLE_BARRIER() asm volatile("barrier.sync 0;" ::: "memory")
@@ -23,14 +24,17 @@ INLINE bool is_true(int value) {
 }
 
 #define PREFETCH(b, i) asm volatile("prefetch.global.L2 [%0];" ::"l"(ADDRESS(b, i)))
+// The movers share out the lines of 128 bytes among so many quads.
+#define PREFETCH_QUADS(b, first, quads) \
+    EACH(n, CEIL_DIV(quads, 8 * MOVERS)) PREFETCH(b, (first) + 16 / TYPE_BYTES(b##_type) * min(8 * (n * MOVERS + MOVER), (quads) - 1));
 
-INLINE void look_ahead(CONTEXT Feed f) {
-    const int unit = unit_of(PASS f, f.chunk + 1), last_token = to_int(f.tokens.y + f.tokens.w) - 1;
-    EACH_ITEM(CHUNK) PREFETCH(x, x_index(PASS to_int(f.tokens.x) + min(2 * CHUNK + i, last_token), f.channel));
-    if (f.column >= COLUMNS) return;  // the rest is the same for all of a head's groups
-    EACH_ITEM(ROW_ITEMS / 8) PREFETCH(prepared, item_at(PASS f, f.chunk + 1, 8 * i));
-    EACH_ITEM(MATRIX_ITEMS / 8) PREFETCH(solved, 8 * (unit * MATRIX_ITEMS + 8 * i));
-    EACH_ITEM(WEIGHT_ITEMS / 4 + 1) PREFETCH(weights, 4 * (unit * WEIGHT_QUADS + min(4 * i, WEIGHT_ITEMS - 1)));
-    if (MOVER == 0) PREFETCH(output_factors, unit * CHUNK);
+// For a chunk's scratch, and for x from `first_token` on, up to `last_token`.
+INLINE void look_ahead(CONTEXT int chunk, int first_token, int last_token, int head, int key_head, int first_column) {
+    if (MOVER < CHUNK) PREFETCH(x, x_index(PASS min(first_token + MOVER, last_token), value_channel(PASS head, first_column)));
+    if (first_column > 0) return;  // the rest is the same for all of a head's groups
+    const int unit = chunk * p.heads + head;
+    PREFETCH_QUADS(prepared, rows_at(PASS chunk, head, key_head), ROW_ITEMS)
+    PREFETCH_QUADS(solved, 8 * unit * MATRIX_ITEMS, MATRIX_ITEMS)
+    PREFETCH_QUADS(weights, 4 * unit * WEIGHT_QUADS, WEIGHT_QUADS)
 }
 #endif

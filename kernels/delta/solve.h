@@ -29,7 +29,9 @@ CONSTANT(PAIRS, CHUNK / 2)
 #define BLOCK_WORD(block, i, j) QUAD_WORD(stage, ((block) * PAIRS + (i)) * ROW_QUADS, j)
 
 // Where a token's q (which = 0) or k starts in `prepared`.
-#define PREPARED_AT(which, token) ((OWN_CHUNK * CHUNK + (token)) * p.stride + ((which) * p.key_heads + KEY_HEAD) * KP)
+#define PREPARED_AT(which, token)                                                                  \
+    (BLOCK > 0 ? (((OWN_CHUNK * p.key_heads + KEY_HEAD) * 2 + 1 - (which)) * CHUNK + (token)) * KP \
+               : (OWN_CHUNK * CHUNK + (token)) * p.stride + ((which) * p.key_heads + KEY_HEAD) * KP)
 
 // What an invocation reads of its token. It is loaded early, beside the rows of q and k.
 struct Token {
@@ -111,7 +113,7 @@ INLINE void solve_heads(CONTEXT Span span, Token token) {
 
     float of_m[PAIRS], of_o[PAIRS], terms[PAIRS], corner[PAIRS];  // terms[l] = M[l,j] D[i,l]
     float until = 1.0f, since = 1.0f, total = 0.0f;               // exp(G_j), D[i,j] and G_last
-    float largest = 1.0f;
+    float largest = 1.0f, reach = 0.0f;                           // of column j of M
     if (is_busy) {
         EACH(i, PAIRS) {
             const float4 turn = steps[tokens + lower * PAIRS + i];
@@ -123,6 +125,7 @@ INLINE void solve_heads(CONTEXT Span span, Token token) {
                 of_m[i] = terms[i] = fma(-turn.y, add_row(PASS 0.0f, 2 * lower, i, i, terms), i == own ? 1.0f : 0.0f);
                 of_o[i] = add_row(PASS 0.0f, 3 + 2 * lower, i, i + 1, terms);
                 largest = fmax(largest, finite_size(of_m[i]));
+                reach = fma(reach, turn.x, fabs(of_m[i]));
             } else {
                 of_m[i] = i == own ? 1.0f : 0.0f;
                 of_o[i] = i >= own ? as_float(BLOCK_WORD(3 + 2 * lower, i, own)) * since : 0.0f;
@@ -172,6 +175,7 @@ INLINE void solve_heads(CONTEXT Span span, Token token) {
                 corner[i] = add_row(PASS lower == 0 ? 0.0f : corner[i], 3 * slot + lower, i, i + 1, terms);
                 if (BLOCK == 0 && lower == 0) corner[i] = substituted[i];
                 if (lower == 0) largest = fmax(largest, finite_size(corner[i]));
+                if (lower == 0) reach = fma(reach, steps[tokens + PAIRS + i].x, fabs(corner[i]));
             }
         }
         if (BLOCK > 0) {
@@ -193,8 +197,10 @@ INLINE void solve_heads(CONTEXT Span span, Token token) {
         }
 
         until /= LIFT;
-        ST4(weights, 4 * (UNIT * WEIGHT_QUADS + j), make4(token.strength * token.nk * scaling.y, -pull * until * scaling.y, until, since));
-        ST(output_factors, UNIT * CHUNK + j, p.scale * token.nq);
+        reach = DELTA != 0 ? reach * scaling.x : since;
+        const uint2 outer = make_uint2(as_uint(token.strength * token.nk * scaling.y), as_uint(p.scale * token.nq));
+        ST4(weights, 4 * (UNIT * WEIGHT_QUADS + j), make4(until, -pull * until * scaling.y, reach, since));
+        STW2(weights, OUTER_WEIGHTS(UNIT, j), outer);
         const float2 decay = decay_of(total);
         if (j == 0) ST4(weights, 4 * (UNIT * WEIGHT_QUADS + CHUNK), make4(decay.x, decay.y, 0.0f, 0.0f));
         if (HAS(journal) && BY_ROW == 0 && j < span.count) ST(journal, journal_entry(PASS span, j) + JOURNAL_GATES + HEAD, token.gate);

@@ -14,9 +14,9 @@
 // tokens in their products, and up to the chunk's end where k is written into S.
 //
 // Each buffer has a record for each unit, which is one value head of one chunk:
-//   weights         quads. For each token: the multipliers of v and of k S in r, exp(G_i) and D[last,j].
-//                   Then exp(G_last) in two parts, and with BY_ROW each row's decay, in two planes.
-//   output_factors  [CHUNK]: scale nq_i
+//   weights         quads. For each token: exp(G_i); the multiplier of k S in r; its reach, which is the sum of
+//                   D[last,i] |M[i,j]| over i; and D[last,j]. Then exp(G_last) in two parts, and with BY_ROW each row's decay,
+//                   in two planes. Last come two outer weights for each token: the multiplier of v in r, and scale nq_i.
 //   solved          in float32, [O or M, CHUNK i, CHUNK j]
 //                   in float16, [O or M's high or low half, tile, eighth of i, BLOCK j, i within it]
 //   faded           only with BY_ROW: [block, CHUNK, KP]. In float32 the blocks are k and q for S, and
@@ -25,7 +25,8 @@
 #include "../include/quads.h"
 
 #define DECAY_QUADS (BY_ROW != 0 ? CEIL_DIV(KP, 4) : 0)
-#define WEIGHT_QUADS (CHUNK + 1 + 2 * DECAY_QUADS)
+#define WEIGHT_QUADS (CHUNK + 1 + 2 * DECAY_QUADS + CHUNK / 2)
+#define OUTER_WEIGHTS(unit, token) (4 * ((unit) * WEIGHT_QUADS + CHUNK + 1 + 2 * DECAY_QUADS) + 2 * (token))
 
 // BLOCK is the side of a tile, or 0 for float32. Only the tiles with j <= i are stored.
 #define SIDE (BLOCK > 0 ? BLOCK : CHUNK)

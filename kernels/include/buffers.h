@@ -7,6 +7,7 @@
 //   LDI(x, i)                     one element of an integer type, as an int
 //   LDB(x, i), STB(x, i, bits)    one element's bits, in the low end of a uint
 //   LDW, LDW2, LDW4, STW, ...     the 4, 8 or 16 raw bytes from element i on, aligned to that size
+//   LDW4_PAST(x, i, n), STW_PAST  the same, n times their size further. Those that share i work out its address once.
 // Alignment counts from the start of the buffer, not from the start of the bound slice.
 
 #define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)

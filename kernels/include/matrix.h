@@ -14,7 +14,7 @@
 //   ELEMENT(c, e)                     this lane's element e < ELEMENTS, to read or assign; unroll over e
 //   matrix_row(e), matrix_column(e)   its place in the tile
 //   ROW_SLOT(e)                       the lane's first element in the same row: indexes per-row values
-//   row_max(x), row_sum(x)            over the lanes that share this lane's rows
+//   row_max(x), row_sum(x)            over the ROW_LANES lanes that share this lane's rows
 //   subgroup_largest(x)               of a uint, over the subgroup
 //   any_lane(condition)               whether it holds anywhere in the subgroup
 // matrix_operand.h turns an accumulator into an A operand.
@@ -34,16 +34,32 @@
 #define LAYOUT_DIGIT(i) ((LAYOUT >> (3 * (i))) & 7)
 #define ROW_BITS (1 << LAYOUT_DIGIT(4) | 1 << LAYOUT_DIGIT(5) | 1 << LAYOUT_DIGIT(6) | 1 << LAYOUT_DIGIT(7))
 #define ROW_SLOT(e) ((e) & ROW_BITS)
+#define SPLITS_ROW(i) (1 + ((SUBGROUP - 1) * ELEMENTS >> LAYOUT_DIGIT(i) & 1))
+#define ROW_LANES (SPLITS_ROW(0) * SPLITS_ROW(1) * SPLITS_ROW(2) * SPLITS_ROW(3))
 
-INLINE int layout_index(int position, int digit) {
-    int index = 0;
-    UNROLL for (int i = 0; i < 4; i++) index |= ((position >> LAYOUT_DIGIT(digit + i)) & 1) << i;
-    return index;
-}
+// This has no loop, since NVIDIA's Vulkan compiler does not finish with some dozens of those in a row.
+#define LAYOUT_BIT(position, digit, i) (((position) >> LAYOUT_DIGIT((digit) + (i)) & 1) << (i))
+#define layout_index(position, digit) \
+    (LAYOUT_BIT(position, digit, 0) | LAYOUT_BIT(position, digit, 1) | LAYOUT_BIT(position, digit, 2) | LAYOUT_BIT(position, digit, 3))
 
-// The lane's part and the element's part are added, so that the second folds into a constant.
-INLINE int matrix_column(int e) { return layout_index(LANE_ID * ELEMENTS, 0) + layout_index(e, 0); }
-INLINE int matrix_row(int e) { return layout_index(LANE_ID * ELEMENTS, 4) + layout_index(e, 4); }
+// A place is the lane's part plus the element's part, which folds into a constant.
+#define LANE_ROW layout_index(LANE_ID * ELEMENTS, 4)
+#define LANE_COLUMN layout_index(LANE_ID * ELEMENTS, 0)
+#define ELEMENT_ROW(e) layout_index(e, 4)
+#define ELEMENT_COLUMN(e) layout_index(e, 0)
+INLINE int matrix_column(int e) { return LANE_COLUMN + ELEMENT_COLUMN(e); }
+INLINE int matrix_row(int e) { return LANE_ROW + ELEMENT_ROW(e); }
+#define EACH_ELEMENT EACH(e, ELEMENTS)
+
+// Word a + b from a quad of a shared array on, where b is a constant and nothing carries out of the sum's last two bits.
+// Each language's compilers fold b into the instruction only in their own form.
+#ifdef GLSL
+#define PLACED_WORD(array, quad, a, b) array[(quad) + ((a) >> 2) + ((b) >> 2)][((a) & 3) + ((b) & 3)]
+#define PLACED_FLOAT PLACED_WORD
+#else
+#define PLACED_WORD(array, quad, a, b) (&QUAD_WORD(array, quad, a))[b]
+#define PLACED_FLOAT(array, quad, a, b) (&QUAD_FLOAT(array, quad, a))[b]
+#endif
 
 INLINE float row_max(float x) {
     UNROLL for (int mask = 1; mask < SUBGROUP; mask *= 2)

@@ -22,3 +22,11 @@ INLINE MatrixA matrix_operand(CONTEXT MatrixC c) {
 #endif
     return a;
 }
+
+// Makes an operand of the tile whose element e is `element`.
+#define ROUND(element, operand)                  \
+    {                                            \
+        MatrixC tile = matrix_fill(0.0f);        \
+        EACH_ELEMENT ELEMENT(tile, e) = element; \
+        operand = matrix_operand(PASS tile);     \
+    }

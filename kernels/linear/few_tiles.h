@@ -16,7 +16,7 @@
 #define X_UNIT(m) QUAD_WORD(stage, LINE_AT(m) + 8, 0)
 #define COLUMN_UNIT(column) QUAD_WORD(stage, LINE_AT(16), column)
 #define LANE_ROWS 2
-#define LANE_ROW(j) (LANE % 4 * 2 + (j))
+#define OWN_ROW(j) (LANE % 4 * 2 + (j))
 #define TERMS 1
 CONSTANT(OWN_SUMS, OWN * LANE_ROWS)
 
@@ -100,10 +100,10 @@ INLINE void add_round(CONTEXT Item items[OWN_LOADS], int first, int k, INOUT flo
     }
     EACH(n, 2) EACH(j, LANE_ROWS) {
         const float sum = ELEMENT(even, ELEMENT_AT(j, n)) + ELEMENT(odd, ELEMENT_AT(j + 2, n));
-        acc[n * LANE_ROWS + j] = fma(sum * units[n].x, as_float(X_UNIT(LANE_ROW(j))), acc[n * LANE_ROWS + j]);
+        acc[n * LANE_ROWS + j] = fma(sum * units[n].x, as_float(X_UNIT(OWN_ROW(j))), acc[n * LANE_ROWS + j]);
     }
 }
 
 INLINE void store_sum(CONTEXT int j, int column, float sum) {
-    if (LANE_ROW(j) < ROWS) QUAD_WORD(stage, AREA + SUMS_AT(LANE_ROW(j), 0), column) = as_uint(sum);
+    if (OWN_ROW(j) < ROWS) QUAD_WORD(stage, AREA + SUMS_AT(OWN_ROW(j), 0), column) = as_uint(sum);
 }

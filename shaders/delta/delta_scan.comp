@@ -19,26 +19,24 @@ layout(constant_id = 15) const int LEAN = 1;
 layout(constant_id = 16) const int prepared_type = 1;
 layout(constant_id = 17) const int solved_type = 1;
 layout(constant_id = 18) const int weights_type = 1;
-layout(constant_id = 19) const int output_factors_type = 1;
-layout(constant_id = 20) const int skip_type = 1;
-layout(constant_id = 21) const int initial_type = 1;
-layout(constant_id = 22) const int spans_type = 1;
-layout(constant_id = 23) const int faded_type = 1;
-layout(constant_id = 24) const int result_type = 1;
-layout(constant_id = 25) const int journal_type = 1;
-layout(constant_id = 26) const int state_type = 1;
-layout(constant_id = 27) const int s_length = 1;
-layout(constant_id = 28) const int queries_length = 1;
-layout(constant_id = 29) const int keys_length = 1;
-layout(constant_id = 30) const int matrices_length = 1;
-layout(constant_id = 31) const int residuals_length = 1;
-layout(constant_id = 32) const int written_length = 1;
+layout(constant_id = 19) const int skip_type = 1;
+layout(constant_id = 20) const int initial_type = 1;
+layout(constant_id = 21) const int spans_type = 1;
+layout(constant_id = 22) const int faded_type = 1;
+layout(constant_id = 23) const int result_type = 1;
+layout(constant_id = 24) const int journal_type = 1;
+layout(constant_id = 25) const int state_type = 1;
+layout(constant_id = 26) const int s_length = 1;
+layout(constant_id = 27) const int queries_length = 1;
+layout(constant_id = 28) const int keys_length = 1;
+layout(constant_id = 29) const int matrices_length = 1;
+layout(constant_id = 30) const int residuals_length = 1;
+layout(constant_id = 31) const int written_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
     int solved_at;
     int weights_at;
-    int output_factors_at;
     int skip_at;
     int initial_at;
     int spans_at;
@@ -55,14 +53,13 @@ layout(push_constant) uniform Scalars {
 READS(0, prepared)
 READS(1, solved)
 READS(2, weights)
-READS(3, output_factors)
-READS(4, skip)
-READS(5, initial)
-READS(6, spans)
-READS(7, faded)
-WRITES(8, result)
-WRITES(9, journal)
-WRITES(10, state)
+READS(3, skip)
+READS(4, initial)
+READS(5, spans)
+READS(6, faded)
+WRITES(7, result)
+WRITES(8, journal)
+WRITES(9, state)
 shared float4 s[s_length];
 shared float4 queries[queries_length];
 shared float4 keys[keys_length];

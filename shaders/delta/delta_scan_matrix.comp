@@ -26,32 +26,29 @@ layout(constant_id = 22) const int RUN = 1;
 layout(constant_id = 23) const int prepared_type = 1;
 layout(constant_id = 24) const int solved_type = 1;
 layout(constant_id = 25) const int weights_type = 1;
-layout(constant_id = 26) const int output_factors_type = 1;
-layout(constant_id = 27) const int skip_type = 1;
-layout(constant_id = 28) const int initial_type = 1;
-layout(constant_id = 29) const int spans_type = 1;
-layout(constant_id = 30) const int x_type = 1;
-layout(constant_id = 31) const int conv_state_type = 1;
-layout(constant_id = 32) const int conv_weight_type = 1;
-layout(constant_id = 33) const int conv_bias_type = 1;
-layout(constant_id = 34) const int result_type = 1;
-layout(constant_id = 35) const int journal_type = 1;
-layout(constant_id = 36) const int next_state_type = 1;
-layout(constant_id = 37) const int state_type = 1;
-layout(constant_id = 38) const int rows_length = 1;
-layout(constant_id = 39) const int matrices_length = 1;
-layout(constant_id = 40) const int taps_length = 1;
-layout(constant_id = 41) const int values_length = 1;
-layout(constant_id = 42) const int token_weights_length = 1;
-layout(constant_id = 43) const int exchange_length = 1;
-layout(constant_id = 44) const int staged_length = 1;
-layout(constant_id = 45) const int operand_tiles_length = 1;
+layout(constant_id = 26) const int skip_type = 1;
+layout(constant_id = 27) const int initial_type = 1;
+layout(constant_id = 28) const int spans_type = 1;
+layout(constant_id = 29) const int x_type = 1;
+layout(constant_id = 30) const int conv_state_type = 1;
+layout(constant_id = 31) const int conv_weight_type = 1;
+layout(constant_id = 32) const int conv_bias_type = 1;
+layout(constant_id = 33) const int result_type = 1;
+layout(constant_id = 34) const int journal_type = 1;
+layout(constant_id = 35) const int next_state_type = 1;
+layout(constant_id = 36) const int state_type = 1;
+layout(constant_id = 37) const int rows_length = 1;
+layout(constant_id = 38) const int matrices_length = 1;
+layout(constant_id = 39) const int taps_length = 1;
+layout(constant_id = 40) const int token_weights_length = 1;
+layout(constant_id = 41) const int exchange_length = 1;
+layout(constant_id = 42) const int staged_length = 1;
+layout(constant_id = 43) const int operand_tiles_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
     int solved_at;
     int weights_at;
-    int output_factors_at;
     int skip_at;
     int initial_at;
     int spans_at;
@@ -77,22 +74,20 @@ layout(push_constant) uniform Scalars {
 READS(0, prepared)
 READS(1, solved)
 READS(2, weights)
-READS(3, output_factors)
-READS(4, skip)
-READS(5, initial)
-READS(6, spans)
-READS(7, x)
-READS(8, conv_state)
-READS(9, conv_weight)
-READS(10, conv_bias)
-WRITES(11, result)
-WRITES(12, journal)
-WRITES(13, next_state)
-WRITES(14, state)
+READS(3, skip)
+READS(4, initial)
+READS(5, spans)
+READS(6, x)
+READS(7, conv_state)
+READS(8, conv_weight)
+READS(9, conv_bias)
+WRITES(10, result)
+WRITES(11, journal)
+WRITES(12, next_state)
+WRITES(13, state)
 shared uint4 rows[rows_length];
 shared uint4 matrices[matrices_length];
 shared float4 taps[taps_length];
-shared float4 values[values_length];
 shared float4 token_weights[token_weights_length];
 shared float4 exchange[exchange_length];
 shared float4 staged[staged_length];

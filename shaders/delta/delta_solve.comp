@@ -21,12 +21,11 @@ layout(constant_id = 17) const int beta_type = 1;
 layout(constant_id = 18) const int spans_type = 1;
 layout(constant_id = 19) const int solved_type = 1;
 layout(constant_id = 20) const int weights_type = 1;
-layout(constant_id = 21) const int output_factors_type = 1;
-layout(constant_id = 22) const int faded_type = 1;
-layout(constant_id = 23) const int journal_type = 1;
-layout(constant_id = 24) const int stage_length = 1;
-layout(constant_id = 25) const int steps_length = 1;
-layout(constant_id = 26) const int passed_length = 1;
+layout(constant_id = 21) const int faded_type = 1;
+layout(constant_id = 22) const int journal_type = 1;
+layout(constant_id = 23) const int stage_length = 1;
+layout(constant_id = 24) const int steps_length = 1;
+layout(constant_id = 25) const int passed_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
@@ -36,7 +35,6 @@ layout(push_constant) uniform Scalars {
     int spans_at;
     int solved_at;
     int weights_at;
-    int output_factors_at;
     int faded_at;
     int journal_at;
     int key_heads;
@@ -55,9 +53,8 @@ READS(3, beta)
 READS(4, spans)
 WRITES(5, solved)
 WRITES(6, weights)
-WRITES(7, output_factors)
-WRITES(8, faded)
-WRITES(9, journal)
+WRITES(7, faded)
+WRITES(8, journal)
 shared uint4 stage[stage_length];
 shared float4 steps[steps_length];
 shared float passed[passed_length];

@@ -21,13 +21,12 @@ layout(constant_id = 17) const int beta_type = 1;
 layout(constant_id = 18) const int spans_type = 1;
 layout(constant_id = 19) const int solved_type = 1;
 layout(constant_id = 20) const int weights_type = 1;
-layout(constant_id = 21) const int output_factors_type = 1;
-layout(constant_id = 22) const int faded_type = 1;
-layout(constant_id = 23) const int journal_type = 1;
-layout(constant_id = 24) const int stage_length = 1;
-layout(constant_id = 25) const int rows_length = 1;
-layout(constant_id = 26) const int steps_length = 1;
-layout(constant_id = 27) const int passed_length = 1;
+layout(constant_id = 21) const int faded_type = 1;
+layout(constant_id = 22) const int journal_type = 1;
+layout(constant_id = 23) const int stage_length = 1;
+layout(constant_id = 24) const int rows_length = 1;
+layout(constant_id = 25) const int steps_length = 1;
+layout(constant_id = 26) const int passed_length = 1;
 layout(push_constant) uniform Scalars {
     int groups;
     int prepared_at;
@@ -37,7 +36,6 @@ layout(push_constant) uniform Scalars {
     int spans_at;
     int solved_at;
     int weights_at;
-    int output_factors_at;
     int faded_at;
     int journal_at;
     int key_heads;
@@ -56,9 +54,8 @@ READS(3, beta)
 READS(4, spans)
 WRITES(5, solved)
 WRITES(6, weights)
-WRITES(7, output_factors)
-WRITES(8, faded)
-WRITES(9, journal)
+WRITES(7, faded)
+WRITES(8, journal)
 shared uint4 stage[stage_length];
 shared float4 rows[rows_length];
 shared float4 steps[steps_length];

@@ -160,8 +160,10 @@ uint operand_halves(float first, float second) {
 #define LDW(x, i) x##_words[WORD(x, i, 1)]
 #define LDW2(x, i) x##_pairs[WORD(x, i, 2)]
 #define LDW4(x, i) x##_quads[WORD(x, i, 4)]
+#define LDW4_PAST(x, i, n) x##_quads[WORD(x, i, 4) + uint(n)]
 #define ST(x, i, v) x##_store1(i, v)
 #define ST4(x, i, v) x##_store4(i, v)
 #define STW(x, i, v) LDW(x, i) = (v)
+#define STW_PAST(x, i, n, v) x##_words[WORD(x, i, 1) + uint(n)] = (v)
 #define STW2(x, i, v) LDW2(x, i) = (v)
 #define STW4(x, i, v) LDW4(x, i) = (v)

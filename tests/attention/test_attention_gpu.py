@@ -130,6 +130,20 @@ def test_a_decode_without_a_cache_reads_keys_in_place(target, max_work):
     assert (target.tuned_launches(1) > 1) == (max_work == 1e5)
 
 
+@pytest.mark.parametrize("name", ["matrix", *GPUS])
+@pytest.mark.parametrize("max_work", [2e10, 1e6])
+def test_a_prompt_without_a_cache_reads_keys_in_place(name, max_work):
+    target = Target(name, FLOAT16).vary({"attention_matrix_in_place": 1}, max_work=max_work)
+    inputs = target.draw(150, 150, batch=3)
+    # The second sequence's last block runs on into the third's keys, and the third's past the arrays' end.
+    inputs["k"][0] = inputs["k"][2, :50] = inputs["v"][2, :50] = np.nan
+    out = target.run(inputs, window=90)
+    expected = reference(**{name: x[1:] for name, x in inputs.items()}, window=90)["out"]
+    assert relative_error(out[1], expected[0]) < TOLERANCES[FLOAT16]
+    assert relative_error(out[2, 140:], expected[1, 140:]) < TOLERANCES[FLOAT16]
+    assert "kv_cache_update" not in target.launches
+
+
 @targets()
 @pytest.mark.parametrize("formats", [(None, None), ("int8", "int8"), ("fp8", None)])
 @pytest.mark.parametrize(("heads", "width"), [(16, 256), (6, 80)])

@@ -42,6 +42,8 @@ MATRIX_BUFFERS = Knob("attention_matrix_buffers", 2, (1, 2), PREFILL_16 + DECODE
 MATRIX_WIDE_BUFFERS = Knob("attention_matrix_wide_buffers", 1, (1, 2), ("attention-d256-f16",), "matrix")
 # The widest heads whose queries stay in registers. Those of wider ones are read from shared memory.
 MATRIX_HELD = Knob("attention_matrix_held_width", 256, (0, 128, 256), ("attention-d256-f16",), needs="matrix")
+# Whether many rows without a cache read k and v where they are, and not from pages that last for the call.
+MATRIX_IN_PLACE = Knob("attention_matrix_in_place", 0, (0, 1), PREFILL_16, needs="matrix")
 # The same as those above for few rows, where one subgroup computes and the others only load.
 FEW_SUBGROUPS = Knob("attention_few_subgroups", 4, (1, 2, 4), DECODE_16, needs="matrix")
 FEW_KEY_TILES = Knob("attention_few_key_tiles", 2, (1, 2), DECODE_16, needs="matrix")
@@ -163,16 +165,9 @@ def _matrix_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
             sizes["REREADS"] = width > device.knob(MATRIX_HELD)
             staged = rows if sizes["REREADS"] else max(row_tiles * tile, _STAGED_ELEMENTS // width)
             sizes["STAGED"] = min(rows, staged)
-            yield spread(
-                problem,
-                device.knob(GROUPS if few else SPLIT_GROUPS),
-                kernel,
-                group,
-                rows,
-                loops,
-                LAYOUT=layout,
-                **sizes,
-            )
+            groups = device.knob(GROUPS if few else SPLIT_GROUPS)
+            tiling = spread(problem, groups, kernel, group, rows, loops, LAYOUT=layout, **sizes)
+            yield tiling._replace(reads_in_place=few or bool(device.knob(MATRIX_IN_PLACE)))
 
 
 def _thirds_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:

@@ -35,7 +35,7 @@ def _solver(name: str, shared: dict[str, tuple[str, str]], constants: str = "", 
     return Kernel(
         name,
         reads="prepared factors g beta spans",
-        writes="solved weights output_factors faded journal",
+        writes="solved weights faded journal",
         ints=f"key_heads heads sharing batches stride {JOURNAL_INTS}",
         floats="scale",
         constants=f"{_CONSTANTS} ALIGNED {constants}",
@@ -47,7 +47,7 @@ def _solver(name: str, shared: dict[str, tuple[str, str]], constants: str = "", 
 def _scanner(name: str, reads: str, writes: str, ints: str, constants: str, **more: Any) -> Kernel:
     return Kernel(
         name,
-        reads=f"prepared solved weights output_factors skip initial spans {reads}",
+        reads=f"prepared solved weights skip initial spans {reads}",
         writes=f"result journal {writes}",
         updates="state",
         ints=f"key_heads heads fresh {JOURNAL_INTS} {ints}",
@@ -90,13 +90,12 @@ SCAN_MATRIX = _scanner(
         "rows": ("uint4", "CHUNK * (KP // 8 + 1) * (2 + 3 * BY_ROW)"),
         "matrices": ("uint4", "TILE * ((1 + 2 * DELTA) * CHUNK * (CHUNK // TILE + 1) // 16 | 1)"),
         "taps": ("float4", "(W + 1) * COLUMNS // 4"),
-        "values": ("float4", "CHUNK * (COLUMNS // 4 + 1)"),
         "token_weights": ("float4", "CHUNK + 1 + KP // 4 * BY_ROW"),
         "exchange": (
             "float4",
             "ceil_div(CHUNK * TILE, 4 * SUBGROUP) * (GROUP - MOVERS) * DELTA * (PARTS - 1)",
         ),
-        "staged": ("float4", "PARTS * CHUNK * (COLUMNS // 4 + 1)"),
+        "staged": ("float4", "(2 * PARTS - 1) * CHUNK * (COLUMNS // 4 + 1)"),
         **matrix.OPERAND_TILES,
     },
     **matrix.features(),
@@ -213,8 +212,7 @@ def _records(rule: Rule, variant: Variant) -> dict[str, int]:
     return {
         "solved": (1 + 2 * rule.delta) * chunk * (chunk + block) // 2 if block else 2 * chunk * chunk,
         "faded": (5 if block else 3) * chunk * keys * by_row,
-        "weights": 4 * (chunk + 1) + 2 * round_up(keys, 4) * by_row,
-        "output_factors": chunk,
+        "weights": 6 * chunk + 4 + 2 * round_up(keys, 4) * by_row,
     }
 
 
