@@ -46,9 +46,7 @@ def run(units):
     def checked(op, inputs, **params):
         with units.runtime.profile() as profile:
             check(op, inputs, units, mode="chunked", **params)
-        refuses_padding = (units.caps.vendor, units.backend) == ("nvidia", "vulkan")
-        is_padded = inputs["initial_state"].shape[2] != K
-        assert ("delta_scan_matrix" in dict(profile.times)) != (refuses_padding and is_padded)
+        assert "delta_scan_matrix" in dict(profile.times)
 
     return checked
 

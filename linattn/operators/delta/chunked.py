@@ -186,8 +186,6 @@ def on_matrix_units(device: Device, rule: Rule, spread: int) -> Variant | None:
         return None
     knob, tile, lanes = device.knob, device.caps.matrix_tile, device.caps.subgroup_size
     multiple = 2 * tile  # two subgroups share the rows of S
-    if rule.K % multiple and (device.caps.vendor, device.caps.language) == ("nvidia", "spirv"):
-        return None  # its driver 580 can take very long to compile a scan with padded keys
     widest = max(2 * tile, min(4 * tile, power_of_two(rule.V)))
     tilings = [(2, spread * tile)] * (spread > 0) + [(1, widest), (1, widest // 2)]
     longest = _longest_chunk(rule, min(knob(MATRIX_CHUNK), 2 * tile))
