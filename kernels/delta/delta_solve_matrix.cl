@@ -7,6 +7,13 @@
 #define SLICES CEIL_DIV(KP, 8 * SLICE_QUADS)
 #define TILES (CHUNK / TILE)  // 1 or 2
 
+// The first subgroup multiplies k with k, and the second q with k. A lone one does both.
+#define OWN_PRODUCTS (GROUP == SUBGROUP ? 2 : 1)
+#define PRODUCT(n) (GROUP == SUBGROUP ? (n) : SUBGROUP_ID & 1)
+#define MULTIPLIES (GROUP <= 2 * SUBGROUP || SUBGROUP_ID < 2)
+#define SUMS(n, i, j) sums[((n) * TILES + (i)) * TILES + (j)]
+#define EACH_TILE EACH(n, OWN_PRODUCTS) EACH(i, TILES) EACH(j, TILES) if (j <= i)
+
 KERNEL {
     uint4 loaded[SLICES * SLICE_LOADS];
     EACH(slice, SLICES) EACH(n, SLICE_LOADS) {
@@ -17,29 +24,26 @@ KERNEL {
     const Token token = load_token(PASS span);
     if (span.left == 0) return;
 
-    // The first subgroup multiplies k with k, and the second q with k.
-    const int first_row = (SUBGROUP_ID & 1) * CHUNK;
-    MatrixC sums[TILES * TILES];
-    EACH(n, TILES * TILES) sums[n] = matrix_fill(0.0f);
+    MatrixC sums[OWN_PRODUCTS * TILES * TILES];
+    EACH_TILE SUMS(n, i, j) = matrix_fill(0.0f);
     EACH(slice, SLICES) {
         STAGE_SLICE(loaded, slice)
-        if (GROUP == 2 * SUBGROUP || SUBGROUP_ID < 2) EACH(d, SLICE_QUADS / TILE_QUADS) if (8 * slice * SLICE_QUADS + d * TILE < KP) {
+        if (MULTIPLIES) EACH(d, SLICE_QUADS / TILE_QUADS) if (8 * slice * SLICE_QUADS + d * TILE < KP) {
             MatrixA a;
             MatrixB b[TILES];
-            EACH(i, TILES) {
-                LOAD_A(a, stage, (first_row + i * TILE) * PITCH + d * TILE_QUADS, PITCH);
-                LOAD_B_T(b[i], stage, i * TILE * PITCH + d * TILE_QUADS, PITCH);
-                EACH(j, TILES) if (j <= i) sums[i * TILES + j] = matrix_mad(a, b[j], sums[i * TILES + j]);
+            EACH(j, TILES) LOAD_B_T(b[j], stage, j * TILE * PITCH + d * TILE_QUADS, PITCH);
+            EACH(n, OWN_PRODUCTS) EACH(i, TILES) {
+                LOAD_A(a, stage, (PRODUCT(n) * CHUNK + i * TILE) * PITCH + d * TILE_QUADS, PITCH);
+                EACH(j, TILES) if (j <= i) SUMS(n, i, j) = matrix_mad(a, b[j], SUMS(n, i, j));
             }
         }
     }
     BARRIER();
-    if (SUBGROUP_ID < 2) EACH(n, TILES * TILES) EACH(e, ELEMENTS) {
-        const int i = n / TILES * TILE + matrix_row(e), j = n % TILES * TILE + matrix_column(e);
-        if (n % TILES <= n / TILES && (TILES > 1 || j / PAIRS <= i / PAIRS)) {
-            const int block = 3 * SUBGROUP_ID + (TILES > 1 ? n / TILES + n % TILES : i / PAIRS + j / PAIRS);
-            BLOCK_WORD(block, TILES > 1 ? matrix_row(e) : i % PAIRS, TILES > 1 ? matrix_column(e) : j % PAIRS) = as_uint(ELEMENT(sums[n], e));
-        }
+    if (MULTIPLIES) EACH_TILE EACH_ELEMENT {
+        const int row = matrix_row(e), column = matrix_column(e);
+        const uint bits = as_uint(ELEMENT(SUMS(n, i, j), e));
+        if (TILES > 1) BLOCK_WORD(3 * PRODUCT(n) + i + j, row, column) = bits;
+        else if (column / PAIRS <= row / PAIRS) BLOCK_WORD(3 * PRODUCT(n) + row / PAIRS + column / PAIRS, row % PAIRS, column % PAIRS) = bits;
     }
     solve_heads(PASS span, token);
 }

@@ -2,7 +2,7 @@
 
 #include "solve.h"
 
-#define SLICE_QUADS 8
+#define SLICE_QUADS (GROUP > CHUNK ? 8 : 4)  // a small group must leave shared memory for many others
 #define PITCH (SLICE_QUADS + 1)  // odd, so that rows fall in different banks
 #define SLICE_LOADS CEIL_DIV(2 * CHUNK * SLICE_QUADS, GROUP)
 

@@ -177,6 +177,15 @@ def test_a_prompt_is_journaled_in_chunks(units, kind):
         assert_close(state.arrays()["conv_state"], expected["conv_state"])
 
 
+@pytest.mark.parametrize("name", ["lavapipe", *GPUS])
+@pytest.mark.parametrize("heads", [1, 3, 5])
+def test_the_solver_takes_any_number_of_heads_to_a_key_head(name, heads):
+    device = linattn.device(name) if name in GPUS else machine.lavapipe(matrix=True)
+    device = device.variant({"delta.matrix_solve_heads": 1})
+    inputs = rule_inputs(T=40, Hk=2, Hv=2 * heads, dtype=np.float16)
+    check("gated_delta_rule", inputs, device, mode="chunked")
+
+
 @pytest.mark.parametrize("way", ["tiles of pieces", "operands through shared memory"])
 def test_the_ways_of_other_vendors(way):
     # lavapipe takes a subgroup's barrier for the whole group's, so there every subgroup must compute.

@@ -182,6 +182,7 @@ CASES = [
     Case(_RULE, "closed-gates", closed_gates, _CHUNKED),
     Case(_RULE, "channel-gates", rule(70, channel_gates=True), _RECURRENT),
     *(_layer(f"chunked-{name}", 150, dtype, params=_CHUNKED) for name, dtype in _TYPES.items()),
+    _layer("unshared-f16", 40, FLOAT16, heads=(2, 2), params=_CHUNKED),
     _layer("late-nan", 60, params=_CHUNKED, kind=LateNanCase, spoilt="qkv"),
     _layer("late-nan-f16", 60, FLOAT16, params=_CHUNKED, kind=LateNanCase, spoilt="qkv"),
     _layer("huge", 12, size=1e20, steps=(9, 1, 1, -4, 5), settings={"history": 8}),

@@ -56,7 +56,8 @@ def _scanner(name: str, reads: str, writes: str, ints: str, constants: str, **mo
     )
 
 
-_SLICES = {"stage": ("uint4", f"max(18 * CHUNK, {_blocks('GROUP // CHUNK')})")}  # for solve_slices.h too
+_SLICE = "(18 if GROUP > CHUNK else 10) * CHUNK"  # the quads of `stage` that solve_slices.h needs
+_SLICES = {"stage": ("uint4", f"max({_SLICE}, {_blocks('GROUP // CHUNK')})")}
 SOLVE = _solver("delta_solve", _SLICES)
 SOLVE_MATRIX = _solver("delta_solve_matrix", _SLICES, "LAYOUT", **matrix.features())
 SOLVE_ROWS = _solver("delta_solve_rows", {"stage": ("uint4", _blocks("1")), "rows": ("float4", "24 * CHUNK")})
@@ -107,12 +108,17 @@ MATRIX_CHUNK = Knob("delta.matrix_chunk", 32, (16, 32), _HALF, needs="matrix")
 MATRIX_SPREAD = Knob("delta.matrix_spread", 64, (0, 64, 128, 256), (*_HALF, "delta-hv48-f16"), needs="matrix")
 # Whether data is moved by subgroups of its own also where columns are not shared.
 MATRIX_MOVERS = Knob("delta.matrix_movers", 0, (0, 1), ("delta-hv48-f16",), needs="matrix")
+# The fewest value heads that the matrix solver's groups have room for. With 1, more groups fit a core.
+MATRIX_SOLVE_HEADS = Knob("delta.matrix_solve_heads", 2, (1, 2), ("delta-hv16-f16",), needs="matrix")
 CHUNK = 16  # tokens, in float32
 COLUMNS = 32  # of S, in a work-group of the float32 scan
 # Whether the float32 scan gives up speed to need fewer registers.
 LEAN = Knob("delta.scan_lean", 0, (0, 1), ("delta-prefill-f32",))
 SOLVE_GROUP = 64
-_LARGEST_SOLVE_GROUP = 256
+# The most value heads in a group of the matrix solver. With no system to solve, most of its work is
+# q k^T, which they share.
+_SOLVED_HEADS, _UNSOLVED_HEADS = 4, 8
+_HELD_WIDTH = 128
 
 # With a gate for each row, a chunk's products cost too much in longer chunks.
 _ROWS_CHUNK = 16
@@ -174,10 +180,13 @@ def spread(device: Device, rule: Rule, busy: float) -> int:
 
 
 def _matrix_solve_group(device: Device, rule: Rule, chunk: int) -> int:
-    """With no system to solve, most of a group's work is q k^T. So it takes more heads that share that."""
-    sharing = 1 if rule.delta else power_of_two(rule.heads // rule.key_heads)
-    wanted = device.group_size(min(_LARGEST_SOLVE_GROUP, sharing * chunk))
-    return max(SOLVE_GROUP, 2 * device.caps.subgroup_size, wanted)
+    """An invocation for each token of some of a key head's value heads, so that few are idle."""
+    sharing = rule.heads // rule.key_heads
+    most = _SOLVED_HEADS if rule.delta else _UNSOLVED_HEADS
+    # A group holds a chunk's rows in its registers, so wide keys take more invocations.
+    fewest = max(device.knob(MATRIX_SOLVE_HEADS), ceil_div(rule.K, _HELD_WIDTH))
+    heads = max(fewest, ceil_div(sharing, ceil_div(sharing, most)))
+    return device.group_size(round_up(heads * chunk, max(chunk, device.caps.subgroup_size)))
 
 
 def on_matrix_units(device: Device, rule: Rule, spread: int) -> Variant | None:
