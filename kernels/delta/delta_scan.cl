@@ -60,9 +60,9 @@ KERNEL {
     }
 
     const uint first_step = scrambled(own_bits);
-    float4 value, weight;
-    float2 decay;
-    float value_weight, factor, shift = 0.0f;
+    float4 value;
+    float2 of_state, decay;
+    float since, value_weight, factor, shift = 0.0f;
     NO_UNROLL for (int next = 0; next < span.count + CHUNK && span.count > 0; next += CHUNK) {
         // The last round has nothing to fetch, and takes its own chunk again.
         const int chunk = span.chunk + min(next, span.count - 1) / CHUNK, unit = chunk * p.heads + head;
@@ -72,7 +72,9 @@ KERNEL {
             next_matrices[n] = LD4(solved, 2 * unit * CHUNK * CHUNK + 4 * min(n * GROUP + LOCAL_ID, CHUNK * CHUNK / 2 - 1));
         }
         const float4 next_value = LD_QUAD(prepared, (chunk * CHUNK + i) * STRIDE + 2 * p.key_heads * K + head * V + column, V - column);
-        const float4 next_weight = LD4(weights, 4 * (unit * WEIGHT_QUADS + i));
+        // Not the whole quad: the register of its unused part would be reused, and that waits for the load.
+        const float2 next_of_state = LD4(weights, 4 * (unit * WEIGHT_QUADS + i)).xy;
+        const float next_since = LD(weights, 4 * (unit * WEIGHT_QUADS + i) + 3);
         const uint2 next_outer = LDW2(weights, OUTER_WEIGHTS(unit, i));
         const float2 next_decay = LD4(weights, 4 * (unit * WEIGHT_QUADS + CHUNK)).xy;
 
@@ -95,8 +97,8 @@ KERNEL {
             BARRIER();
 
             const int own = i * QUADS + quad;
-            by_query = weight.x * (by_query + written[own]);
-            residuals[own] = value_weight * value + weight.y * (by_key + residuals[own]);
+            by_query = of_state.x * (by_query + written[own]);
+            residuals[own] = value_weight * value + of_state.y * (by_key + residuals[own]);
             BARRIER();
 
             const float4 from_state = by_query;
@@ -117,7 +119,7 @@ KERNEL {
                     by_query += QUAD_FLOAT(matrices, i * TOKEN_PITCH, j) * residuals[j * QUADS + quad];
                 }
             }
-            written[own] = weight.w * u;
+            written[own] = since * u;
             const int t = next - CHUNK + i, valid = t < span.count ? V - column : 0;
             ST_QUAD(result, ((span.first + t) * p.heads + head) * V + column, valid,
                     HAS(skip) ? factor * by_query + LD(skip, head) * value : factor * by_query);
@@ -163,7 +165,8 @@ KERNEL {
             if (item < CHUNK * CHUNK / 2) matrices[item / (CHUNK / 4) * TOKEN_PITCH + item % (CHUNK / 4)] = next_matrices[n];
         }
         value = next_value;
-        weight = next_weight;
+        of_state = next_of_state;
+        since = next_since;
         decay = next_decay;
         value_weight = as_float(next_outer.x);
         factor = as_float(next_outer.y);
