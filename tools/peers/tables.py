@@ -193,6 +193,12 @@ def engine(rows: list[Row]) -> str:
     return _section((["Model", "`--engine`", "Figure", *columns], _grouped(lines, 2)))
 
 
+_RECORDED_PEERS = (
+    " On the GPU, llama.cpp and flash-linear-attention are from separate runs."
+    " llama.cpp uses Vulkan unless it says CUDA."
+)
+
+
 def headlines(records: Records) -> str:
     """For the README."""
     chosen = [
@@ -210,9 +216,7 @@ def headlines(records: Records) -> str:
     names = (
         f"{place}: {f'{cores} cores of ' * (place == 'CPU')}{hardware(own)}." for place, own in rows.items()
     )
-    note = " On the GPU llama.cpp is from separate runs, and uses Vulkan unless it says CUDA." * any(
-        "note" in row for _, row in chosen
-    )
+    note = _RECORDED_PEERS if any("note" in row for _, row in chosen) else ""
     return _markdown(["On", "Work", "Unit", *columns, "Peers"], lines) + "\n\n" + " ".join(names) + note
 
 
