@@ -167,7 +167,9 @@ def _matrix_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:
             sizes["STAGED"] = min(rows, staged)
             groups = device.knob(GROUPS if few else SPLIT_GROUPS)
             tiling = spread(problem, groups, kernel, group, rows, loops, LAYOUT=layout, **sizes)
-            yield tiling._replace(reads_in_place=few or bool(device.knob(MATRIX_IN_PLACE)))
+            if not few and device.knob(MATRIX_IN_PLACE):
+                tiling = tiling._replace(reads_in_place=True)
+            yield tiling
 
 
 def _thirds_tilings(device: Device, problem: Problem) -> Iterator[Tiling]:

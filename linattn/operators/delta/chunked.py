@@ -216,10 +216,11 @@ def _records(rule: Rule, variant: Variant) -> dict[str, int]:
     """The elements that each buffer of solved.h has for one value head of one chunk."""
     chunk, block, keys = (variant.constants[name] for name in ("CHUNK", "BLOCK", "KP"))
     by_row = rule.gates > 1
+    outer_weights = 2 * chunk
     return {
         "solved": (1 + 2 * rule.delta) * chunk * (chunk + block) // 2 if block else 2 * chunk * chunk,
         "faded": (5 if block else 3) * chunk * keys * by_row,
-        "weights": 6 * chunk + 4 + 2 * round_up(keys, 4) * by_row,
+        "weights": 4 * (chunk + 1) + 2 * round_up(keys, 4) * by_row + outer_weights,
     }
 
 
