@@ -32,13 +32,17 @@ layer_inputs, rule_inputs = (
 )
 
 
-@pytest.fixture(scope="module", params=itertools.product(["lavapipe", *GPUS], SPREADS), ids="-".join)
-def units(request):
-    name, spread = request.param
+def with_matrix_units(name):
     device = linattn.device(name) if name in GPUS else machine.lavapipe(matrix=True)
     if "matrix" not in device.caps.features:
         pytest.skip(f"{device.name} has no matrix units")
-    return device.variant({"delta.matrix_spread": SPREADS[spread]})
+    return device
+
+
+@pytest.fixture(scope="module", params=itertools.product(["lavapipe", *GPUS], SPREADS), ids="-".join)
+def units(request):
+    name, spread = request.param
+    return with_matrix_units(name).variant({"delta.matrix_spread": SPREADS[spread]})
 
 
 @pytest.fixture
@@ -180,10 +184,11 @@ def test_a_prompt_is_journaled_in_chunks(units, kind):
 @pytest.mark.parametrize("name", ["lavapipe", *GPUS])
 @pytest.mark.parametrize("heads", [1, 3, 5])
 def test_the_solver_takes_any_number_of_heads_to_a_key_head(name, heads):
-    device = linattn.device(name) if name in GPUS else machine.lavapipe(matrix=True)
-    device = device.variant({"delta.matrix_solve_heads": 1})
+    device = with_matrix_units(name).variant({"delta.matrix_solve_heads": 1})
     inputs = rule_inputs(T=40, Hk=2, Hv=2 * heads, dtype=np.float16)
-    check("gated_delta_rule", inputs, device, mode="chunked")
+    with device.runtime.profile() as profile:
+        check("gated_delta_rule", inputs, device, mode="chunked")
+    assert "delta_solve_matrix" in dict(profile.times)
 
 
 @pytest.mark.parametrize("way", ["tiles of pieces", "operands through shared memory"])
