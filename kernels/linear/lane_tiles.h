@@ -6,20 +6,11 @@
 // The element with a lane's j-th row of x, and the first or the second of a tile's two rows of weights.
 #define ELEMENT_AT(j, second) (((j) & 1) | (j) >> 1 << LAYOUT_DIGIT(3) | (second) << LAYOUT_DIGIT(7))
 
-// layout_index as a loop. NVIDIA's Vulkan compiler assigns registers differently for the macro, and large tiles have none to spare.
-INLINE int lane_index(int position, int digit) {
-    int index = 0;
-    UNROLL for (int i = 0; i < 4; i++) index |= ((position >> LAYOUT_DIGIT(digit + i)) & 1) << i;
-    return index;
-}
-
-INLINE int row_of_x(int e) { return lane_index(LANE_ID * ELEMENTS, 0) + lane_index(e, 0); }
-
 // The words are the top left, bottom left, top right and bottom right pairs.
 INLINE MatrixA matrix_of_words(uint4 words) {
 #ifdef GLSL
     MatrixA a;
-    EACH(e, ELEMENTS) OPERAND_ELEMENT(a, e) = unpackFloat2x16(word_of(words, lane_index(e, 4) / 8 + lane_index(e, 0) / 4))[e % 2];
+    EACH(e, ELEMENTS) OPERAND_ELEMENT(a, e) = unpackFloat2x16(word_of(words, layout_index(e, 4) / 8 + layout_index(e, 0) / 4))[e % 2];
     return a;
 #else
     return words;

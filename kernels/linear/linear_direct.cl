@@ -116,14 +116,14 @@ KERNEL {
     if (DEEP > 1 || LINES != 4) {
         NO_UNROLL for (int strip = 0; strip < OWN_ROWS; strip++) {
             EACH(m, OWN_ROWS) if (m == strip) EACH(i, LINES) EACH(j, 4)
-                STRIP_WORD(slice, down * TILE + row_of_x(ELEMENT_AT(j, 0)), first_column + i) = as_uint(SUM(m, j, i));
+                STRIP_WORD(slice, down * TILE + matrix_column(ELEMENT_AT(j, 0)), first_column + i) = as_uint(SUM(m, j, i));
             finish_strip(PASS t, strip);
         }
         return;
     }
 
     float4 added[4];
-#define ROW_AT(m, j) ((down * OWN_ROWS + (m)) * TILE + row_of_x(ELEMENT_AT(j, 0)))
+#define ROW_AT(m, j) ((down * OWN_ROWS + (m)) * TILE + matrix_column(ELEMENT_AT(j, 0)))
     EACH(j, 4) added[j] = early_in_tile(PASS t, ROW_AT(0, j), first_column);
     BARRIER();
     const float4 units = as_float4(stage[(ROWS + first_column) / 4]);
