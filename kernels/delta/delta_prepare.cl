@@ -21,19 +21,17 @@
 
 #define OWN_TOKEN(t) (span.first + min(start + (t), span.count - 1))
 
-// A quad whose magnitudes add up to more than this is shrunk before it is squared.
-#define LARGE 1e17f
+// Adds up what a token's invocations have put in `partial`.
+INLINE float token_sum(CONTEXT int token) {
+    float sum = 0.0f;
+    EACH(l, LANES) sum += partial[token * (LANES + 1) + l];
+    return sum;
+}
 
-// The factors of a token's norm, given its sums from `partial`, where each quad has its squares and magnitudes.
-INLINE float2 token_factors(CONTEXT int token, float2 sums) {
-    if (!(sums.y > LARGE)) return make2(1.0f, rsqrt(sums.x + NORM_EPSILON));
-    float squares = 0.0f;
-    NO_UNROLL for (int l = 0; l < LANES; l++) {
-        const float2 own = partial[token * (LANES + 1) + l];
-        const float size = sqrt(own.x) * (own.y > LARGE ? 1.0f : RMS_SHRINK);
-        squares += size * size;
-    }
-    return make2(RMS_SHRINK, rsqrt(squares));
+// What brings a row to unit length, given its squares after `scaling`. Neither form overflows.
+INLINE float norm_factor(float squares, float2 scaling) {
+    if (scaling.y < 1.0f) return scaling.y * rsqrt(squares * scaling.y * scaling.y + NORM_EPSILON);
+    return rsqrt(squares + NORM_EPSILON * scaling.x * scaling.x);
 }
 
 KERNEL {
@@ -58,37 +56,39 @@ KERNEL {
     }
     if (start + RUN > span.count || valid < 4) EACH(t, RUN) y[t] = first_of(y[t], start + t < span.count ? valid : 0);
 
-    UNROLL for (int t = 0; t < RUN; t++) {
+    // The rows are scaled first and squared then, so that neither a large nor a small one leaves float32's range.
+    const int own_partial = start * (LANES + 1) + lane;
+    EACH(t, RUN) {
         if (HAS(factors)) y[t] = half_precision4(y[t]);
-        const float size = sum4(fabs(y[t]));
-        const float4 fitting = y[t] * (size > LARGE ? RMS_SHRINK : 1.0f);
-        partial[(start + t) * (LANES + 1) + lane] = make2(dot(fitting, fitting), size);
+        partial[own_partial + t * (LANES + 1)] = sum4(fabs(y[t]));
     }
+    BARRIER();
+    float2 scaling = make2(1.0f, 1.0f);
+    if (LOCAL_ID < CHUNK) {
+        if (HAS(factors) || normalised) scaling = power_scaling(token_sum(PASS LOCAL_ID), 2);
+        multipliers[LOCAL_ID] = scaling.x;
+    }
+    BARRIER();
+    EACH(t, RUN) y[t] *= multipliers[start + t];
+    EACH(t, RUN) partial[own_partial + t * (LANES + 1)] = dot(y[t], y[t]);
     BARRIER();
     if (LOCAL_ID < CHUNK) {
-        float2 sums = make2(0.0f, 0.0f);
-        UNROLL for (int l = 0; l < LANES; l++) sums += partial[LOCAL_ID * (LANES + 1) + l];
-        float2 multiplier = normalised ? token_factors(PASS LOCAL_ID, sums) : make2(1.0f, 1.0f);
-        if (HAS(factors)) {
-            const float2 scaling = power_scaling(sums.y, 2);
-            // An infinite row would get a huge factor, beside which the chunk's other tokens vanish.
-            ST(factors, GROUP_ID * CHUNK + LOCAL_ID, is_finite(sums.x) ? scaling.y * multiplier.x * multiplier.y : NOT_A_NUMBER);
-            multiplier = make2(1.0f, scaling.x);
-        }
-        multipliers[LOCAL_ID] = multiplier;
+        const float squares = token_sum(PASS LOCAL_ID), factor = normalised ? norm_factor(squares, scaling) : scaling.y;
+        // An infinite row would get a huge factor, beside which the chunk's other tokens vanish.
+        if (HAS(factors)) ST(factors, GROUP_ID * CHUNK + LOCAL_ID, is_finite(squares) ? factor : NOT_A_NUMBER);
+        else multipliers[LOCAL_ID] = factor;
     }
-    BARRIER();
+    if (!HAS(factors)) {
+        BARRIER();
+        EACH(t, RUN) y[t] *= multipliers[start + t];
+    }
 
     const int stride = HAS(factors) ? KP : 2 * p.key_heads * KP + p.heads * VP, room = (is_key ? KP : VP) - 4 * lane;
     const int in_chunk = head < p.key_heads ? 2 * head + 1 : 2 * (head - p.key_heads);
     const int block = HAS(factors) ? (span.chunk * all_heads + in_chunk) * CHUNK * KP
                                    : span.chunk * CHUNK * stride + key_heads_before * KP + value_heads_before * VP;
     const int first = block + start * stride + 4 * lane;
-    EACH(t, RUN) {
-        const float2 multiplier = multipliers[start + t];
-        y[t] = (HAS(factors) ? y[t] : y[t] * multiplier.x) * multiplier.y;
-        ST_QUAD(prepared, first + t * stride, room, y[t]);
-    }
+    EACH(t, RUN) ST_QUAD(prepared, first + t * stride, room, y[t]);
 
     if (HAS(journal) && valid > 0) EACH(t, RUN) if (start + t < span.count) {
         const int entry = later_entry(PASS span, 0, start + t), channel = first_channel + 4 * lane;

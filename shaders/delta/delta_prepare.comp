@@ -63,8 +63,8 @@ WRITES(7, prepared)
 WRITES(8, factors)
 WRITES(9, next_state)
 WRITES(10, journal)
-shared float2 partial[partial_length];
-shared float2 multipliers[multipliers_length];
+shared float partial[partial_length];
+shared float multipliers[multipliers_length];
 
 #include "../../kernels/delta/delta_prepare.cl"
 KERNEL_ENTRY

@@ -19,7 +19,7 @@ PREPARE = Kernel(
     writes="prepared factors next_state journal",
     ints=f"{INPUT_INTS} key_heads heads {JOURNAL_INTS}",
     constants=f"{INPUT_CONSTANTS} K V KP VP NORM CHUNK LANES RUN",
-    shared={"partial": ("float2", "CHUNK * (LANES + 1)"), "multipliers": ("float2", "CHUNK")},
+    shared={"partial": ("float", "CHUNK * (LANES + 1)"), "multipliers": ("float", "CHUNK")},
 )
 
 # Tokens that an invocation convolves: more re-read fewer inputs, and take more registers.
