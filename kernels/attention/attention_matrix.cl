@@ -90,7 +90,7 @@ KERNEL {
     const float flip = !BARE || p.scale > 0.0f ? 1.0f : p.scale < 0.0f ? -1.0f : 0.0f;
     const float unit = BARE && p.scale != 0.0f ? fabs(p.scale) : 1.0f;
     const float to_exponent = unit * LOG2E;
-    list_sources(PASS t, 0, first);
+    if (IN_PLACE == 0) list_sources(PASS t, 0, first);
     MatrixA queries[ROW_TILES][DP / TILE];
     const int own_row = computes ? first_row : 0, staged_row = own_row & (STAGED - 1);
     EACH(round, ROWS / STAGED) {
@@ -256,9 +256,12 @@ KERNEL {
     EACH_ROW(m, e)
         factor[m][e] = drop * output_factor(PASS LISTED_ROW(own_row + m * TILE + matrix_row(e)), top[m][e] * unit, total[m][e]);
     EACH(m, ROW_TILES) EACH(n, DVP / TILE) EACH(e, ELEMENTS) ELEMENT(ACC(m, n), e) *= factor[m][ROW_SLOT(e)];
+    // One loop that both rounds and stores is too long for NVIDIA's Vulkan compiler to unroll. It then keeps `acc` in memory.
+    uint pairs[ROW_TILES][DVP / TILE][ELEMENTS];
+    EACH(m, ROW_TILES) EACH(n, DVP / TILE) EACH(e, ELEMENTS) pairs[m][n][e] = matrix_pair(ACC(m, n), e);
     NO_UNROLL for (int done = 0; done < ROWS; done += STAGED) {
-        if (computes && own_row - staged_row == done) EACH(m, ROW_TILES) EACH(n, DVP / TILE) {
-            STORE_C(ACC(m, n), stage, (staged_row + m * TILE) * V_STRIDE + n * TILE_QUADS, V_STRIDE);
+        if (computes && own_row - staged_row == done) EACH(m, ROW_TILES) EACH(e, ELEMENTS) EACH(n, DVP / TILE) {
+            PLACE_PAIR(pairs[m][n][e], e, stage, (staged_row + m * TILE) * V_STRIDE + n * TILE_QUADS, V_STRIDE)
         }
         BARRIER();
         FOR_RUNS(STAGED, V_RUNS) if (done + row < t.rows) {

@@ -54,7 +54,7 @@ INLINE float complete_residuals(CONTEXT INOUT float r[OF_CHUNK], INOUT float que
     float size = as_float(subgroup_largest(as_uint(sum4(sizes))));
     EACH_ELEMENT spoilt[e] = 0.0f;
     if (!is_finite(size)) {
-        size = as_float(subgroup_largest(as_uint(clear_spoilt(r, spoilt))));
+        size = largest_of(clear_spoilt(r, spoilt));
         EACH_OF_CHUNK AT(query_factors, i) = MARKED(AT(query_factors, i), TOKEN);
     }
     const float2 scaling = power_scaling(size, 9);

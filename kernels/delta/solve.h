@@ -198,6 +198,7 @@ INLINE void solve_heads(CONTEXT Span span, Token token) {
 
         until /= LIFT;
         reach = DELTA != 0 ? reach * scaling.x : since;
+        if (BLOCK == 0) reach = 0.0f;  // only the scan on matrix units reads it
         const uint2 outer = make_uint2(as_uint(token.strength * token.nk * scaling.y), as_uint(p.scale * token.nq));
         ST4(weights, 4 * (UNIT * WEIGHT_QUADS + j), make4(until, -pull * until * scaling.y, reach, since));
         STW2(weights, OUTER_WEIGHTS(UNIT, j), outer);

@@ -192,10 +192,13 @@ INLINE uint matrix_pair(MatrixC c, int e) {
     return pack_operands(own, shuffle_xor(own, PAIR_BIT / ELEMENTS));
 }
 
-#define STORE_C(c, array, at, stride)                                                              \
-    UNROLL for (int e_ = 0; e_ < ELEMENTS; e_++) {                                                 \
-        const uint pair_ = matrix_pair(c, e_);                                                     \
-        const int column_ = matrix_column(e_);                                                     \
-        if (((LANE_ID * ELEMENTS | e_) & PAIR_BIT) == 0)                                           \
-            QUAD_WORD(array, (at) + matrix_row(e_) * (stride) + (column_ >> 3), column_ >> 1 & 3) = pair_; \
+// Stores that word in its place, where it has a meaning.
+#define PLACE_PAIR(pair, e, array, at, stride)                                                                   \
+    {                                                                                                            \
+        const uint pair_ = pair;                                                                                 \
+        const int column_ = matrix_column(e);                                                                    \
+        if (((LANE_ID * ELEMENTS | (e)) & PAIR_BIT) == 0)                                                        \
+            QUAD_WORD(array, (at) + matrix_row(e) * (stride) + (column_ >> 3), column_ >> 1 & 3) = pair_;        \
     }
+
+#define STORE_C(c, array, at, stride) EACH(e_, ELEMENTS) PLACE_PAIR(matrix_pair(c, e_), e_, array, at, stride)

@@ -117,6 +117,9 @@ def workloads(sizes: Sizes) -> dict[str, Workload]:
         "attention-verify-f16": Attention(FLOAT16, 8, past=sizes.keys - 8),
         "attention-d64-f16": Attention(FLOAT16, prefill, head=64),
         "attention-d256-f16": Attention(FLOAT16, prefill, q_heads=16, kv_heads=4, head=256),
+        "attention-cached-d256-bf16": Attention(  # as in a prompt of Qwen3.5
+            BFLOAT16, prefill // 2, past=prefill // 2, q_heads=16, kv_heads=4, head=256
+        ),
         "attention-decode-d256-f16": Attention(FLOAT16, past=past, q_heads=16, kv_heads=4, head=256),
         "attention-odd-f16": Attention(FLOAT16, prefill * 3 // 4 + 5),
         "attention-packed-f16": Attention(FLOAT16, prefill, packed=sizes.batch),
