@@ -32,6 +32,7 @@ _ON_A_GPU = ("decode", "sampled", "context-16384", "prompt-512", "prompt-4096", 
 _ELSEWHERE = ("decode", "prompt-512")
 _MOST_SEQUENCES = 256
 _TOP_K = 40
+_WARM_UP_SECONDS = 0.5  # an idle GPU lowers its clock, and a few short passes do not raise it again
 
 
 class ModelWork(NamedTuple):
@@ -245,6 +246,8 @@ class ModelBench:
                 self._plant(work.hits)
             start, ids, drawn = self._start(work), self.ids(work.sequences * work.prompt), list[int]()
             self._run(work, start, ids, drawn)  # compiles
+            if model.device.kind == "gpu":
+                repeat(lambda: self._run(work, start, ids, drawn), _WARM_UP_SECONDS, least=1)
             before = self._cache_counts()
             samples = repeat(lambda: self._run(work, start, ids, drawn), seconds)
             needed, fetched = self._cache_counts() - before
