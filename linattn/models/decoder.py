@@ -22,16 +22,19 @@ from linattn.models.forward import Precision
 from linattn.models.network import Network
 from linattn.models.tracer import Controls, Site, Tracer, empty_array
 from linattn.operators.attention.calls import CachedCall
+from linattn.operators.base import Spec
 from linattn.operators.call import Call
 from linattn.operators.choices import MOST_DRAFTS, Choice, Doubt
 from linattn.operators.recurrent.call import RecurrentCall
 from linattn.recent import Recent
+from linattn.runtime.buffers import Buffer
 from linattn.runtime.device import Device
 
 MOST_DRAWS = MOST_VERDICTS  # in a pass
 MOST_DRAFT_ROWS = 64  # of a predictor's logits
 _TRACES = 64
 _GPU_ROWS, _CPU_ROWS = 2048, 384  # of a pass, which bounds the scratch
+_EXACT_ROWS = 8  # a longer pass is padded
 _LOGITS_BYTES = 2**26  # that go to the host at once
 _SCORED_BYTES = 2**28  # of logits that exist at once while a text is scored
 
@@ -111,6 +114,7 @@ class Decoder:
         self.last_tokens = empty_array(device, (draft_place(MOST_DRAFTS),))
         self.accepted = self.last_tokens[MOST_DRAWS : 2 * MOST_DRAWS]
         self._outputs: dict[tuple[str, int], Array] = {}
+        self._mixer_outputs: dict[tuple[np.dtype, int], Buffer] = {}
         self._traces: Recent[Trace] = Recent(_TRACES)
         self._scorings: Recent[_Scoring] = Recent(_TRACES)
         self._calls: Recent[Call] = Recent(256)
@@ -124,6 +128,19 @@ class Decoder:
         if key not in self._outputs:
             self._outputs[key] = empty_array(self.device, (key[1], width), dtypes.FLOAT32)
         return self._outputs[key]
+
+    def _mixer_memory(self, output: Spec) -> Buffer:
+        """Memory that holds nothing but zeros and mixers' results.
+
+        A mixer does not write a pass's padding rows. In scratch those would hold any bits, and each later
+        norm would take its slow path for rows whose squares overflow.
+        """
+        size = power_of_two(output.nbytes)
+        if (output.dtype, size) not in self._mixer_outputs:
+            buffer = self.device.runtime.pool.take(size)
+            self.device.runtime.write(buffer, np.zeros(size, np.uint8))
+            self._mixer_outputs[output.dtype, size] = buffer
+        return self._mixer_outputs[output.dtype, size]
 
     def start_trace(
         self, rows: int, logit_rows: int, chooses: bool = False, **more: np.ndarray
@@ -139,6 +156,8 @@ class Decoder:
             **more,
         )
         tracer = self.tracer()
+        if rows > _EXACT_ROWS:
+            tracer.mixer_memory = self._mixer_memory
         if chooses:
             tracer.choose(controls, self.accepted)
         tracer.scatter(self.last_tokens, controls.arrays["moves"], controls.arrays["ids"])
@@ -196,7 +215,7 @@ class Decoder:
 
     def _rows(self, count: int, sequences: int) -> int:
         """Passes of similar sizes share a trace, whose further rows no mixer reads."""
-        if count <= 8:
+        if count <= _EXACT_ROWS:
             return count
         if self.device.kind != "gpu":
             return round_up(count, 8)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,6 +110,8 @@ class Tracer(Forward):
         super().__init__(precision)
         self.device = device
         self.sites: dict[Site, list[int]] = {}  # of the calls with a state, and the layers that each serves
+        self.mixer_memory: Callable[[Spec], Buffer] | None = None  # for their outputs, in place of scratch
+        self._mixer_outputs: list[tuple[int, Array]] = []  # each with the index of its call
         self._calls: list[tuple[Call, list[Buffer], int | None]] = []
         self._checked: dict[Hashable, tuple[Site, Call]] = {}
         self._outputs: dict[Buffer, Buffer | Temporary] = {}
@@ -130,6 +132,7 @@ class Tracer(Forward):
             self._outputs[outputs[name].buffer] = Temporary(nbytes)
         if state is not None:
             self.sites.setdefault(site, []).append(state)
+            self._mixer_outputs.append((len(self._calls), outputs["out"]))
         self.note(call, [*given.values(), *outputs.values()], state)
         return outputs
 
@@ -167,7 +170,18 @@ class Tracer(Forward):
             return buffer
         return InTemporary(home, buffer.offset) if isinstance(home, Temporary) else home.after(buffer.offset)
 
+    def _place_mixer_outputs(self, memory: Callable[[Spec], Buffer]) -> None:
+        """They take turns. One that comes while another is still needed stays in scratch."""
+        last_uses = {x.whole or x: index for index, (_, own, _) in enumerate(self._calls) for x in own}
+        taken_until = -1
+        for index, output in self._mixer_outputs:
+            if index > taken_until and isinstance(self._outputs[output.buffer], Temporary):
+                self._outputs[output.buffer] = memory(output.spec)
+                taken_until = last_uses[output.buffer]
+
     def capture(self) -> Capture:
+        if self.mixer_memory:
+            self._place_mixer_outputs(self.mixer_memory)
         calls = [
             CapturedCall(call, tuple(map(self._operand, own)), state) for call, own, state in self._calls
         ]
