@@ -110,7 +110,8 @@ class Tracer(Forward):
         super().__init__(precision)
         self.device = device
         self.sites: dict[Site, list[int]] = {}  # of the calls with a state, and the layers that each serves
-        self.mixer_memory: Callable[[Spec], Buffer] | None = None  # for their outputs, in place of scratch
+        # If set, it gives the memory for a mixer's output, in place of scratch.
+        self.mixer_memory: Callable[[Spec], Buffer] | None = None
         self._mixer_outputs: list[tuple[int, Array]] = []  # each with the index of its call
         self._calls: list[tuple[Call, list[Buffer], int | None]] = []
         self._checked: dict[Hashable, tuple[Site, Call]] = {}
@@ -171,7 +172,7 @@ class Tracer(Forward):
         return InTemporary(home, buffer.offset) if isinstance(home, Temporary) else home.after(buffer.offset)
 
     def _place_mixer_outputs(self, memory: Callable[[Spec], Buffer]) -> None:
-        """They take turns. One that comes while another is still needed stays in scratch."""
+        """Sends mixers' outputs to `memory` in turn. While one is still needed, others stay in scratch."""
         last_uses = {x.whole or x: index for index, (_, own, _) in enumerate(self._calls) for x in own}
         taken_until = -1
         for index, output in self._mixer_outputs:
