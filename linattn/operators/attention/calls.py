@@ -215,13 +215,11 @@ def uncached(
 ) -> StepPlan:
     """Attends to the call's own keys."""
     device, specs, format = signature.device, signature.specs, page_format(signature.specs)
-    own = query(format)
-    if mask := own.scoring.mask:
+    attend = PassPlanner(device, query(format), has_cache=False)
+    if mask := attend.query.scoring.mask:
         mask.check(specs["k"].shape[1], specs["k"].shape[1])
-    unpaged = PassPlanner(device, own._replace(problem=own.problem._replace(is_paged=False)))
-    if unpaged.reads_in_place:
-        return StepPlan(*paged(format, [planned.tabled for planned in unpaged.passes_in_place()]))
-    attend = PassPlanner(device, own)
+    if attend.reads_in_place:
+        return StepPlan(*paged(format, [planned.tabled for planned in attend.passes_in_place()]))
     append = Transfer(device, KV_CACHE_UPDATE, format, {name: specs[name] for name in "kv"}, offsets)
     pages = ScratchPages(device, format, append.counts)
     pages.transfer(append)

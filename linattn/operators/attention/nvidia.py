@@ -108,11 +108,11 @@ def _is_accepted(device: Device, problem: Problem, tiling: Tiling) -> bool:
 
     The trial has the constants and types of the call's own launch, so it costs no second compile.
     """
-    constants = {"ROWS": tiling.rows, "IN_PLACE": not problem.is_paged}
+    constants = {"ROWS": tiling.rows, "IN_PLACE": not problem.needs_pages}
     constants |= shape_constants(problem) | dict(tiling.constants)
     if not device.fits(tiling.kernel, tiling.group, **constants):
         return False
-    segments = SEGMENTS[: segment_slots(device) if problem.is_paged else 2]  # k and v take two
+    segments = SEGMENTS[: segment_slots(device) if problem.needs_pages else 2]  # k and v take two
     types = dict.fromkeys(("pages", *segments), dtypes.INT32)
     types |= {"q": problem.q_type, "result": problem.q_type, "partial": dtypes.FLOAT32}
     if problem.sink_type is not None:

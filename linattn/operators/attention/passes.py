@@ -80,14 +80,22 @@ def _choose(device: Device, problem: Problem, mode: str) -> Tiling:
 
 
 class PassPlanner:
-    def __init__(self, device: Device, query: Query, room: int = 0, skipped: int = 0) -> None:
+    def __init__(
+        self, device: Device, query: Query, room: int = 0, skipped: int = 0, has_cache: bool = True
+    ) -> None:
         """Launches are sized for up to `room` sequences.
 
         The first `skipped` sequences have one query each, and are left out.
         """
         self.query = query
         self._device, self._skipped = device, skipped
-        self._problem = problem = query.problem
+        problem = query.problem
+        key_elements = sum(query.added) * problem.kv_heads * max(problem.d, problem.dv)
+        binds_keys = 0 < key_elements <= device.capacity(dtypes.FLOAT32)
+        is_padded = (padded(problem.d), padded(problem.dv)) != (problem.d, problem.dv)
+        if not has_cache and binds_keys and not is_padded:
+            problem = problem._replace(needs_pages=False)
+        self._problem = problem
         self._scoring = scoring = query.scoring
         own = problem.queries[skipped:]
         self._sequences = room_for(len(own), sum(own), room)
@@ -110,13 +118,10 @@ class PassPlanner:
         )
         self._reach = problem.window + max(problem.queries, default=0) if problem.window else NO_WINDOW
         self._blocks: dict[tuple[int, int], tuple[list[_Piece], Block, bytes]] = {}
-        key_elements = sum(query.added) * problem.kv_heads * max(problem.d, problem.dv)
-        binds_keys = 0 < key_elements <= device.capacity(dtypes.FLOAT32)
         # With one tile for each sequence, only the work-group that writes a new key reads it.
         is_decode = query.added == problem.queries and max(own, default=0) == 1 and not skipped
         self.appends = self._tiling.can_append and is_decode and binds_keys
-        is_padded = (padded(problem.d), padded(problem.dv)) != (problem.d, problem.dv)
-        self.reads_in_place = self._tiling.reads_in_place and binds_keys and not is_padded
+        self.reads_in_place = self._tiling.reads_in_place and not problem.needs_pages
 
     def _pieces(self, first: int, end: int) -> list[_Piece]:
         offsets = self._offsets

@@ -33,7 +33,7 @@ class Problem(NamedTuple):
     window: int | None
     softcap: bool
     q_int8: bool
-    is_paged: bool = True  # if not, the keys are read from the call's own arrays
+    needs_pages: bool = True  # if not, a kernel may read the keys from the call's own arrays
 
     def tiles(self, rows: int) -> int:
         """The work-groups of one split, with this many rows in a tile."""
