@@ -112,7 +112,6 @@ class Tracer(Forward):
         self.sites: dict[Site, list[int]] = {}  # of the calls with a state, and the layers that each serves
         # If set, it gives the memory for a mixer's output, in place of scratch.
         self.mixer_memory: Callable[[Spec], Buffer] | None = None
-        self._mixer_outputs: list[tuple[int, Array]] = []  # each with the index of its call
         self._calls: list[tuple[Call, list[Buffer], int | None]] = []
         self._checked: dict[Hashable, tuple[Site, Call]] = {}
         self._outputs: dict[Buffer, Buffer | Temporary] = {}
@@ -133,7 +132,6 @@ class Tracer(Forward):
             self._outputs[outputs[name].buffer] = Temporary(nbytes)
         if state is not None:
             self.sites.setdefault(site, []).append(state)
-            self._mixer_outputs.append((len(self._calls), outputs["out"]))
         self.note(call, [*given.values(), *outputs.values()], state)
         return outputs
 
@@ -175,10 +173,12 @@ class Tracer(Forward):
         """Sends mixers' outputs to `memory` in turn. While one is still needed, others stay in scratch."""
         last_uses = {x.whole or x: index for index, (_, own, _) in enumerate(self._calls) for x in own}
         taken_until = -1
-        for index, output in self._mixer_outputs:
-            if index > taken_until and isinstance(self._outputs[output.buffer], Temporary):
-                self._outputs[output.buffer] = memory(output.spec)
-                taken_until = last_uses[output.buffer]
+        for index, (call, buffers, state) in enumerate(self._calls):
+            output = buffers[-1]
+            if state is not None and index > taken_until and isinstance(self._outputs[output], Temporary):
+                _, shape, dtype, _ = call.outputs[-1]
+                self._outputs[output] = memory(Spec(shape, dtype))
+                taken_until = last_uses[output]
 
     def capture(self) -> Capture:
         if self.mixer_memory:
