@@ -1,34 +1,30 @@
 """The rows that pad a pass hold ordinary numbers, whatever was in the device's memory before."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from model_files import build, ids, logits, save
 
 import linattn
+from linattn.check.guards import GuardedRuntime
 from linattn.models.decoder import PassInput
 from linattn.models.forward import Precision
 from linattn.models.tracer import Tracer, empty_array
-from linattn.runtime.buffers import Pool
 
 pytestmark = pytest.mark.quick
 
 
 @pytest.fixture
-def dirty_memory(monkeypatch):
-    take = Pool.take
-
-    def take_dirty(pool, nbytes, *options, **named):
-        buffer = take(pool, nbytes, *options, **named)
-        pool.driver.write(buffer.memory.handle, 0, np.full(nbytes, 0xFF, np.uint8))
-        return buffer
-
-    monkeypatch.setattr(Pool, "take", take_dirty)
+def poisoned():
+    with closing(GuardedRuntime(linattn.device("numpy"))) as runtime:
+        yield runtime.device
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "falcon_h1"])
-def test_padding_rows_are_finite(family, tmp_path, dirty_memory):
+def test_padding_rows_are_finite(family, tmp_path, poisoned):
     built = build(family)
-    model = linattn.load_model(save(built, tmp_path), "numpy", dtype="float32")
+    model = linattn.load_model(save(built, tmp_path), poisoned, dtype="float32")
     decoder = model.decoder
     table = decoder.table(model.new_layers("padded", has_predictor=False))
     output = decoder.forward(table, [PassInput(0, ids(9), 9)], keeps_hidden=True)
