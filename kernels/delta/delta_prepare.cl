@@ -29,7 +29,7 @@ INLINE float token_sum(CONTEXT int token) {
 }
 
 // What brings a row to unit length, given its squares after `scaling`. Neither form overflows.
-INLINE float norm_factor(float squares, float2 scaling) {
+INLINE float to_unit_length(float squares, float2 scaling) {
     if (scaling.y < 1.0f) return scaling.y * rsqrt(squares * scaling.y * scaling.y + NORM_EPSILON);
     return rsqrt(squares + NORM_EPSILON * scaling.x * scaling.x);
 }
@@ -73,7 +73,7 @@ KERNEL {
     EACH(t, RUN) partial[own_partial + t * (LANES + 1)] = dot(y[t], y[t]);
     BARRIER();
     if (LOCAL_ID < CHUNK) {
-        const float squares = token_sum(PASS LOCAL_ID), factor = normalised ? norm_factor(squares, scaling) : scaling.y;
+        const float squares = token_sum(PASS LOCAL_ID), factor = normalised ? to_unit_length(squares, scaling) : scaling.y;
         // An infinite row would get a huge factor, beside which the chunk's other tokens vanish.
         if (HAS(factors)) ST(factors, GROUP_ID * CHUNK + LOCAL_ID, is_finite(squares) ? factor : NOT_A_NUMBER);
         else multipliers[LOCAL_ID] = factor;
